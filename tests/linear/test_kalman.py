@@ -234,16 +234,39 @@ def test_a_long_record_with_gaps_whether_or_not_the_filter_forgets(Q):
 @pytest.mark.parametrize("P0", STARTS)
 def test_the_score_with_many_correlated_outputs(P0, monkeypatch):
     from statefit.inference.kalman.decorrelated import Decorrelated
-    from statefit.inference.kalman.likelihood import gradient, prepare
+    from statefit.inference.kalman.likelihood import gradient
 
     rng = np.random.default_rng(0)
     model = random_model(rng, 2, 1, 21, noise_rank=60, P0=P0)
     parts = [random_data(rng, model, length) for length in (12, 12, 7)]
     data = sf.Data([part.y for part in parts], [part.u for part in parts])
     matrices = model.matrices(data)
-    assert Decorrelated.of(matrices, data, prepare(matrices, data)[1])
+    assert Decorrelated.of(matrices, data)
     fast = gradient(matrices, data)
     close(fast.loglik, sum(condition(model, part).loglik for part in parts))
     finite_difference_check(model, data, rng)
     monkeypatch.setattr(Decorrelated, "of", lambda *arguments: None)
     close(fast.gram, gradient(matrices, data).gram)
+
+
+@pytest.mark.parametrize("P0", ["matrix", "stationary"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 0), (3, 2), (21, 1)])
+def test_many_complete_records_run_side_by_side(P0, outputs, inputs, monkeypatch):
+    from statefit.inference.kalman import likelihood, trials
+
+    rng = np.random.default_rng(outputs)
+    model = random_model(rng, 2, inputs, outputs, noise_rank=60, P0=P0)
+    parts = [random_data(rng, model, length) for length in [30, 3, *rng.integers(9, 15, 33)]]
+    data = sf.Data([part.y for part in parts], [part.u for part in parts])
+    monkeypatch.setattr(trials, "_SHARE", 1)
+    assert likelihood.trial_filter(model.matrices(data), data)
+    fast = likelihood.gradient(model.matrices(data), data)
+    truths = [condition(model, part) for part in parts]
+    close(fast.loglik, sum(truth.loglik for truth in truths))
+    close(sf.loglik(model, data), fast.loglik)
+    close(fast.initial_states, [truth.mean[0] for truth in truths])
+    squares = sum(truth.mean.T @ truth.mean + truth.cov.sum(0) for truth in truths)
+    close(fast.gram[0, :2, :2], squares)
+    finite_difference_check(model, data, rng)
+    monkeypatch.setattr(likelihood, "as_trials", lambda data: None)
+    close(fast.gram, likelihood.gradient(model.matrices(data), data).gram)

@@ -36,17 +36,18 @@ def _product(out: Array, a: Array, b: Array, scale: float, keep: bool, lower: bo
                         fma(a2, right, t2),
                         fma(a3, right, t3),
                     )
-                _put(out, (i0, i1, i2, i3), j + LANES, (t0, t1, t2, t3), scale, keep)
+                put_rows(out, (i0, i1, i2, i3), j + LANES, (t0, t1, t2, t3), scale, keep)
             else:
                 for k in range(inner):
                     left = load(b, k, j)
                     s0, s1 = fma(read(a, i0, k), left, s0), fma(read(a, i1, k), left, s1)
                     s2, s3 = fma(read(a, i2, k), left, s2), fma(read(a, i3, k), left, s3)
-            _put(out, (i0, i1, i2, i3), j, (s0, s1, s2, s3), scale, keep)
+            put_rows(out, (i0, i1, i2, i3), j, (s0, s1, s2, s3), scale, keep)
 
 
 @inlined
-def _put(out: Array, rows: Any, j: int, sums: Any, scale: float, keep: bool) -> None:
+def put_rows(out: Array, rows: Any, j: int, sums: Any, scale: float, keep: bool) -> None:
+    """Write four registers, scaled, to column j of four rows; with `keep`, add them."""
     o0 = o1 = o2 = o3 = spread(0.0)
     if keep:
         o0, o1 = load(out, rows[0], j), load(out, rows[1], j)

@@ -76,6 +76,10 @@ def store(matrix: Array, row: int, column: int, value: Any) -> None:
     matrix[row, column : column + LANES] = value
 
 
+def prefetch(matrix: Array, row: int, column: int) -> None:
+    """Ask for an entry's cache line ahead of its use."""
+
+
 def spread(value: float) -> Any:
     return np.full(LANES, value)
 
@@ -83,6 +87,11 @@ def spread(value: float) -> Any:
 def fma(a: Any, b: Any, c: Any) -> Any:
     """a * b + c, where each is a register or a float."""
     return a * b + c
+
+
+def total(value: Any) -> float:
+    """The sum of a register's lanes."""
+    return value.sum()
 
 
 def any_layout(matrix: Array) -> Array:
@@ -93,8 +102,10 @@ def any_layout(matrix: Array) -> Array:
 type_callable(read)(lambda context: lambda matrix, row, column: types.float64)
 type_callable(load)(lambda context: lambda matrix, row, column: _lanes)
 type_callable(store)(lambda context: lambda matrix, row, column, value: types.none)
+type_callable(prefetch)(lambda context: lambda matrix, row, column: types.none)
 type_callable(spread)(lambda context: lambda value: _lanes)
 type_callable(fma)(lambda context: lambda a, b, c: _lanes)
+type_callable(total)(lambda context: lambda value: types.float64)
 type_callable(any_layout)(lambda context: lambda matrix: matrix.copy(layout="A", readonly=True))
 
 
@@ -133,6 +144,15 @@ def _store(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return context.get_dummy_value()
 
 
+@lower_builtin(prefetch, types.Array, types.Integer, types.Integer)
+def _prefetch(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INDEX, _INDEX, _INDEX])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, _INDEX(0), _INDEX(2), _INDEX(1)])  # to read, level 2, data
+    return context.get_dummy_value()
+
+
 @lower_builtin(spread, types.float64)
 def _spread(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return _register(builder, args[0])
@@ -143,6 +163,14 @@ def _fma(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     kind = ir.FunctionType(_REGISTER, [_REGISTER] * 3)
     function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f64")
     return builder.call(function, [_register(builder, value) for value in args])
+
+
+@lower_builtin(total, _Lanes)
+def _total(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    kind = ir.FunctionType(ir.DoubleType(), [ir.DoubleType(), _REGISTER])
+    name = f"llvm.vector.reduce.fadd.v{LANES}f64"
+    function = cgutils.get_or_insert_function(builder.module, kind, name)
+    return builder.call(function, [ir.DoubleType()(-0.0), args[0]], fastmath=("reassoc",))
 
 
 @lower_builtin(any_layout, types.Array)

@@ -20,6 +20,9 @@ _NO_SUMS = (_NOTHING, _NOTHING, _NOTHING)
 _KEPT_BYTES = 1 << 23
 """Blocks past this much memory are computed again on the way back, which is as fast."""
 
+Table = tuple[Array, Array, Array, Array, Array]
+"""`lift`, `closed` and the prior covariance of each entry; then `index` and `which`."""
+
 
 class Sums:
     """Running totals of `kalman_backward`, one set for each of the system's matrices."""
@@ -88,12 +91,7 @@ def run_backward(filtered: Filtered, wanted: Wanted) -> tuple[Array, Array]:
     for mark, stop, block in reversed(filtered.stretches):
         if block is None:
             block = advance(system, filtered.batch, mark, stop, filtered.real)
-        entries, span, window = len(block.steps), slice(mark.t, stop), block.window
-        lift = padded(entries, k, k, make=np.empty)
-        closed, cov = padded(entries, k, n, make=np.empty), padded(entries, n, n, make=np.empty)
-        G = (window.system or system).G
-        prepare_pass(lift, closed, cov, block.steps, block.index, G, block.which)
-        table = (lift, closed, cov, block.index, FIXED if window.system else block.which)
+        table, window = adjoint_table(system, block), block.window
         if sums is not None or wanted.means is not None:
             adjoint_mean_pass(
                 *(r, *table, block.means, real, window.u, mark.t - window.first, rho, z),
@@ -102,11 +100,27 @@ def run_backward(filtered: Filtered, wanted: Wanted) -> tuple[Array, Array]:
                 mark.t,
             )
         if covariances:
-            adjoint_covariance_pass(
-                *(N, *table, float(records), next_cov, padded(4, k, n), padded(k, k)),
-                _NO_SUMS if sums is None else sums.of_covariances,
-                _NOTHING if wanted.cov is None else wanted.cov[span],
-                _NOTHING if wanted.lag_cov is None else wanted.lag_cov[span],
-            )
-        next_cov = cov[1]
+            carry_covariances(N, table, records, next_cov, wanted, slice(mark.t, stop))
+        next_cov = table[2][1]
     return r[:, 0, :n], N[:, :n]
+
+
+def adjoint_table(system: System, block: Block) -> Table:
+    n, k, entries, local = system.n, system.k, len(block.steps), block.window.system
+    lift = padded(entries, k, k, make=np.empty)
+    closed, cov = padded(entries, k, n, make=np.empty), padded(entries, n, n, make=np.empty)
+    prepare_pass(lift, closed, cov, block.steps, block.index, (local or system).G, block.which)
+    return lift, closed, cov, block.index, FIXED if local else block.which
+
+
+def carry_covariances(
+    N: Array, table: Table, records: int, next_cov: Array, wanted: Wanted, span: slice
+) -> None:
+    """Carry N back over the samples in `span`, which the table describes."""
+    n, k = len(N), table[0].shape[1]
+    adjoint_covariance_pass(
+        *(N, *table, float(records), next_cov, padded(4, k, n), padded(k, k)),
+        _NO_SUMS if wanted.sums is None else wanted.sums.of_covariances,
+        _NOTHING if wanted.cov is None else wanted.cov[span],
+        _NOTHING if wanted.lag_cov is None else wanted.lag_cov[span],
+    )

@@ -59,14 +59,18 @@ _known: WeakKeyDictionary[Data, dict[bool, tuple[object, list[Batch]]]] = WeakKe
 
 
 def batches(data: Data, matrices: Matrices) -> list[Batch]:
-    _, m, p = matrices.sizes
-    check_channels(p, data.n_outputs, "outputs")
-    check_channels(m // (1 + matrices.lookahead), data.n_inputs, "inputs")
+    check_sizes(matrices, data)
     known, which, lookahead = _known.setdefault(data, {}), matrices.which, matrices.lookahead
     found = known.get(lookahead)
     if found is None or found[0] is not which:
         found = known[lookahead] = which, _group(data, which, lookahead)
     return found[1]
+
+
+def check_sizes(matrices: Matrices, data: Data) -> None:
+    _, m, p = matrices.sizes
+    check_channels(p, data.n_outputs, "outputs")
+    check_channels(m // (1 + matrices.lookahead), data.n_inputs, "inputs")
 
 
 def check_channels(ours: int, theirs: int, what: str) -> None:

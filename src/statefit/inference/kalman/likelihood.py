@@ -1,5 +1,6 @@
 """The exact log-likelihood of a linear model, and its gradient by every matrix."""
 
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,13 +8,14 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.inference.kalman.backward import Filtered, Sums, Wanted, run_backward, run_forward
-from statefit.inference.kalman.batches import Batch, batches
-from statefit.inference.kalman.decorrelated import Decorrelated
+from statefit.inference.kalman.batches import Batch, batches, check_sizes
+from statefit.inference.kalman.decorrelated import Decorrelated, centred_rows
 from statefit.inference.kalman.forward import Mark, first_mark
 from statefit.inference.kalman.halves import record_logliks
 from statefit.inference.kalman.joined import FEWEST, Joined, joined
 from statefit.inference.kalman.start import FittedStart, Prior, fit_start, prior, split_vague
 from statefit.inference.kalman.system import System
+from statefit.inference.kalman.trials import TrialFilter, as_trials
 from statefit.inference.kalman.wide import Collapse, CollapsedBatch, is_wide
 from statefit.models.matrices import Matrices
 from statefit.numerics.arrays import Array
@@ -64,12 +66,35 @@ class Start:
     diffuse: FittedStart | None = None
 
 
-def prepare(matrices: Matrices, data: Data, collapse: bool = True) -> tuple[Filter, list[Batch]]:
-    groups = batches(data, matrices)
+def filter_of(matrices: Matrices, collapse: bool = True) -> Filter:
     ready: Filter | None = matrices.derived.get(collapse)
     if ready is None:
         ready = matrices.derived[collapse] = Filter(matrices, collapse)
+    return ready
+
+
+def prepare(matrices: Matrices, data: Data, collapse: bool = True) -> tuple[Filter, list[Batch]]:
+    groups, ready = batches(data, matrices), filter_of(matrices, collapse)
     return ready, [ready.view(batch) for batch in groups]
+
+
+def trial_filter(matrices: Matrices, data: Data) -> tuple[TrialFilter, Decorrelated | None] | None:
+    """Where all records can run side by side, with the stand-in that runs for many outputs."""
+    law = matrices.P0 if isinstance(matrices.P0, str) else "given"
+    fixed = matrices.which is None and not matrices.lookahead
+    if len(data.records) == 1 or not fixed or law not in ("given", "stationary"):
+        return None
+    # The stand-in takes the outputs' Gram matrix, whose cost is not linear in their number.
+    p = data.n_outputs
+    if (is_wide(matrices) and (p > 128 or p * p > data.n_samples)) or not (
+        trials := as_trials(data)
+    ):
+        return None
+    check_sizes(matrices, data)
+    ready, plain = filter_of(matrices, collapse=False), Decorrelated.of(matrices, data)
+    system, mix = (plain.system, plain.mix) if plain else (ready.system, trials.restoring)
+    found = TrialFilter.of(system, ready.prior.root, trials, mix)
+    return (found, plain) if found else None
 
 
 def as_one_record(
@@ -93,10 +118,15 @@ def batch_logliks(ready: Filter, batch: Batch) -> Array:
 
 
 def loglik(matrices: Matrices, data: Data) -> float:
-    if one := as_one_record(matrices, data):
+    if many := trial_filter(matrices, data):
+        together, plain = many
+        total = together.loglik(matrices.x0)
+        total += plain.remainder(together.trials.gram) if plain else 0.0
+    elif one := as_one_record(matrices, data):
         return loglik(one[0], one[1].data)
-    ready, groups = prepare(matrices, data)
-    total = sum(sum(batch_logliks(ready, batch).tolist()) for batch in groups)
+    else:
+        ready, groups = prepare(matrices, data)
+        total = sum(sum(batch_logliks(ready, batch).tolist()) for batch in groups)
     return -np.inf if np.isnan(total) else total
 
 
@@ -119,18 +149,21 @@ class Gradient:
 def gradient(matrices: Matrices, data: Data, independent: bool = False) -> Gradient:
     """`independent` promises that S and the off-diagonal of R stay zero, so that their derivatives
     may be left out. That makes many outputs cheap."""
+    if many := trial_filter(matrices, data):
+        return _trials_gradient(matrices, *many)
     ready, groups = prepare(matrices, data, independent)
     if one := as_one_record(matrices, data, independent):
         return _joined_gradient(ready, matrices, *one)
-    original, plain = ready, None if ready.collapse else Decorrelated.of(matrices, data, groups)
+    original, plain = ready, None if ready.collapse else Decorrelated.of(matrices, data)
     if plain:
-        ready, groups = Filter(plain.matrices, collapse=False), plain.groups
-        ready.law, ready.prior = original.law, original.prior
+        ready, (rows, known) = copy(ready), centred_rows(data, groups)
+        ready.system, groups = plain.system, list(map(plain.stand_in, groups, rows))
+        cross = np.zeros((plain.system.k, len(known)))
     system, P0 = ready.system, ready.prior.root.T @ ready.prior.root
     n, sums, total = system.n, Sums(system), 0.0
     by_x0, by_P0, states = np.zeros(n), np.zeros((n, n)), np.empty((len(data.records), n))
     wide = _WideRows(matrices, ready.collapse) if ready.collapse else None
-    for batch in groups:
+    for number, batch in enumerate(groups):
         start = ready.start(batch)
         filtered = run_forward(system, batch, start.mark, batch.length)
         total += (start.loglik + filtered.logliks).sum()
@@ -139,7 +172,7 @@ def gradient(matrices: Matrices, data: Data, independent: bool = False) -> Gradi
             wanted.means = np.empty((len(batch.members), batch.length, 2 * n))
         r, N = run_backward(filtered, wanted)
         if plain and wanted.means is not None:
-            plain.add(batch, wanted.means)
+            cross += wanted.means.reshape(-1, 2 * n).T @ rows[number]
         states[batch.members] = start.mark.means[:, :n] + r @ P0
         spread = None
         if start.diffuse:
@@ -155,11 +188,28 @@ def gradient(matrices: Matrices, data: Data, independent: bool = False) -> Gradi
     if wide:
         by_theta, by_noise = wide.joined(by_theta[0], by_noise[0])
     if plain:
-        rest, by_theta, by_noise, gram = plain.restore(by_theta, by_noise, gram)
-        total += rest
+        by_theta, by_noise, gram = plain.restore(by_theta, by_noise, gram, cross, known)
+        total += plain.remainder(known)
     total = -np.inf if np.isnan(total) else float(total)
     follow_prior(original, matrices, by_P0, by_theta, by_noise)
     return Gradient(total, by_theta, by_noise, by_x0, by_P0, gram, states)
+
+
+def _trials_gradient(
+    matrices: Matrices, together: TrialFilter, plain: Decorrelated | None
+) -> Gradient:
+    ready, system = filter_of(matrices, collapse=False), together.system
+    found = together.smooth(matrices.x0, sums := Sums(system), system.n if plain else system.k)
+    total, r, (by_theta, by_noise, gram) = found.loglik, found.r, sums.totals()
+    if plain:
+        known = together.trials.gram
+        by_theta, by_noise, gram = plain.restore(by_theta, by_noise, gram, found.cross, known)
+        total += plain.remainder(known)
+    by_P0 = 0.5 * (r.T @ r - len(r) * found.N)
+    follow_prior(ready, matrices, by_P0, by_theta, by_noise)
+    states = matrices.x0 + r @ (ready.prior.root.T @ ready.prior.root)
+    total = -np.inf if np.isnan(total) else total
+    return Gradient(total, by_theta, by_noise, r.sum(0), by_P0, gram, states)
 
 
 def _joined_gradient(

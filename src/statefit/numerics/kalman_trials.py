@@ -1,0 +1,139 @@
+"""The means of filter and smoother for many complete records, one record to a lane.
+
+Such records share the table of `kalman_forward`, so each step is a product of small matrices. A
+tile is `WIDTH` records side by side. It has one slab for each sample, with a row for each channel
+and a last row that is one where a record has that sample. Past a record's end, all is zero.
+"""
+
+from typing import Any
+
+from statefit.numerics.arrays import Array
+from statefit.numerics.jit import inlined, kernel, subroutine
+from statefit.numerics.products import add_product, copy_rows, multiply, put_rows
+from statefit.numerics.simd import LANES, fma, load, prefetch, read, spread, store, total
+
+WIDTH = 16
+STRETCH = 20
+"""Slabs whose products are summed at a time, so that they stay in the nearest cache."""
+
+
+@kernel
+def trials_pass(
+    slabs: Array,
+    bounds: Array,
+    x0: Array,
+    table: tuple[Array, Array, Array, Array],
+    index: Array,
+    means: Array,
+    found: Array,
+    squares: Array,
+    firsts: Array,
+    products: Array,
+) -> None:
+    """Filter tile i, which is `slabs[bounds[i] : bounds[i + 1]]`, then smooth it.
+
+    `table` has `drive`, `closed`, `lift` and the prior covariance, with [next; -e] = closed x +
+    drive slab. `squares[i]` receives each record's sum of e**2, and `firsts[i]` its r at the
+    start. With s = [smoothed state; as much of rho as `found` has rows for], `products` gains the
+    sum of s [s; slab]'. If it is empty, only the filter runs. `means` and `found` are work space.
+    """
+    drive, closed, lift, cov = table
+    n, k, kept = len(x0), lift.shape[1], found.shape[1] - len(x0)
+    for i in range(len(bounds) - 1):
+        tile, r = slabs[bounds[i] : bounds[i + 1]], firsts[i]
+        multiply(means[0], x0, tile[0, -1:])
+        for t in range(len(tile)):
+            after = means[t + 1]
+            _multiply_slab(after, drive[index[t]], tile[t], tile[min(t + 2, len(tile) - 1)])
+            add_product(after, 1.0, closed[index[t], :, :n], means[t])
+            _mask(after, tile[t])
+            for c in range(0, WIDTH, LANES):
+                square = load(squares, i, c)
+                for j in range(n, k):
+                    square = fma(load(after, j, c), load(after, j, c), square)
+                store(squares, i, c, square)
+        if not len(products):
+            continue
+        for t in range(len(tile) - 1, -1, -1):
+            entry, both, s = index[t], means[t + 1], found[t % STRETCH]
+            copy_rows(both, r, n, 1.0)
+            copy_rows(both[n:], both[n:], k - n, -1.0)
+            multiply(r, closed[entry, :, :n].T, both)
+            copy_rows(s[n:], both, n, 1.0)
+            multiply(s[2 * n :], lift[entry, :, n:kept].T, both)
+            copy_rows(s, means[t], n, 1.0)
+            _mask(s[:n], tile[t])
+            add_product(s, 1.0, cov[entry, :, :n], r)
+            if t % STRETCH == 0:
+                done = found[: min(STRETCH, len(tile) - t)]
+                _add_inner_products(products[:, : n + kept], done, done)
+                _add_inner_products(products[:, n + kept :], done, tile[t:])
+
+
+@subroutine
+def _multiply_slab(out: Array, a: Array, slab: Array, ahead: Array) -> None:
+    """out = a @ slab, while a later slab trickles in from memory, which would otherwise stall."""
+    k, asked = len(a), 0
+    pace = -(-2 * LANES // -(-k // 4))
+    for i in range(0, k, 4):
+        rows = i, min(i + 1, k - 1), min(i + 2, k - 1), min(i + 3, k - 1)
+        for c in range(0, WIDTH, 2 * LANES):
+            left = right = _zeros()
+            for j in range(len(slab)):
+                a0, a1 = read(a, rows[0], j), read(a, rows[1], j)
+                four = a0, a1, read(a, rows[2], j), read(a, rows[3], j)
+                left = _add(load(slab, j, c), four, left)
+                right = _add(load(slab, j, c + LANES), four, right)
+                prefetch(ahead, 0, asked)
+                asked += pace
+            put_rows(out, rows, c, left, 1.0, False)
+            put_rows(out, rows, c + LANES, right, 1.0, False)
+
+
+@inlined
+def _mask(rows: Array, slab: Array) -> None:
+    for c in range(0, WIDTH, LANES):
+        present = load(slab, len(slab) - 1, c)
+        for j in range(len(rows)):
+            store(rows, j, c, fma(present, load(rows, j, c), 0.0))
+
+
+@subroutine
+def _add_inner_products(out: Array, a: Array, b: Array) -> None:
+    """out += the sum over t of a[t] @ b[t].T, in blocks of four by four."""
+    height, width = out.shape
+    for j in range(0, width, 4):
+        j1, j2, j3 = min(j + 1, width - 1), min(j + 2, width - 1), min(j + 3, width - 1)
+        for i in range(0, height, 4):
+            i1, i2, i3 = min(i + 1, height - 1), min(i + 2, height - 1), min(i + 3, height - 1)
+            s0 = s1 = s2 = s3 = _zeros()
+            for t in range(len(a)):
+                left, right = a[t], b[t]
+                for c in range(0, WIDTH, LANES):
+                    b0, b1 = load(right, j, c), load(right, j1, c)
+                    four = b0, b1, load(right, j2, c), load(right, j3, c)
+                    s0, s1 = _add(load(left, i, c), four, s0), _add(load(left, i1, c), four, s1)
+                    s2, s3 = _add(load(left, i2, c), four, s2), _add(load(left, i3, c), four, s3)
+            _add_totals(out, i, j, s0)
+            _add_totals(out, i + 1, j, s1)
+            _add_totals(out, i + 2, j, s2)
+            _add_totals(out, i + 3, j, s3)
+
+
+@inlined
+def _zeros() -> Any:
+    return spread(0.0), spread(0.0), spread(0.0), spread(0.0)
+
+
+@inlined
+def _add(a: Any, b: Any, sums: Any) -> Any:
+    s0, s1, s2, s3 = sums
+    return fma(a, b[0], s0), fma(a, b[1], s1), fma(a, b[2], s2), fma(a, b[3], s3)
+
+
+@inlined
+def _add_totals(out: Array, i: int, j: int, sums: Any) -> None:
+    totals = total(sums[0]), total(sums[1]), total(sums[2]), total(sums[3])
+    if i < len(out):
+        for c in range(min(4, out.shape[1] - j)):
+            out[i, j + c] += totals[c]
