@@ -92,7 +92,8 @@ def outcome(seed):
             fit = job()
             seconds = time.process_time() - began
             stable = abs(fit.poles[0]) <= 1 + 1e-8 and "held within" in fit.summary()
-            further = sf.newton(fit.model, data, tol=1e-8, stable=stable, **fit.options, **quiet)
+            nearby = {"stable": stable, "local": True, **fit.options, **quiet}
+            further = sf.newton(fit.model, data, tol=1e-8, **nearby)
             faults = {
                 "not finite": not np.isfinite(fit.loglik),
                 "false convergence": fit.converged and further.loglik > fit.loglik + 0.1,

@@ -6,7 +6,7 @@ import statefit as sf
 from benchmarks.workloads import Size, workload
 from statefit.estimation.linear.exact import ExactLikelihood
 from statefit.estimation.linear.innovations import Innovations
-from statefit.estimation.linear.predictor import Predictor, Signals
+from statefit.estimation.linear.predictor import Predictor, Run, Signals
 from statefit.estimation.linear.units import Units
 
 
@@ -41,3 +41,32 @@ def test_gradient_with_gaps_equals_finite_differences(law):
     objective = ExactLikelihood(*setting(0.2), law)
     slopes = differences(lambda x: objective(x).value, objective.start)
     assert_allclose(objective(objective.start).gradient, slopes, rtol=1e-5, atol=1e-4)
+
+
+def test_a_chart_leaves_out_exactly_the_changes_of_basis_and_origin():
+    signals, form, free = setting()
+    objective = Predictor(signals, form, free)
+    point = objective(objective.start)
+    directions, *local = point.local_curvatures(True)
+    assert directions.shape[0] - directions.shape[1] == 3 * 3 + 3
+    assert_allclose(directions.T @ directions, np.eye(directions.shape[1]), atol=1e-12)
+    for found, whole in zip(local, point.curvatures(True), strict=True):
+        assert_allclose(found, directions.T @ whole @ directions, atol=1e-7)
+    assert np.linalg.eigvalsh(local[0])[0] > 1e-4
+
+
+def test_the_information_of_a_predictor_with_a_double_pole_on_the_unit_circle():
+    signals, form, free = setting()
+    form.theta[:3, :3] = [[1, 0.1, 0], [0, 1, 0], [0, 0, 0.5]] + form.K @ form.C
+    objective = Predictor(signals, form, free)
+    point = objective(objective.start)
+    white = np.linalg.inv(np.linalg.cholesky(point.form.cov))
+
+    def errors(x):
+        stretches = Run(signals, objective.form(x)).first_pass()
+        return np.concatenate([stretch.e @ white.T for stretch in stretches]).ravel()
+
+    slopes = differences(errors, objective.start)
+    sizes = np.linalg.norm(slopes, axis=1)
+    misfit = (point.curvatures(False)[0] - slopes @ slopes.T) / np.outer(sizes, sizes)
+    assert abs(misfit).max() < 1e-5

@@ -43,3 +43,24 @@ def test_the_gas_furnace_has_a_delay_of_three():
 def test_one_awkward_problem_of_each_kind(seed):
     _, found = stress.outcome(seed)
     assert {name: faults for name, (faults, _, _) in found.items() if faults} == {}
+
+
+@pytest.mark.parametrize("estimate", [sf.em, sf.newton])
+def test_a_misplaced_weak_mode_is_moved(estimate):
+    _, system, data, order = stress.problem(301)
+    start = sf.subspace(data, order).model
+    nearest, fit = estimate(start, data, local=True), estimate(start, data)
+    assert nearest.loglik + 1 < sf.newton(system, data, local=True).loglik < fit.loglik + 0.01
+    assert fit.converged and "other starts" in fit.summary() and "other" not in nearest.summary()
+    history = fit.history["loglik"]
+    assert (np.diff(history) >= 0).all()
+    assert history[[0, -1]] == pytest.approx([sf.loglik(start, data), sf.loglik(fit.model, data)])
+    assert "other starts" not in estimate(start, data, max_iter=1).summary()
+
+
+@pytest.mark.parametrize("seed", [262, 299, 685, 721])
+def test_climbs_end_at_a_maximum_on_the_unit_circle_or_under_misfit(seed):
+    _, _, data, order = stress.problem(seed)
+    fit = sf.newton(sf.subspace(data, order).model, data, local=True)
+    further = sf.newton(fit.model, data, tol=1e-8, max_iter=100, local=True)
+    assert fit.converged and fit.iterations < 120 and further.loglik < fit.loglik + 0.02

@@ -40,6 +40,8 @@ def refit(fit: Fit, model: Any, data: Data, rng: Seed = None) -> Fit:
     options = {**fit.options, "progress": False}
     if isinstance(fit, ParametricFit):
         options["stderr"] = False
+    else:
+        options["local"] = True
     return newton(model, data, fit.method, rng, **options)
 
 

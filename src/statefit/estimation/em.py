@@ -9,6 +9,7 @@ import numpy as np
 from statefit.data.records import as_data
 from statefit.errors import ModelError, NumericalError, warn
 from statefit.estimation.linear.condensed import condensed
+from statefit.estimation.linear.constrained import climb_constrained
 from statefit.estimation.linear.equations import Equations, Expectation, Values
 from statefit.estimation.linear.maximisation import (
     Accelerator,
@@ -17,9 +18,9 @@ from statefit.estimation.linear.maximisation import (
     with_full_rank_noise,
 )
 from statefit.estimation.linear.problem import Problem
-from statefit.estimation.linear.refine import beginning_with, climb_constrained, climb_freely
+from statefit.estimation.linear.refine import beginning_with, climb_freely
 from statefit.estimation.linear.result import LinearFit
-from statefit.estimation.optimiser import INTERRUPTED, check_stopping
+from statefit.estimation.optimiser import INTERRUPTED, TOLERANCE, check_stopping
 from statefit.estimation.progress import Progress
 from statefit.inference.verbs import check_model
 from statefit.models.linear import LinearModel
@@ -27,6 +28,7 @@ from statefit.numerics.arrays import frozen
 from statefit.numerics.lapack import one_blas_thread
 
 _WINDOW = 8
+_NEWTON_STEPS = 500
 _NEAR_ENOUGH = 0.05
 """A gain in log-likelihood that is no reason to doubt that EM has arrived."""
 _MOST_CHECKED = 1500
@@ -46,6 +48,7 @@ def em(
     fixed: Any = None,
     diagonal: Any = None,
     correlated: bool | None = None,
+    local: bool = False,
     progress: bool | None = None,
     executor: Executor | None = None,
 ) -> LinearFit:
@@ -78,7 +81,7 @@ def em(
         labels |= {"options": problem.options, "converged": converged, "message": message}
         fit = equations.fit(run.found, run.history, **labels)
         if converged and sum(int(free.sum()) for free in equations.free) <= _MOST_CHECKED:
-            fit = _checked(fit, problem, equations, run.found, accelerate)
+            fit = _checked(fit, problem, equations, run.found, accelerate, local, bar)
         fit = beginning_with(model, fit)
     for warning in fit.warnings:
         warn(warning)
@@ -153,14 +156,30 @@ class _Run:
 
 
 def _checked(
-    fit: LinearFit, problem: Problem, equations: Equations, found: Expectation, finish: bool
+    fit: LinearFit,
+    problem: Problem,
+    equations: Equations,
+    found: Expectation,
+    finish: bool,
+    local: bool,
+    progress: Progress,
 ) -> LinearFit:
     """EM can stall where the noise becomes singular. Ask Newton's method whether it has."""
     try:
         if problem.free_basis:
-            other = climb_freely(problem, fit.model, 200, 1e-7, estimator="EM")
+            other = climb_freely(
+                problem,
+                fit.model,
+                _NEWTON_STEPS,
+                TOLERANCE,
+                progress,
+                local=local or not finish,
+                estimator="EM",
+            )
         else:
-            ascent, summit = climb_constrained(equations, found.values, 200, 1e-4)
+            ascent, summit = climb_constrained(
+                equations, found.values, _NEWTON_STEPS, TOLERANCE, progress
+            )
             status = {"converged": ascent.converged, "message": ascent.message}
             other = equations.fit(summit, ascent.values, estimator="EM", **status)
     except NumericalError:

@@ -5,6 +5,7 @@ Values are log-likelihoods, so tolerances are absolute and mean the same for eve
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -37,6 +38,13 @@ class Point:
         Either may be unknown. Without the first, the optimiser takes differences of the gradient.
         """
         return None, None
+
+    def local_curvatures(self, exact: bool) -> tuple[Array | None, Array | None, Array | None]:
+        """Orthonormal directions that leave out redundant ones, and the curvatures along them.
+
+        None stands for the entries of x.
+        """
+        return None, *self.curvatures(exact)
 
 
 class Evaluated(Point):
@@ -116,6 +124,7 @@ class _Search:
         self.positive: Array | None = None
         self.exact: Array | None = None
         self.upward: Array | None = None
+        self.directions: Array | None = None
         self.by_differences = False
         self.wary = 0
         """Steps for which a recent failure slows the easing of the damping."""
@@ -191,22 +200,26 @@ class _Search:
     def refresh(self) -> None:
         x, point = self.best
         # Scoring has a few steps first. It crawls where the model does not fit the data.
-        information, self.exact = point.curvatures(len(self.path) > 4 and self.gain < 10)
+        exact = len(self.path) > 4 and self.gain < 10
+        previous = self.positive if self.directions is None else None
+        self.directions, information, self.exact = point.local_curvatures(exact)
         self.age, self.upward = 0, None
         self.by_differences = information is None or not np.isfinite(information).all()
         if information is None or self.by_differences:
-            curvature = differenced(self.gradient_at, x, point.gradient, self.positive)
+            self.directions = self.exact = None
+            curvature = differenced(self.gradient_at, x, point.gradient, previous)
             information, self.upward = made_positive(curvature)
         self.positive, self.metric = information, scales(information) ** -2
 
     def damped(self, damping: float) -> Damped:
         assert self.positive is not None
-        if self.exact is not None and (model := Damped(self.exact, self.metric, damping)).positive:
+        along = partial(Damped, metric=self.metric, directions=self.directions)
+        if self.exact is not None and (model := along(self.exact, damping=damping)).positive:
             return model
-        while not (model := Damped(self.positive, self.metric, damping)).positive:
+        while not (model := along(self.positive, damping=damping)).positive:
             damping *= 10
             if damping > _MOST_DAMPING:
-                return Damped(np.diag(self.metric), self.metric, self.damping)
+                return along(np.diag(self.metric), damping=self.damping)
         return model
 
     def propose(self, near: tuple[Array, Array] | None) -> tuple[Damped, Array]:
@@ -261,8 +274,8 @@ class _Search:
         if stale or self.age >= (max(len(x), 4) if self.by_differences else new.lasts):
             self.refresh()
         else:
-            fall = point.gradient - new.gradient
-            self.positive = secant_update(model.curvature, target - x, fall)
+            moved, fall = model.local(target - x), model.local(point.gradient - new.gradient)
+            self.positive = secant_update(model.curvature, moved, fall)
             self.exact = None
         return True
 
@@ -272,9 +285,15 @@ class _Search:
         self.values.append(point.value)
 
     def look_for_saddle(self) -> None:
-        exact = self.best[1].curvatures(True)[1] if self.exact is None else self.exact
-        if exact is not None and not Damped(exact, self.metric, 1e-4).positive:
-            self.upward = made_positive(exact)[1]
+        directions, exact, metric = self.directions, self.exact, self.metric
+        if exact is None:
+            directions, information, exact = self.best[1].local_curvatures(True)
+            if information is None or exact is None:
+                return
+            metric = scales(information) ** -2
+        if not Damped(exact, metric, 1e-4).positive:
+            upward = made_positive(exact)[1]
+            self.upward = upward if upward is None or directions is None else directions @ upward
 
     def leave_saddle(self) -> bool:
         """Search along the direction that curves upward, both ways."""

@@ -14,20 +14,31 @@ _MARGIN = 1e-10
 
 
 class Damped:
-    """The quadratic model with this curvature, plus `damping` times a diagonal metric."""
+    """The quadratic model with this curvature, plus `damping` times a diagonal metric.
 
-    def __init__(self, curvature: Array, metric: Array, damping: float) -> None:
-        self.curvature = curvature
+    With `directions`, orthonormal columns, both are in those coordinates and steps keep to them.
+    """
+
+    def __init__(
+        self, curvature: Array, metric: Array, damping: float, directions: Array | None = None
+    ) -> None:
+        self.curvature, self._directions = curvature, directions
         matrix = curvature.copy()
         matrix.ravel()[:: len(matrix) + 1] += damping * metric
         self._factor, failed = dpotrf(matrix.T, lower=True, overwrite_a=True, clean=False)
         self.positive = not failed and np.isfinite(self._factor.diagonal()).all()
 
+    def local(self, vectors: Array) -> Array:
+        """A step or a gradient in the curvature's coordinates."""
+        return vectors if self._directions is None else self._directions.T @ vectors
+
     def solve(self, right: Array) -> Array:
-        return dpotrs(self._factor, right, lower=True)[0]
+        found = dpotrs(self._factor, self.local(right), lower=True)[0]
+        return found if self._directions is None else self._directions @ found
 
     def gain(self, gradient: Array, step: Array) -> float:
-        return float(step @ (gradient - 0.5 * (self.curvature @ step)))
+        local = self.local(step)
+        return float(step @ gradient - 0.5 * (local @ self.curvature @ local))
 
     def step(self, gradient: Array, limits: tuple[Array, Array] | None) -> Array:
         """The model's maximum within the linearised limits."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from statefit.data.records import Record
+from statefit.estimation.linear.constrained import with_any_noise
 from statefit.estimation.linear.order import (
     Choice,
     by_likelihood,
@@ -13,7 +14,6 @@ from statefit.estimation.linear.order import (
     without_drift,
 )
 from statefit.estimation.linear.predictor import Signals
-from statefit.estimation.linear.refine import with_any_noise
 from statefit.estimation.linear.result import LinearFit
 from statefit.estimation.linear.search import Search, Summit
 from statefit.estimation.linear.starts import Explorer, continued, simulated_best
@@ -93,10 +93,17 @@ def _explore_excerpts(
     return choice, found
 
 
-def best_fit(search: Search, look: Survey, simulation: bool, stable: bool | None) -> LinearFit:
+def best_summit(
+    search: Search, look: Survey, simulation: bool, stable: bool | None
+) -> tuple[Choice, Summit]:
+    """At the order that the survey was asked for, or else at the best one."""
     order, long = look.request.order, len(search.data) > 2 * EXCERPT and search.law == "estimated"
     explore = _explore_excerpts if long and not (order and look.singles_out(order)) else _explore
-    choice, summit = explore(search, look, simulation, stable)
+    return explore(search, look, simulation, stable)
+
+
+def best_fit(search: Search, look: Survey, simulation: bool, stable: bool | None) -> LinearFit:
+    choice, summit = best_summit(search, look, simulation, stable)
     fit = search.fit(
         summit,
         estimator="least simulation error" if simulation else "maximum likelihood",

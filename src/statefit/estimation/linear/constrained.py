@@ -1,4 +1,7 @@
-"""Newton's objective for a linear model with fixed entries or a given initial law."""
+"""Newton's method for a linear model with fixed entries or a given initial law."""
+
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -6,12 +9,18 @@ from scipy.linalg import block_diag
 from statefit.errors import ModelError
 from statefit.estimation.linear.equations import Equations, Expectation, Values
 from statefit.estimation.linear.exact import factor_information, lower_root
+from statefit.estimation.linear.innovations import EDGE
+from statefit.estimation.linear.maximisation import with_full_rank_noise
+from statefit.estimation.linear.problem import Problem
+from statefit.estimation.linear.result import LinearFit
 from statefit.estimation.linear.search import MOST_PARAMETERS
-from statefit.estimation.optimiser import Point
+from statefit.estimation.optimiser import Ascent, Point, maximise
+from statefit.estimation.progress import SILENT, Progress
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root
 
 _MOST_DIFFERENCES = 150
+_MOST_FOR_ANY_NOISE = 2000
 
 
 class Constrained:
@@ -126,3 +135,43 @@ def _entry_information(weight: Array, mask: Array, count: float) -> Array:
         * np.outer(share, share)
         * (weight[i][:, i] * weight[j][:, j] + weight[i][:, j] * weight[j][:, i])
     )
+
+
+def climb_constrained(
+    equations: Equations, start: Values, max_iter: int, tol: float, progress: Progress = SILENT
+) -> tuple[Ascent, Expectation]:
+    objective = Constrained(equations, start)
+    ascent = maximise(
+        objective,
+        objective.start,
+        max_iter=max_iter,
+        tol=tol,
+        limits=objective.limits,
+        progress=progress,
+    )
+    point: Any = ascent.point
+    return ascent, point.found
+
+
+def with_any_noise(fit: LinearFit, max_iter: int, tol: float, progress: Progress) -> LinearFit:
+    """Records may start from a state that is known better than any later one, as from rest.
+
+    A shared law then needs process noise that the outputs do not reveal, which no innovations form
+    has.
+    """
+    assert fit.data is not None
+    if not fit.converged or abs(fit.poles[0]) >= EDGE - 1e-8:
+        return fit
+    equations = Problem.of(fit.model, fit.data, **fit.options).equations()
+    start = with_full_rank_noise(equations)
+    if start is None or sum(int(free.sum()) for free in equations.free) > _MOST_FOR_ANY_NOISE:
+        return fit
+    ascent, found = climb_constrained(equations, start, max_iter, tol, progress)
+    if not found.loglik > fit.loglik + 0.01:
+        return fit
+    history = [*fit.history["loglik"], *(value for value in ascent.values if value > fit.loglik)]
+    other = equations.fit(
+        found, history, estimator="", converged=ascent.converged, message=ascent.message
+    )
+    changed = ("model", "converged", "message", "_loglik", "_history", "initial_states")
+    return replace(fit, **{name: getattr(other, name) for name in changed})

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from statefit.errors import ModelError
+from statefit.estimation.linear.chart import Chart, pays_for_chart
 from statefit.estimation.linear.condensed import condensed_gradient
 from statefit.estimation.linear.gaps import with_outputs
 from statefit.estimation.linear.initial import Volume, shared_law
@@ -128,7 +129,15 @@ class ExactPoint(Point):
             return form.transformed(objective.volume.stretch(form.A, form.C) * np.eye(len(form.A)))
         return replace(form, shared=self._law) if objective.law == "shared" else form
 
-    def curvatures(self, exact: bool) -> tuple[Array | None, Array | None]:
+    def local_curvatures(self, exact: bool) -> tuple[Array | None, Array | None, Array | None]:
+        free = self._objective.free
+        chart = Chart.around(self._form, free) if pays_for_chart(free) else None
+        directions = None if chart is None else chart.directions(free, len(self.gradient))
+        return directions, *self.curvatures(exact, chart)
+
+    def curvatures(
+        self, exact: bool, chart: Chart | None = None
+    ) -> tuple[Array | None, Array | None]:
         objective, form, signals = self._objective, self._form, self._objective.signals
         n, records = len(form.A), len(form.starts)
         step = -(-records // _SAMPLED_RECORDS)
@@ -144,10 +153,10 @@ class ExactPoint(Point):
         )
         profiled = objective.law in ("estimated", "diffuse")
         weight = np.linalg.inv(form.cov)
-        information = complete(complete.start).curvatures(False, profiled, weight)[0]
+        information = complete(complete.start).curvatures(False, chart, profiled, weight)[0]
         if information is None:
             return None, None
-        count = complete.count
+        count = len(information) - profiled * form.starts.size
         for first in range(count, len(information), n):
             block = slice(first, first + n)
             explained = inverse_root(information[block, block]) @ information[block, :count]

@@ -3,10 +3,8 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.linalg.lapack import dgeev
 
 from statefit.estimation.linear.projection import floored
-from statefit.estimation.steps import Limits
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import symmetric
 from statefit.numerics.recursions import spectral_radius
@@ -165,45 +163,3 @@ class Innovations:
         theta[:, :n] = theta[:, :n] @ np.linalg.inv(T)
         shared = self.shared and (T @ self.shared[0], symmetric(T @ self.shared[1] @ T.T))
         return replace(self, theta=theta, starts=self.starts @ T.T, shared=shared)
-
-
-def pole_limits(form: Innovations, free: Array, predictor: bool, plant: bool) -> Limits | None:
-    """Limits on the poles of A - K C and of A, for an x that begins with theta's free entries."""
-    if not predictor and not plant:
-        return None
-    n, count = len(form.A), int(free.sum())
-    theta, driven, p = form.theta.copy(), np.arange(n) < form.order, len(form.cov)
-    A, C, K = theta[:n, :n], theta[n:, :n], theta[:n, -p:]
-
-    def limits(x: Array) -> tuple[Array, Array]:
-        theta[free] = x[:count]
-        # Drifts sit on the edge by design, so the plant's limit leaves them out.
-        near = [(*pole, True) for pole in _near_edge(A - K @ C)] if predictor else []
-        near += [(*pole, False) for pole in _near_edge(A * driven)] if plant else []
-        rows = np.zeros((len(near), len(x)))
-        for row, (_, slope, through_gain) in zip(rows, near, strict=True):
-            by_theta = np.zeros_like(theta)
-            by_theta[:n, :n] = slope
-            if through_gain:
-                by_theta[n:, :n], by_theta[:n, -p:] = -K.T @ slope, -slope @ C.T
-            row[:count] = by_theta[free]
-        return np.array([pole[0] - EDGE for pole in near]), rows
-
-    return limits
-
-
-def _near_edge(F: Array) -> list[tuple[float, Array]]:
-    """The modulus of each pole that is near or past the unit circle, and its gradient by F."""
-    if not np.isfinite(F.sum()):
-        return [(np.inf, F)]
-    real, imaginary, left, right, _ = dgeev(F)
-    found = []
-    for i, pole in enumerate((real + 1j * imaginary).tolist()):
-        if abs(pole) > 0.98 and pole.imag >= 0:
-            w, v = left[:, i], right[:, i]
-            if pole.imag:
-                w, v = w - 1j * left[:, i + 1], v + 1j * right[:, i + 1]
-            found.append(
-                (abs(pole), (w[:, None] * (v * (abs(pole) / (pole * (w @ v) or 1e-16)))).real)
-            )
-    return found

@@ -15,9 +15,10 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.data.summary import summarise
+from statefit.estimation.linear.chart import Chart, pays_for_chart
 from statefit.estimation.linear.condensed import Condensed, condensed
 from statefit.estimation.linear.innovations import Innovations
-from statefit.estimation.linear.sensitivity import Sensitivity
+from statefit.estimation.linear.sensitivity import Sensitivity, information_by_sample
 from statefit.estimation.linear.units import Units, variance_floor
 from statefit.estimation.optimiser import Point
 from statefit.numerics.arrays import FIXED, Array
@@ -177,6 +178,10 @@ class Predictor:
             self._form, theta=theta, starts=x[self.count :].reshape(self._form.starts.shape)
         )
 
+    @cached_property
+    def entries(self) -> Chart:
+        return Chart.of_entries(self.free)
+
     def __call__(self, x: Array) -> "PredictorPoint":
         return PredictorPoint(self, self.form(x))
 
@@ -245,9 +250,21 @@ class PredictorPoint(Point):
             by_theta += self._bulk.sums(self._rho, self._xi)
         return np.concatenate([by_theta[self._objective.free], by_starts.ravel()])
 
+    def local_curvatures(self, exact: bool) -> tuple[Array | None, Array | None, Array | None]:
+        free = self._objective.free
+        chart = Chart.around(self.form, free) if exact or pays_for_chart(free) else None
+        directions = None if chart is None else chart.directions(free, len(self.gradient))
+        return directions, *self.curvatures(exact, chart)
+
     def curvatures(
-        self, exact: bool, starts: bool = True, weight: Array | None = None
+        self,
+        exact: bool,
+        chart: Chart | None = None,
+        starts: bool = True,
+        weight: Array | None = None,
     ) -> tuple[Array | None, Array | None]:
+        """By theta's free entries or the coordinates of `chart`, then by any first states."""
+        chart = chart or self._objective.entries
         signals, run = self._objective.signals, self._run
         # The adjoints of a whole record are held at once.
         exact = exact and signals.complete and run.signals.longest * len(self.form.theta) < _KEPT
@@ -264,8 +281,22 @@ class PredictorPoint(Point):
                 sums.add_record(self._rows(stretch, None) for stretch in run.again(number))
         if self._bulk:
             sums.add_bulk(self._bulk, self._xi, self._rho)
-        return sums.curvatures(
-            self._objective.free, starts, self._objective.diagonal, signals.floor
+        information, rest = sums.curvatures(chart, starts, self._objective.diagonal, signals.floor)
+        if self._never_forgets(len(information)):
+            records = [
+                np.concatenate([self._rows(stretch, None)[0] for stretch in run.again(number)])
+                for number in range(len(self.form.starts))
+            ]
+            information = information_by_sample(self.form, weight, records, chart, starts)
+        return information, None if rest is None else information + rest
+
+    def _never_forgets(self, coordinates: int) -> bool:
+        """Whether the information needs a sum over samples, and that is affordable."""
+        signals = self._objective.signals
+        return (
+            not self.at_floor
+            and signals.data.n_samples * len(self.form.cov) * coordinates < _KEPT
+            and spectral_radius(self._run.F) > max(1 - 0.1 / signals.longest, 0.999)
         )
 
     def _rows(self, stretch: Stretch, r: Array | None) -> tuple[Array, Array | None]:

@@ -10,9 +10,10 @@ from statefit.data.records import Data
 from statefit.data.summary import observed_values
 from statefit.errors import ModelError, warn
 from statefit.estimation.linear.condensed import condensed
-from statefit.estimation.linear.constrained import Constrained
-from statefit.estimation.linear.equations import Equations, Expectation, Values
-from statefit.estimation.linear.innovations import EDGE, Innovations
+from statefit.estimation.linear.constrained import climb_constrained, with_any_noise
+from statefit.estimation.linear.equations import Equations, Values
+from statefit.estimation.linear.escape import escaped
+from statefit.estimation.linear.innovations import Innovations
 from statefit.estimation.linear.maximisation import with_full_rank_noise
 from statefit.estimation.linear.predictor import Signals
 from statefit.estimation.linear.problem import Problem
@@ -20,7 +21,7 @@ from statefit.estimation.linear.request import check_choice
 from statefit.estimation.linear.result import LinearFit
 from statefit.estimation.linear.search import Search, check_focus
 from statefit.estimation.linear.units import Units
-from statefit.estimation.optimiser import TOLERANCE, Ascent, maximise
+from statefit.estimation.optimiser import TOLERANCE
 from statefit.estimation.progress import SILENT, Progress
 from statefit.inference.kalman.likelihood import gradient
 from statefit.inference.verbs import loglik
@@ -43,6 +44,7 @@ def refine(
     diagonal: Any = None,
     correlated: bool | None = None,
     drifts: int = 0,
+    local: bool = False,
     max_iter: int = 500,
     tol: float = TOLERANCE,
     progress: bool | None = None,
@@ -60,8 +62,9 @@ def refine(
             "warnings": problem.warnings,
         }
         if problem.free_basis:
+            start = problem.structure.model
             fit = climb_freely(
-                problem, problem.structure.model, max_iter, tol, bar, stable, simulation, **labels
+                problem, start, max_iter, tol, bar, stable, simulation, local, **labels
             )
         elif simulation or stable:
             raise ModelError(
@@ -88,22 +91,6 @@ def _likelier_start(equations: Equations) -> Values:
     return other.values if other and other.loglik > given.loglik else given.values
 
 
-def climb_constrained(
-    equations: Equations, start: Values, max_iter: int, tol: float, progress: Progress = SILENT
-) -> tuple[Ascent, Expectation]:
-    objective = Constrained(equations, start)
-    ascent = maximise(
-        objective,
-        objective.start,
-        max_iter=max_iter,
-        tol=tol,
-        limits=objective.limits,
-        progress=progress,
-    )
-    point: Any = ascent.point
-    return ascent, point.found
-
-
 def climb_freely(
     problem: Problem,
     model: LinearModel,
@@ -112,6 +99,7 @@ def climb_freely(
     progress: Progress = SILENT,
     stable: bool | None = False,
     simulation: bool = False,
+    local: bool = False,
     **labels: Any,
 ) -> LinearFit:
     """Over the innovations form. The result is in about the basis of the start."""
@@ -120,6 +108,8 @@ def climb_freely(
     T = whitening(form) if problem.law != "diffuse" else np.eye(model.order)
     form = _with_noise_level(search, form.transformed(T))
     summit = search.refit(form, simulation, stable)
+    if not local and not simulation:
+        summit = escaped(search, summit, stable)
     fit = search.fit(
         replace(summit, form=summit.form.transformed(np.linalg.inv(T))), model.u_offset, **labels
     )
@@ -139,30 +129,6 @@ def _with_noise_level(search: Search, form: Innovations) -> Innovations:
     slope = (gradient(matrices, sample).noise_cov * matrices.noise_cov).sum()
     factor = 1 + 2 * slope / observed_values(sample)
     return replace(form, cov=form.cov * factor) if 10 < factor < np.inf else form
-
-
-def with_any_noise(fit: LinearFit, max_iter: int, tol: float, progress: Progress) -> LinearFit:
-    """Records may start from a state that is known better than any later one, as from rest.
-
-    A shared law then needs process noise that the outputs do not reveal, which no innovations form
-    has.
-    """
-    assert fit.data is not None
-    if not fit.converged or abs(fit.poles[0]) >= EDGE - 1e-8:
-        return fit
-    equations = Problem.of(fit.model, fit.data, **fit.options).equations()
-    start = with_full_rank_noise(equations)
-    if start is None or sum(int(free.sum()) for free in equations.free) > 2000:
-        return fit
-    ascent, found = climb_constrained(equations, start, max_iter, tol, progress)
-    if not found.loglik > fit.loglik + 0.01:
-        return fit
-    history = [*fit.history["loglik"], *(value for value in ascent.values if value > fit.loglik)]
-    other = equations.fit(
-        found, history, estimator="", converged=ascent.converged, message=ascent.message
-    )
-    changed = ("model", "converged", "message", "_loglik", "_history", "initial_states")
-    return replace(fit, **{name: getattr(other, name) for name in changed})
 
 
 def searching(problem: Problem, model: LinearModel) -> tuple[Search, Innovations]:

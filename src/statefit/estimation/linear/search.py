@@ -10,7 +10,9 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError
 from statefit.estimation.linear.exact import ExactLikelihood
-from statefit.estimation.linear.innovations import EDGE, Innovations, pole_limits
+from statefit.estimation.linear.initial import Volume
+from statefit.estimation.linear.innovations import EDGE, Innovations
+from statefit.estimation.linear.pole_limits import pole_limits
 from statefit.estimation.linear.predictor import Predictor, Signals, best_starts
 from statefit.estimation.linear.result import LinearFit
 from statefit.estimation.linear.units import Units
@@ -128,6 +130,12 @@ class Search:
 
     def may_drift(self, form: Innovations) -> bool:
         return self.law == "estimated" and self.offsets and form.drifts < self.data.n_outputs
+
+    def at_scale_of(self, other: Innovations, form: Innovations) -> Innovations:
+        """The form, with its state scaled so that its diffuse likelihood compares with
+        `other`'s."""
+        stretch = Volume(other.A, other.C, self.data).stretch(form.A, form.C)
+        return form.transformed(stretch * np.eye(len(form.A)))
 
     def objective(
         self, form: Innovations, free: Array, simulation: bool = False

@@ -7,16 +7,29 @@ part that falls after a record's end is then taken away.
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
+import scipy.fft
 
 from statefit.estimation.linear.bulk import Bulk
+from statefit.estimation.linear.chart import Chart
 from statefit.estimation.linear.innovations import Innovations
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import root
 from statefit.numerics.orthonormal_filters import correlate_filtered, expansion, filter_bank
 from statefit.numerics.recursions import lyapunov, state_sequence
 from statefit.numerics.simd import padded, padded_width
+
+
+class _Ends(NamedTuple):
+    """What a record's two ends contribute."""
+
+    head: Array
+    """The correlations of the filters' impulse responses with its first samples."""
+    state: Array
+    """Of the filters, after its last sample."""
+    length: int
 
 
 class Sensitivity:
@@ -30,8 +43,9 @@ class Sensitivity:
         (k, d), n = form.theta.shape, len(F)
         self.totals = padded(d + k * exact, (n + 1) * padded_width(d))
         self.memory = int(np.log(1e-10) / np.log(max(abs(poles).max(), 0.1))) + 2 * n
-        self._further = 0
-        self.ends: list[tuple[Array, Array, int]] = []
+        self.J = np.concatenate([np.eye(n), -form.K], axis=1)
+        self.ends: list[_Ends] = []
+        self._samples = 0
 
     @classmethod
     def of(
@@ -65,7 +79,8 @@ class Sensitivity:
                 head += responses[:-1].T @ others[:count]
                 response = responses[-1]
             length += len(xi)
-        self.ends.append((head, state[:n, :d], length))
+        self.ends.append(_Ends(head, state[:n, :d], length))
+        self._samples += length
 
     def add_bulk(self, bulk: Bulk, xi: Array, rho: Array) -> None:
         """The middle of long records, from the responses of xi and rho to the signals."""
@@ -76,73 +91,115 @@ class Sensitivity:
         totals[:, :, :d] += bulk.filtered_sums(
             others, xi, np.column_stack([filters, np.ones(len(xi))])
         )
-        self._further = bulk.count
+        self._samples += bulk.count
 
     def curvatures(
-        self, free: Array, starts: bool, diagonal: bool, floor: float
+        self, chart: Chart, starts: bool, diagonal: bool, floor: float
     ) -> tuple[Array, Array | None]:
-        """The information and minus the Hessian, by theta's free entries and then, with `starts`,
-        by each record's first state."""
-        form, F, gramian, weight = self.form, self.F, self.gramian, self.weight
-        (k, d), (n, _, p) = form.theta.shape, form.sizes
-        J, M = np.concatenate([np.eye(n), -form.K], axis=1), expansion(F, self.bank)
-        MJ, seen = M @ J, J.T @ gramian @ F
-        seen[n:] += weight @ form.C
-        same_time = J.T @ gramian @ J
-        same_time[n:, n:] += weight
+        """The information and, if `exact`, what minus the Hessian adds to it.
+
+        They are by the chart's coordinates and then, with `starts`, by each record's first state.
+        """
+        d, (n, _, p) = self.form.theta.shape[1], self.form.sizes
         correlations = self.totals.reshape(len(self.totals), n + 1, -1)[:, :, :d].transpose(1, 0, 2)
         # Errors below the floor are rounding, and must not pass for a signal that K could amplify.
-        samples = sum(end[2] for end in self.ends) + self._further
-        correlations[n, d - p : d, d - p :] += 100 * floor * samples * np.eye(p)
-        picked = np.flatnonzero(free)
-        count = len(picked)
-
-        def paired(systems: Array, signals: Array, axes: tuple[int, ...]) -> Array:
-            products = systems.reshape(n + 1, -1).T @ signals.reshape(n + 1, -1)
-            square = products.reshape(*systems.shape[1:], *signals.shape[1:]).transpose(axes)
-            half = square.reshape(k * d, k * d).take(picked, 0).take(picked, 1)
-            return half + half.T
-
-        size = count + starts * n * len(self.ends)
-        information = np.zeros((size, size))
-        systems = np.concatenate([seen @ MJ, 0.5 * same_time[None]])
-        information[:count, :count] = paired(systems, correlations[:, :d], (0, 2, 1, 3))
-        heads, tails = (np.array([end[part] for end in self.ends]) for part in (0, 1))
-        # Each parameter's s just after each record: (records, n, parameters).
-        last = (MJ.reshape(n, -1).T @ tails).reshape(len(tails), n, k * d).take(picked, 2)
-        weighted = gramian @ last
-        information[:count, :count] -= last.reshape(-1, count).T @ weighted.reshape(-1, count)
-        blocks = [slice(count + n * r, count + n * (r + 1)) for r in range(len(tails) * starts)]
-        seen_M = (seen @ M).transpose(2, 1, 0)
-        for block, head, beyond, end in zip(blocks, heads, weighted, self.ends, strict=False):
-            power = np.linalg.matrix_power(F, end[2]) if end[2] < self.memory else 0 * F
-            information[block, block] = gramian - power.T @ gramian @ power
-            cross = (seen_M @ head[:, :d]).reshape(n, -1).take(picked, 1) - power.T @ beyond
-            information[block, :count], information[:count, block] = cross, cross.T
+        correlations[n, d - p : d, d - p :] += 100 * floor * self._samples * np.eye(p)
+        M = expansion(self.F, self.bank)
+        information = self._information(chart, starts, correlations, M)
         if not self.exact:
             return information, None
+        rest = self._second_order(chart, starts, correlations, M)
+        return information, rest - self._flattening(chart, starts, diagonal, correlations, M)
 
-        # The change of xi that s brings about, against rho.
+    def _information(self, chart: Chart, starts: bool, correlations: Array, M: Array) -> Array:
+        form, F, J, gramian = self.form, self.F, self.J, self.gramian
+        (k, d), n = form.theta.shape, len(F)
+        MJ, seen = M @ J, J.T @ gramian @ F
+        seen[n:] += self.weight @ form.C
+        same_time = J.T @ gramian @ J
+        same_time[n:, n:] += self.weight
+        systems = np.concatenate([seen @ MJ, 0.5 * same_time[None]])
+        by_theta = chart.straight(systems, correlations[:, :d])
+        count, tails = len(by_theta), np.array([end.state for end in self.ends])
+        # Each coordinate's s just after each record: (records, n, coordinates).
+        last = chart.slopes((MJ.reshape(n, -1).T @ tails).reshape(len(tails), n, k, d))
+        weighted = gramian @ last
+        by_theta -= last.reshape(-1, count).T @ weighted.reshape(-1, count)
+        if not starts:
+            return by_theta
+        seen_M, crosses, by_starts = (seen @ M).transpose(2, 1, 0), [], []
+        for end, beyond in zip(self.ends, weighted, strict=True):
+            power = np.linalg.matrix_power(F, end.length) if end.length < self.memory else 0 * F
+            by_starts.append(gramian - power.T @ gramian @ power)
+            crosses.append(chart.slopes(seen_M @ end.head[:, :d]) - power.T @ beyond)
+        return _bordered(by_theta, crosses, by_starts)
+
+    def _second_order(self, chart: Chart, starts: bool, correlations: Array, M: Array) -> Array:
+        """The change of xi that s brings about, against rho."""
+        (k, d), (n, _, p) = self.form.theta.shape, self.form.sizes
         moves, direct = np.zeros((d, n)), np.zeros((1, d, k))
-        moves[:n], moves[-p:], direct[0, -p:, n:] = np.eye(n), -form.C, -np.eye(p)
-        exact = information.copy()
-        exact[:count, :count] -= paired(
-            np.concatenate([moves @ MJ, direct]), correlations[:, d:], (2, 0, 1, 3)
-        )
-        moves_M = (moves @ M).transpose(2, 0, 1)
-        for block, head in zip(blocks, heads, strict=False):
-            cross = (head[:, d:].T @ moves_M).reshape(n, -1).take(picked, 1)
-            exact[block, :count] -= cross
-            exact[:count, block] -= cross.T
+        moves[:n], moves[-p:], direct[0, -p:, n:] = np.eye(n), -self.form.C, -np.eye(p)
+        moves_M = moves @ M
+        by_theta = chart.crossed(np.concatenate([moves_M @ self.J, direct]), correlations[:, d:])
+        crosses = [
+            chart.slopes(end.head[:, d:].T @ moves_M.transpose(2, 0, 1))
+            for end in self.ends * starts
+        ]
+        return -_bordered(by_theta, crosses, [])
 
-        # The covariance of e follows the parameters too, which flattens the likelihood.
-        CM, errors = form.C @ M, slice(d - p, d)
-        outputs = np.concatenate([CM @ J, np.eye(k)[None, n:]])
-        by_theta = np.einsum("kai,kbj->ijab", outputs, correlations[:, errors], optimize=p > 2)
-        by_starts = np.einsum("kai,rkb->riab", CM, heads[: len(blocks), :, errors])
-        change = np.concatenate([by_theta[free], by_starts.reshape(-1, p, p)])
+    def _flattening(
+        self, chart: Chart, starts: bool, diagonal: bool, correlations: Array, M: Array
+    ) -> Array:
+        """The covariance of e follows the parameters too, which flattens the likelihood."""
+        (k, d), (n, _, p) = self.form.theta.shape, self.form.sizes
+        CM, errors = self.form.C @ M, slice(d - p, d)
+        outputs = np.concatenate([CM @ self.J, np.eye(k)[None, n:]])
+        by_theta = outputs.transpose(1, 2, 0)[:, None] @ correlations[:, errors].transpose(1, 0, 2)
+        by_starts = [
+            np.einsum("kai,kb->iab", CM, end.head[:, errors]) for end in self.ends * starts
+        ]
+        change = np.concatenate([chart.slopes(by_theta).transpose(2, 0, 1), *by_starts])
         change = change * np.eye(p) if diagonal else change
-        white = root(weight)
-        change = (white @ (change + change.mT) @ white.T).reshape(size, -1)
-        exact -= change @ (change.T / (2 * samples))
-        return information, exact
+        white = root(self.weight)
+        change = (white @ (change + change.mT) @ white.T).reshape(len(change), -1)
+        return change @ (change.T / (2 * self._samples))
+
+
+def information_by_sample(
+    form: Innovations, weight: Array, records: list[Array], chart: Chart, starts: bool
+) -> Array:
+    """The information as a sum over samples, from each record's rows of xi.
+
+    With a predictor that never forgets, taking away what falls after a record's end leaves too few
+    digits. This costs more, and subtracts nothing.
+    """
+    n, _, p = form.sizes
+    white, (spans, columns) = root(weight), chart.coordinates()
+    seen, power = white @ form.C, form.F
+    while len(seen) < max(map(len, records)) * p:
+        seen, power = np.vstack([seen, seen @ power]), power @ power
+    responses = np.vstack([white @ spans[n:], seen @ (spans[:n] - form.K @ spans[n:])])
+    by_theta, crosses, by_starts = np.zeros((len(columns),) * 2), [], []
+    for xi in records:
+        size, rows = scipy.fft.next_fast_len(2 * len(xi), real=True), len(xi) * p
+        moves = scipy.fft.rfft(responses[:rows].reshape(len(xi), p, -1), size, axis=0)
+        moves *= scipy.fft.rfft(xi, size, axis=0)[:, None, columns]
+        moves = scipy.fft.irfft(moves, size, axis=0)[: len(xi)].reshape(rows, -1)
+        by_theta += moves.T @ moves
+        if starts:
+            crosses.append(seen[:rows].T @ moves)
+            by_starts.append(seen[:rows].T @ seen[:rows])
+    return _bordered(by_theta, crosses, by_starts)
+
+
+def _bordered(by_theta: Array, crosses: list[Array], by_starts: list[Array]) -> Array:
+    """One symmetric matrix from its blocks; the records' first states do not meet each other."""
+    count = len(by_theta)
+    whole = np.zeros((count + sum(map(len, crosses)),) * 2)
+    whole[:count, :count] = by_theta
+    for number, cross in enumerate(crosses):
+        at = slice(count + number * len(cross), count + (number + 1) * len(cross))
+        whole[at, :count], whole[:count, at] = cross, cross.T
+        if by_starts:
+            whole[at, at] = by_starts[number]
+    return whole

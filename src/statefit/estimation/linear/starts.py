@@ -35,11 +35,14 @@ class Explorer:
     def attempt(self, form: Innovations, search: Search | None = None) -> None:
         if self.interrupted:
             return
+        size = (form.order, form.drifts)
         try:
+            if self.search.law == "diffuse" and size in self.found:
+                form = self.search.at_scale_of(self.found[size].form, form)
             summit = (search or self.scout).climb(form)
         except (NumericalError, np.linalg.LinAlgError):
             return
-        self.interrupted, size = summit.interrupted, (form.order, form.drifts)
+        self.interrupted = summit.interrupted
         lead = summit.value - self.found[size].value if size in self.found else math.inf
         self._arrivals[size] = 1 if lead > 0.1 else self._arrivals[size] + (lead > -0.1)
         if lead > 1e-3:

@@ -1,0 +1,137 @@
+"""Local coordinates for theta = [[A, B, c, K], [C, D, d, 0]] that leave out changes of basis.
+
+Of the (n + p) n entries of [A; C], n^2 directions only change the state's basis, and n more of
+[c; d] only move its origin. They make the curvature needlessly large and, away from a maximum,
+indefinite. With an observability Gramian O, the condition A'O dA + C' dC = 0 excludes just those
+(the tangent space of an output-normal form), so these columns of theta move in p directions only.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from statefit.estimation.linear.innovations import Innovations
+from statefit.numerics.arrays import Array
+from statefit.numerics.lapack import upper_root
+from statefit.numerics.recursions import lyapunov, spectral_radius
+
+_DISCOUNT = 0.98
+"""Keeps the Gramian finite, and the condition effective, for poles on or past the unit circle."""
+
+
+def pays_for_chart(free: Array) -> bool:
+    """Whether the smaller curvature saves more time than making a chart takes."""
+    return int(np.count_nonzero(free)) > 100
+
+
+class Columns(NamedTuple):
+    """Some columns of theta, which change by `span @ Z`."""
+
+    places: Array
+    span: Array
+    free: Array
+    """Where the coordinates are in the flattened Z."""
+
+    @classmethod
+    def of(cls, free: Array) -> "Columns":
+        """Each free entry on its own."""
+        places = np.flatnonzero(free.any(0))
+        return cls(places, np.eye(len(free)), np.flatnonzero(free.take(places, 1)))
+
+
+@dataclass(frozen=True, eq=False)
+class Chart:
+    groups: tuple[Columns, ...]
+
+    @classmethod
+    def of_entries(cls, free: Array) -> "Chart":
+        """The free entries themselves, in the order of `theta[free]`."""
+        return cls((Columns.of(free),))
+
+    @classmethod
+    def around(cls, form: Innovations, free: Array) -> "Chart | None":
+        """None if the basis is not free, or if the outputs do not show every state."""
+        n, p = form.order, len(form.cov)
+        rows = np.r_[:n, len(form.A) : len(free)]
+        if not free[rows, :n].all():
+            return None
+        A, C = form.plant, form.C[:, :n]
+        A = A * (discount := _DISCOUNT / max(spectral_radius(A), 1.0))
+        gramian = lyapunov(A.T, C.T @ C)
+        root = None if gramian is None else upper_root(gramian)
+        if (
+            gramian is None
+            or root is None
+            or (root.diagonal() ** 2 < 1e-10 * gramian.diagonal()).any()
+        ):
+            return None
+        span = np.zeros((len(free), p))
+        span[rows] = np.linalg.qr(np.vstack([discount * gramian @ A, C]), "complete")[0][:, n:]
+        tied, constant = np.arange(free.shape[1]) < n, -p - 1
+        tied[constant] = free[rows, constant].all()
+        places = np.flatnonzero(tied)
+        return cls((Columns(places, span, np.arange(p * len(places))), Columns.of(free & ~tied)))
+
+    def directions(self, free: Array, size: int) -> Array:
+        """Orthonormal columns, for an x of this size that begins with `theta[free]`.
+
+        They are its changes with each coordinate, and then with each of its further entries.
+        """
+        (spans, columns), (i, j) = self.coordinates(), np.nonzero(free)
+        directions = np.eye(size, size - len(i) + len(columns), len(columns) - len(i))
+        directions[: len(i), : len(columns)] = spans[i] * (j[:, None] == columns)
+        return directions
+
+    def coordinates(self) -> tuple[Array, Array]:
+        """For each, the change of one column of theta, and which column that is."""
+        spans, columns = [], []
+        for group in self.groups:
+            i, j = np.divmod(group.free, len(group.places))
+            spans.append(group.span[:, i])
+            columns.append(group.places[j])
+        return np.concatenate(spans, axis=1), np.concatenate(columns)
+
+    def slopes(self, by_theta: Array) -> Array:
+        """Gradients by the coordinates, from a stack of gradients by theta."""
+        parts = [
+            (g.span.T @ by_theta.take(g.places, -1))
+            .reshape(*by_theta.shape[:-2], -1)
+            .take(g.free, -1)
+            for g in self.groups
+        ]
+        return np.concatenate(parts, axis=-1)
+
+    def straight(self, left: Array, right: Array) -> Array:
+        """The Hessian of the sum over q of trace(change' left[q] change right[q]')."""
+
+        def block(g: Columns, h: Columns) -> Array:
+            by_columns = right.take(g.places, 1).take(h.places, 2)
+            return _outer(g.span.T @ left @ h.span, by_columns).transpose(0, 2, 1, 3)
+
+        return self._hessian(block)
+
+    def crossed(self, left: Array, right: Array) -> Array:
+        """The Hessian of the sum over q of trace(change left[q] change right[q]')."""
+
+        def block(g: Columns, h: Columns) -> Array:
+            first, second = left.take(g.places, 1) @ h.span, g.span.T @ right.take(h.places, 2)
+            return _outer(first, second).transpose(2, 0, 1, 3)
+
+        return self._hessian(block)
+
+    def _hessian(self, block: Callable[[Columns, Columns], Array]) -> Array:
+        def picked(g: Columns, h: Columns) -> Array:
+            whole = block(g, h)
+            whole = whole.reshape(whole.shape[0] * whole.shape[1], whole.shape[2] * whole.shape[3])
+            return whole.take(g.free, 0).take(h.free, 1)
+
+        rows = [np.concatenate([picked(g, h) for h in self.groups], axis=1) for g in self.groups]
+        half = np.concatenate(rows)
+        return half + half.T
+
+
+def _outer(a: Array, b: Array) -> Array:
+    """The sum of the outer products of two stacks of matrices."""
+    return (a.reshape(len(a), -1).T @ b.reshape(len(b), -1)).reshape(*a.shape[1:], *b.shape[1:])

@@ -1,0 +1,67 @@
+"""Leaving a local maximum, for estimators that climb from one start."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from statefit.errors import DataError, ModelError, NumericalError
+from statefit.estimation.linear.best import best_summit
+from statefit.estimation.linear.innovations import Innovations
+from statefit.estimation.linear.request import Request
+from statefit.estimation.linear.search import Search, Summit
+from statefit.estimation.linear.surveying import survey
+from statefit.estimation.optimiser import INTERRUPTED
+from statefit.inference.kalman.likelihood import gradient
+from statefit.numerics.factors import inverse_root
+from statefit.numerics.recursions import lyapunov
+
+_WEAK = 500.0
+"""Evidence below which a mode may be misplaced. Modes fitted to noise alone reach about 200."""
+_WORTH_LEAVING = 0.05
+_SAMPLES = 5_000
+
+
+def escaped(search: Search, summit: Summit, stable: bool | None) -> Summit:
+    """The maximum that `identify` finds, if this one has a weak mode and that one is higher."""
+    form = summit.form
+    if not summit.converged or form.drifts or _weakest_evidence(search, form) > _WEAK:
+        return summit
+    request = Request(form.order, feedthrough=search.feedthrough, offsets=search.offsets)
+    try:
+        _, other = best_summit(search, survey(search.data, request, search.units), False, stable)
+        if search.law == "diffuse" and not other.interrupted:
+            other = search.refit(search.at_scale_of(form, other.form), False, stable)
+    except (DataError, ModelError, NumericalError):
+        return summit  # subspace starts need longer records than a climb does
+    except KeyboardInterrupt:
+        return replace(summit, converged=False, message=INTERRUPTED)
+    gain = other.value - summit.value
+    if not gain > _WORTH_LEAVING:
+        return (
+            replace(summit, converged=False, message=INTERRUPTED) if other.interrupted else summit
+        )
+    note = (
+        f"the maximum nearest the start had a weak mode; other starts led {gain:.3g} higher, in a"
+        " new basis (local=True keeps to the nearest)"
+    )
+    values = summit.values + [value for value in other.values if value > summit.value]
+    return replace(other, values=values, notes=(*other.notes, note))
+
+
+def _weakest_evidence(search: Search, form: Innovations) -> float:
+    """The sum of squares, in innovations, that the least useful state adds to the predictions.
+
+    It is about twice the log-likelihood that the state gains. A predictor pole near the unit circle
+    would inflate it, so only the next few dozen predictions count.
+    """
+    n, data = form.order, search.data
+    sample = data.with_records(data.records[: _SAMPLES // 100])[:_SAMPLES]
+    matrices = search.units.matrices(form.system, form.noise_cov, form.starts[0], "free")
+    gram = search.units.standard_gradient(gradient(matrices, sample))[2]
+    explained = inverse_root(gram[n:, n:]) @ gram[n:, :n]
+    white = inverse_root(form.cov, 0.0) @ form.C
+    seen = lyapunov(0.95 * form.F.T, white.T @ white)
+    if seen is None or not np.isfinite(gram).all():
+        return 0.0
+    sizes = np.linalg.eigvals((gram[:n, :n] - explained.T @ explained) @ seen).real
+    return float(sizes.min() * data.n_samples / sample.n_samples)
