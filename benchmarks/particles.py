@@ -54,11 +54,11 @@ class Peers:
 
 def filters(peers, name):
     model, y = ours(name), simulate(MODELS[name])
-    for count, target in ((1000, 4), (10_000, 3)):
+    for count in (1000, 10_000):
         method = sf.ParticleFilter(count, "bootstrap", resample_below=1.0)  # as the peers do
         time = best_time(lambda method=method: sf.loglik(model, y, method, 0), 0.5)
         theirs = peers.fastest(FILTERS, "filter", name, y, n=count, runs=3 if count < 5000 else 1)
-        row(f"bootstrap filter, {name}, {count:,} particles", time, *theirs, target)
+        row(f"bootstrap filter, {name}, {count:,} particles", time, *theirs, 6)
 
 
 def smoothers(peers, name):

@@ -71,7 +71,10 @@ def test_smoothed_moments_and_score_equal_kalmans(method, proposal):
     model, linear = twins()
     data, method = with_gaps(linear), replace(method, proposal=proposal)
     assert_within_error(
-        lambda seed: smoothed_parts(model, data, method, seed), smoothed_parts(linear, data), 0.15
+        lambda seed: smoothed_parts(model, data, method, seed),
+        smoothed_parts(linear, data),
+        0.15,
+        36,
     )
 
 

@@ -2,7 +2,7 @@
 
 The C library takes one number at a time. These agree with it to a few units in the last place,
 except that `exp` is zero below 1e-307, and that `lgamma` is off by up to 1e-14 near its zeros. They
-stand on three operations on a float's bits.
+stand on the three `BIT_OPERATIONS`.
 """
 
 import math
@@ -11,6 +11,7 @@ from typing import Any
 
 from statefit.compiler.graph import Value, apply, node, select
 
+BIT_OPERATIONS = ("power_of_two", "mantissa", "exponent")
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
 # The first two parts are short, so that their multiples are exact.
 _HALF_PI = (1.5707963109016418, 1.5893254712295857e-08, 6.123233995736766e-17)

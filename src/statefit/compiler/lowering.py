@@ -21,7 +21,7 @@ from statefit.numerics.arrays import Array
 LOOP = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_char_p)
 _ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
 _COMPARISONS = {"less": "olt", "less_equal": "ole", "equal": "oeq", "not_equal": "une"}
-_INTRINSICS = ("sqrt", "fabs", "floor", "ceil", "rint", "trunc")
+INTRINSICS = ("sqrt", "fabs", "floor", "ceil", "rint", "trunc")
 # LLVM's optimising back end takes quadratic time. Past this many lines it would take seconds, for
 # code that runs two or three times as fast.
 _MOST_OPTIMISED = 10_000
@@ -61,7 +61,7 @@ class Emitter:
                 self.registers[expr.key] = self._operation(expr)
 
     def library_call(self, op: str, operands: list[str]) -> str:
-        name = f"llvm.{op}.{self.suffix}" if op in _INTRINSICS else op.replace("arc", "a")
+        name = f"llvm.{op}.{self.suffix}" if op in INTRINSICS else op.replace("arc", "a")
         name, real = "pow" if op == "power" else name, self.real
         self.declarations[name] = f"declare {real} @{name}({', '.join([real] * len(operands))})"
         return self.instruction(

@@ -15,25 +15,46 @@ _POINT = 38  # positions are in fixed point, whose running sum takes one cycle a
 
 @subroutine
 def resample(
-    weights: Array, count: int, total: float, offset: float, picks: Array, n_picks: int
+    weights: Array, total: float, offset: float, positions: Array, picks: Array, n_picks: int
 ) -> None:
-    """Systematic resampling, for an `offset` in [0, 1). `picks` needs one spare entry.
+    """Systematic resampling, for an `offset` in [0, 1). `picks` needs two spare entries.
 
-    Each particle marks where its offspring begin, so there is no branch to mispredict.
+    `positions` has an entry for each particle and one more, and receives where each one's offspring
+    begin. Marking those places and filling in between them has no branch to mispredict.
     """
+    count, scale = len(positions) - 1, n_picks / total * 2.0**_POINT
     for j in range(n_picks):
         picks[j] = 0
+    for i in range(count):
+        positions[i] = np.int64(weights[i] * scale)
     while count > 1 and weights[count - 1] == 0:  # rounding must not revive the last ones
         count -= 1
-    scale, position = n_picks / total * 2.0**_POINT, np.int64(offset * 2.0**_POINT)
+    position = np.int64(offset * 2.0**_POINT)
     for i in range(count):
-        first = position >> _POINT
-        picks[Index(first if first < n_picks else n_picks)] = i
-        position += np.int64(weights[i] * scale)
+        picks[np.uint64(position >> _POINT)] = i
+        positions[i], position = position, position + positions[i]
+    for i in range(count, len(positions)):
+        positions[i] = position
     latest = Index(0)
     for j in range(n_picks):
-        latest = max(latest, picks[j])
+        latest = picks[j] if picks[j] else latest
         picks[j] = latest
+
+
+@subroutine
+def follow_families(starts: Array, positions: Array) -> None:
+    """Carry families through a resampling. It keeps their order, so each is a run of particles."""
+    for f in range(len(starts)):
+        starts[f] = positions[starts[f]] >> _POINT
+
+
+@subroutine
+def family_spread(starts: Array, positions: Array) -> float:
+    """The summed squares by which the families' shares of the weight differ from equal ones."""
+    count, total = len(starts) - 1, 0.0
+    for f in range(count):
+        total += (float(positions[starts[f + 1]] - positions[starts[f]]) * 2.0**-_POINT - 1.0) ** 2
+    return total / count**2
 
 
 @subroutine

@@ -74,19 +74,16 @@ class FFBSi(Smoother):
         length, count, n = len(plan), self.paths, plan.traced.n_states
         sweep = self.sweep(plan, theta, rng, keep=length, with_error=moments).run()
         code = plan.traced.program(_backward, plan.path is not None, varied)
-        paths, sums = (
-            new_rows(length if moments else 2, n, count),
-            np.empty((length, varied.n_terms)),
-        )
+        paths = new_rows(length if moments else 2, n, count)
+        sums = np.empty((length, varied.n_terms))
         fixed = code.addresses, new_control(count, rng), sweep.theta, sweep.table
         forward = sweep.cloud, sweep.weights, sweep.parents, sweep.log
         offsets, shuffle = rng.random((length, 2)), np.tile(rng.permutation(count).astype(Index), 2)
-        work = shuffle, np.empty((4, count + 1), Index), new_rows(2 * n + 1, count), paths, sums
+        picks, positions = np.empty((4, count + 2), Index), np.empty(sweep.count + 1, np.int64)
+        work = shuffle, picks, positions, new_rows(2 * n + 1, count), paths, sums
         stretch = max(1, _UNINTERRUPTED // max(count, sweep.count))
         for stop in range(length, 0, -stretch):
-            kernels.walk_back(
-                max(stop - stretch, 0), stop, *fixed, offsets, sweep.count, *forward, *work
-            )
+            kernels.walk_back(max(stop - stretch, 0), stop, *fixed, offsets, *forward, *work)
         sweep.release()
         if not moments:
             return Smoothed(sweep, sums / count)

@@ -9,7 +9,14 @@ import numpy as np
 from statefit.compiler.calling import call
 from statefit.numerics.arrays import Array
 from statefit.numerics.jit import kernel, subroutine
-from statefit.numerics.resampling import copy_rows, gather, resample, summarise
+from statefit.numerics.resampling import (
+    copy_rows,
+    family_spread,
+    follow_families,
+    gather,
+    resample,
+    summarise,
+)
 
 # The columns of a filter's log.
 GAIN, ESS, TOTAL, UNDEFINED, VARIANCE = range(5)
@@ -33,14 +40,15 @@ def advance(
     search: Array,
     log_weights: Array,
     families: Array,
-    shares: Array,
+    positions: Array,
     totals: Array,
     log: Array,
 ) -> int:
     """Filter the samples from `start` to `stop`; returns the first that no particle explains.
 
     `code` is the search and the move for the first sample, the same for later ones, and the
-    weighing. Without rows in `families`, the variance is not estimated.
+    weighing. `families` has a row for where each begins and a spare one, or none if the variance is
+    not wanted.
     """
     count, depth = control[0], len(cloud)
     for t in range(start, stop):
@@ -51,7 +59,9 @@ def advance(
                 parents[slot, i] = i
             copy_rows(cloud[previous], count, before)
         elif t:
-            resample(weights[previous], count, log[t - 1, TOTAL], offsets[t], parents[slot], count)
+            resample(
+                weights[previous], log[t - 1, TOTAL], offsets[t], positions, parents[slot], count
+            )
             gather(cloud[previous], parents[slot], count, before)
             for i in range(count):
                 log_weights[i] = 0.0
@@ -59,15 +69,11 @@ def advance(
                 # This foretells the variance roughly, and so when to found new families.
                 totals[2] += 1.0 / log[t - 1, ESS] - 0.7 / count
                 if totals[2] > min(20.0 / count, 0.2):
-                    total, totals[2] = log[t - 1, TOTAL], 0.0
-                    log[t - 1, VARIANCE] = _spread(
-                        families[0], weights[previous], count, total, shares
-                    )
-                    for i in range(count):
+                    log[t - 1, VARIANCE], totals[2] = _variance(families[0], count, positions), 0.0
+                    for i in range(count + 1):
                         families[0, i] = i
                 else:
-                    copy_rows(families[:1], count, families[1:])
-                    gather(families[1:], parents[slot], count, families[:1])
+                    follow_families(families[0, : count + 1], positions)
         improve, move = (code[2], code[3]) if t else (code[0], code[1])
         for attempt in range(_MOST_SEARCH_STEPS if improve else 0):
             totals[0] = attempt
@@ -83,24 +89,18 @@ def advance(
         log[t, GAIN] = top + np.log(totals[0] / mass)
         log[t, ESS], log[t, TOTAL] = totals[0] ** 2 / totals[1], totals[0]
         if t == len(log) - 1 and len(families):
-            log[t, VARIANCE] = _spread(families[0], weights[slot], count, totals[0], shares)
+            resample(weights[slot], totals[0], 0.0, positions, families[1], count)
+            log[t, VARIANCE] = _variance(families[0], count, positions)
     return stop
 
 
 @subroutine
-def _spread(family: Array, weights: Array, count: int, total: float, shares: Array) -> float:
+def _variance(starts: Array, count: int, positions: Array) -> float:
     """The variance of the log-likelihood since the families were founded, from their shares.
 
     This is Chan and Lai's estimate (2013). Families are founded anew before few are left.
     """
-    for i in range(count):
-        shares[i] = 0.0
-    for i in range(count):
-        shares[family[i]] += weights[i]
-    spread = 0.0
-    for i in range(count):
-        spread += (shares[i] / total - 1.0 / count) ** 2
-    return -np.log(max(1.0 - spread, 1.0 / count))
+    return -np.log(max(1.0 - family_spread(starts[: count + 1], positions), 1.0 / count))
 
 
 @kernel
@@ -163,13 +163,13 @@ def walk_back(
     theta: Array,
     table: Array,
     offsets: Array,
-    count: int,
     cloud: Array,
     weights: Array,
     parents: Array,
     log: Array,
     shuffle: Array,
     picks: Array,
+    positions: Array,
     candidates: Array,
     paths: Array,
     sums: Array,
@@ -185,12 +185,12 @@ def walk_back(
     for t in range(stop - 1, start - 1, -1):
         here, there = paths[t % len(paths)], paths[(t - 1) % len(paths)]
         if t == len(cloud) - 1:
-            resample(weights[t], count, log[t, TOTAL], offsets[t, 0], chosen, n_paths)
+            resample(weights[t], log[t, TOTAL], offsets[t, 0], positions, chosen, n_paths)
             gather(cloud[t], chosen, n_paths, here)
         if t == 0:
             call(code[0], (control, theta, table[0], here, sums[0]))
             break
-        resample(weights[t - 1], count, log[t - 1, TOTAL], offsets[t - 1, 0], drawn, n_paths)
+        resample(weights[t - 1], log[t - 1, TOTAL], offsets[t - 1, 0], positions, drawn, n_paths)
         order, ancestors = shuffle[int(offsets[t, 1] * n_paths) :], parents[t]
         for j in range(n_paths):
             own[j], rival[j] = ancestors[chosen[j]], drawn[order[j]]

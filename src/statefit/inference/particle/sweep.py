@@ -121,8 +121,8 @@ class Sweep:
         check_memory(8 * width * rows, f"{count:,} particles over {depth:,} samples", advice)
         if plan.path is not None:
             self.table = twisted_table(plan.traced, self.theta, plan.table, plan.path)[0]
-        self._block = _borrow(depth * (program.rows + 1) * width + depth * (count // 2 + 1))
-        ends = np.cumsum([program.rows * width, width, count // 2 + 1]) * depth
+        self._block = _borrow(depth * (program.rows + 1) * width + depth * (count // 2 + 2))
+        ends = np.cumsum([program.rows * width, width, count // 2 + 2]) * depth
         cloud, weights, parents, _ = np.split(self._block, ends)
         self.cloud, self.weights = cloud.reshape(depth, -1, width), weights.reshape(depth, width)
         self.parents = parents.view(Index).reshape(depth, -1)
@@ -136,8 +136,8 @@ class Sweep:
         fixed = program.code.addresses, self._control, self.theta, self.table, self._offsets
         rings = self.cloud, self.weights, self.parents
         work = new_rows(program.carried, count), new_rows(program.search_rows, count)
-        families = np.tile(np.arange(count, dtype=Index), (2 * self._with_error, 1))
-        spare = new_rows(count), families, np.empty(count), np.zeros(3)
+        families = np.tile(np.arange(count + 2, dtype=Index), (2 * self._with_error, 1))
+        spare = new_rows(count), families, np.empty(count + 1, np.int64), np.zeros(3)
         for start in range(0, len(self.plan), self._stretch):
             stop = min(start + self._stretch, len(self.plan))
             reached = kernels.advance(
