@@ -81,6 +81,8 @@ def as_columns(value: Any, what: str) -> Array:
 
 
 def _as_floats(value: Any, what: str) -> Array:
+    if type(value) is np.ndarray and value.dtype.kind in "fiub":
+        return np.array(value, dtype=float, order="C")
     if is_pandas(value):
         frame = value.to_frame() if value.ndim == 1 else value
         for name, dtype in frame.dtypes.items():
@@ -122,8 +124,10 @@ def _refuse_kind(kind: str, what: str) -> None:
 
 def check_values(block: Array, names: Sequence[str], role: str, first: int, record: str) -> None:
     """Refuse infinities, and NaN in inputs. `first` is the sample at which the block starts."""
+    if not block.size:
+        return
     bad = np.isinf(block) if role == "output" else ~np.isfinite(block)
-    if not bad.any():
+    if not np.count_nonzero(bad):
         return
     sample, channel = np.argwhere(bad)[0]
     place = f"{role} {names[channel]!r}{record} at sample {first + sample}"

@@ -4,21 +4,20 @@ Each function takes `Data`, an array, a pandas object or a list of records, and 
 """
 
 from dataclasses import replace
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
 
-from statefit.data import columns, stored, timing
+from statefit.data import columns, timing
+from statefit.data.filtering import Trend, bridge_gaps, decimated
 from statefit.data.records import Data, Record, as_data
 from statefit.errors import DataError
 from statefit.numerics.arrays import Array, frozen
 
 Fill = Literal["hold", "linear"]
 FILLS = ("hold", "linear")
-
-_REACH = 16
-"""Kept samples on each side that the anti-alias filter draws on."""
 
 
 def split(data: Any, at: Any = 0.5) -> tuple[Any, Any]:
@@ -28,9 +27,9 @@ def split(data: Any, at: Any = 0.5) -> tuple[Any, Any]:
     second.
     """
     whole = as_data(data)
-    cuts = [(part, _cut(part.records[0], at)) for part in whole.each()]
-    first = whole.with_records([part[:cut].records[0] for part, cut in cuts])
-    second = whole.with_records([part[cut:].records[0] for part, cut in cuts])
+    cuts, dt = [(record, _cut(record, at)) for record in whole.records], whole.dt or 1.0
+    first = whole.with_records([record.sliced(slice(cut), dt) for record, cut in cuts])
+    second = whole.with_records([record.sliced(slice(cut, None), dt) for record, cut in cuts])
     return _like(data, first), _like(data, second)
 
 
@@ -69,20 +68,20 @@ def detrend(data: Any, degree: int = 1, *, like: Any = None) -> Any:
         raise DataError("like= must have the same channels as the data")
     if len(source.records) not in (1, len(target.records)):
         raise DataError("like= must have one record, or one for each record of the data")
-    records = []
+    records, even = [], lru_cache(1)(lambda samples: Trend(np.arange(float(samples)), degree))
     for number, record in enumerate(target.records):
-        model = source.records[number % len(source.records)]
-        times, model_times = _clock(target, record), _clock(source, model)
-        lag = _lag(record, model, target.dt)
-        if lag is not None:
-            times = times - times[0] + model_times[0] + lag
-        elif degree and like is not None and not isinstance(data, Data):
-            raise DataError("continuing a trend needs times; split a Data, or pass degree=0")
-        y, u = (
-            frozen(values - _trend(model_times, fitted, times, degree))
-            for values, fitted in zip(record.read(), model.read(), strict=True)
-        )
-        records.append(replace(record, y=y, u=u))
+        if like is None:
+            trend = even(len(record)) if target.dt else Trend(target.times(record), degree)
+            y, u = (trend.removed(values, values) for values in record.read())
+        else:
+            model = source.records[number % len(source.records)]
+            times, model_times = _clock(target, record), _clock(source, model)
+            if (lag := _lag(record, model, target.dt)) is not None:
+                times = times - times[0] + model_times[0] + lag
+            elif degree and not isinstance(data, Data):
+                raise DataError("continuing a trend needs times; split a Data, or pass degree=0")
+            y, u = map(Trend(model_times, degree, times).removed, record.read(), model.read())
+        records.append(replace(record, y=frozen(y), u=frozen(u)))
     return _like(data, target.with_records(records))
 
 
@@ -101,20 +100,6 @@ def _lag(record: Record, other: Record, dt: float | None) -> float | None:
     return lag if dt is None else round(lag / dt) * dt
 
 
-def _trend(times: Array, values: Array, at: Array, degree: int) -> Array:
-    trend = np.zeros((len(at), values.shape[1]))
-    for number, channel in enumerate(values.T):
-        known = ~np.isnan(channel)
-        if known.sum() > degree:
-            trend[:, number] = np.polynomial.Legendre.fit(times[known], channel[known], degree)(at)
-        elif known.any():
-            raise DataError(
-                f"a trend of degree {degree} needs {degree + 1} samples, but a channel has only"
-                f" {known.sum()}; lower the degree"
-            )
-    return trend
-
-
 def decimate(data: Any, factor: int) -> Any:
     """Keep every `factor`-th sample, from the first, after an anti-alias filter.
 
@@ -127,38 +112,13 @@ def decimate(data: Any, factor: int) -> Any:
         raise DataError("decimate needs evenly spaced samples; read the file with dt= to get them")
     if factor == 1:
         return _like(data, whole)
-    from scipy.signal import firwin
-
-    taps = firwin(2 * _REACH * factor + 1, 0.85 / factor, window=("kaiser", 7.4))
     records = []
     for record in whole.records:
-        length = factor * max(stored.CHUNK // factor, 1)
-        stretches = range(0, len(record), length)
-        blocks = [_filtered(record, start, length, taps, factor) for start in stretches]
-        y, u = (frozen(np.concatenate(parts)) for parts in zip(*blocks, strict=True))
+        y, u = map(frozen, decimated(record, factor))
         time = None if record.time is None else record.time[::factor]
         index = None if record.index is None else record.index[::factor]
         records.append(replace(record, y=y, u=u, time=time, index=index))
     return _like(data, whole.with_records(records, dt=whole.dt * factor, timed=True))
-
-
-def _filtered(record: Record, start: int, length: int, taps: Array, factor: int) -> list[Array]:
-    from scipy.signal import upfirdn
-
-    margin, stop = _REACH * factor, min(start + length, len(record))
-    first, last = max(start - margin, 0), min(stop + margin, len(record))
-    results = []
-    for block in record.read(first, last):
-        kept = block[start - first : stop - first : factor]
-        if block.size:
-            # Reflecting through the end points keeps levels and slopes, so the ends do not ring.
-            padding = (margin - (start - first), margin - (last - stop)), (0, 0)
-            bridged = _filled(block, np.arange(len(block)), "linear")
-            padded = np.pad(bridged, padding, "reflect", reflect_type="odd")
-            smooth = upfirdn(taps, padded, down=factor, axis=0)[2 * _REACH :][: len(kept)]
-            kept = np.where(np.isnan(kept), np.nan, smooth)
-        results.append(np.ascontiguousarray(kept))
-    return results
 
 
 def fill_inputs(u: Any, method: Fill = "hold", *, time: Any = None) -> Any:
@@ -175,26 +135,13 @@ def fill_inputs(u: Any, method: Fill = "hold", *, time: Any = None) -> Any:
     signals = Data(u, time=time)
     records = []
     for record in signals.records:
-        values = record.read()[0]
-        empty = np.isnan(values).all(axis=0)
-        if empty.any():
-            raise DataError(f"input {empty.argmax() + 1} has no values to fill from; leave it out")
-        records.append(replace(record, y=_filled(values, _clock(signals, record), method)))
+        values = np.array(record.read()[0])
+        times = _clock(signals, record) if method == "linear" else None
+        for number, channel in enumerate(values.T, 1):
+            if not bridge_gaps(channel, times):
+                raise DataError(f"input {number} has no values to fill from; leave it out")
+        records.append(replace(record, y=values))
     return _like(u, signals.with_records(records))
-
-
-def _filled(values: Array, times: Array, method: Fill) -> Array:
-    filled = np.array(values)
-    for channel in filled.T:
-        gaps = np.isnan(channel)
-        if gaps.all() or not gaps.any():
-            continue
-        known, known_times = channel[~gaps], times[~gaps]
-        if method == "linear":
-            channel[gaps] = np.interp(times[gaps], known_times, known)
-        else:
-            channel[gaps] = known[np.maximum(np.searchsorted(known_times, times[gaps]) - 1, 0)]
-    return filled
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:
@@ -212,9 +159,11 @@ def _like(given: Any, result: Data) -> Any:
 
 
 def _record_like(given: Any, record: Record) -> Any:
-    if record.stored:
+    if columns.is_stored(record.y):
         return record.y[:, 0] if given.ndim == 1 else record.y
-    values = np.array(record.y[:, 0] if np.ndim(given) == 1 else record.y)
+    # What is read-only may be shared with other records.
+    values = record.y if record.y.flags.writeable else np.array(record.y)
+    values = values[:, 0] if np.ndim(given) == 1 else values
     if not columns.is_pandas(given):
         return values
     labels = {"name": given.name} if given.ndim == 1 else {"columns": given.columns}

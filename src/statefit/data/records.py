@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,18 @@ class Record:
             y, u = (frozen(np.ascontiguousarray(part, dtype=float).view()) for part in (y, u))
             self.check(y, u, slice(start, stop).indices(len(self))[0])
         return y, u
+
+    def sliced(self, samples: slice, dt: float) -> "Record":
+        """A stretch that keeps its place in time, and reads nothing."""
+        return Record(
+            self.y[samples],
+            self.u[samples],
+            None if self.time is None else self.time[samples],
+            None if self.index is None else self.index[samples],
+            self.output_names,
+            self.input_names,
+            self.start + samples.indices(len(self))[0] * dt,
+        )
 
     def check(self, y: Array, u: Array, start: int = 0, label: str = "") -> None:
         columns.check_values(y, self.output_names, "output", start, label)
@@ -122,18 +134,7 @@ class Data:
         """The same stretch of every record, as in `data[:500]`."""
         if not isinstance(samples, slice) or samples.step not in (None, 1):
             raise DataError("select samples with data[start:stop]; to thin them, use decimate")
-        pieces = [
-            Record(
-                r.y[samples],
-                r.u[samples],
-                None if r.time is None else r.time[samples],
-                None if r.index is None else r.index[samples],
-                r.output_names,
-                r.input_names,
-                r.start + samples.indices(len(r))[0] * (self.dt or 1.0),
-            )
-            for r in self.records
-        ]
+        pieces = [record.sliced(samples, self.dt or 1.0) for record in self.records]
         if not all(map(len, pieces)):
             raise DataError(f"samples {samples.start}:{samples.stop} leave an empty record")
         return self.with_records(pieces)
@@ -182,10 +183,15 @@ class Data:
     def n_inputs(self) -> int:
         return len(self.input_names)
 
-    @property
+    @cached_property
     def n_samples(self) -> int:
         """Samples in all records together."""
         return sum(map(len, self.records))
+
+    @cached_property
+    def stored(self) -> bool:
+        """Whether any record stays on disk."""
+        return any(record.stored for record in self.records)
 
     def __len__(self) -> int:
         return self.n_samples
@@ -214,7 +220,8 @@ def per_record(value: Any, what: str, count: int) -> list[Any]:
 def _record(
     y: Any, u: Any, time: Any, outputs: Any, inputs: Any, label: str, dated: bool
 ) -> Record:
-    index = next((part.index for part in (y, u) if columns.is_pandas(part)), None)
+    indexes = [part.index for part in (y, u) if columns.is_pandas(part)]
+    index = indexes[0] if indexes else None
     y_array = columns.as_columns(y, "y" + label)
     samples, channels = y_array.shape
     if not samples or not channels:
@@ -226,15 +233,16 @@ def _record(
             f"y{label} has {samples} samples but u has {len(u_array)}; "
             + ("time goes on axis 0, so transpose one" if transposed else "cut them to one length")
         )
-    if columns.is_pandas(y) and columns.is_pandas(u) and not y.index.equals(u.index):
+    if len(indexes) > 1 and not y.index.equals(u.index):
         raise DataError(f"y and u{label} have different indexes; align them, or pass arrays")
-    time = timing.as_dates(time)
-    if time is None and dated and timing.is_dated(dates := timing.as_dates(index)):
-        time = dates
-    elif timing.is_dated(time) and not timing.is_dated(timing.as_dates(index)):
-        import pandas
+    if time is not None:
+        time = timing.as_dates(time)
+        if timing.is_dated(time) and not timing.is_dated(timing.as_dates(index)):
+            import pandas
 
-        index = pandas.Index(time)
+            index = pandas.Index(time)
+    elif dated and index is not None and timing.is_dated(dates := timing.as_dates(index)):
+        time = dates
     record = Record(
         y_array,
         u_array,
@@ -248,6 +256,7 @@ def _record(
     return record
 
 
+@lru_cache(16)
 def default_names(letter: str, count: int) -> tuple[str, ...]:
     return tuple(f"{letter}{number + 1}" for number in range(count))
 

@@ -12,6 +12,7 @@ from statefit.numerics.arrays import Array, frozen
 EVEN = 1e-6
 MONTH = 365.2425 / 12 * 86400
 """Seconds in a month of the mean Gregorian year."""
+_PER_SECOND = {("s", 1): 1.0, ("ms", 1): 1e3, ("us", 1): 1e6, ("ns", 1): 1e9}
 
 
 def checked_dt(dt: Any) -> float:
@@ -49,10 +50,7 @@ def as_dates(stamps: Any) -> Any:
 def as_times(stamps: Any, samples: int) -> Array:
     """Strictly increasing floats. Dates count in seconds from the first."""
     if is_dated(stamps):
-        values = np.asarray(stamps, dtype=getattr(stamps.dtype, "base", None))
-        if np.datetime_data(values.dtype)[0] in ("Y", "M"):
-            values = values.astype(f"{values.dtype.kind}8[s]")
-        times = (values - values[:1]) / np.timedelta64(1, "s")
+        times = _seconds(np.asarray(stamps, dtype=getattr(stamps.dtype, "base", None)))
     else:
         try:
             times = np.array(stamps, dtype=float)
@@ -78,6 +76,17 @@ def as_times(stamps: Any, samples: int) -> Array:
         if np.abs(times - line).max() <= 2 * np.spacing(np.float32(np.abs(times).max())):
             times = line
     return frozen(times)
+
+
+def _seconds(dates: Array) -> Array:
+    """From the first date. Integers divide many times faster than durations do."""
+    if np.datetime_data(dates.dtype) not in _PER_SECOND:
+        finer = np.datetime_data(dates.dtype)[0].endswith("s")
+        dates = dates.astype(f"{dates.dtype.kind}8[{'ns' if finer else 's'}]")
+    ticks = dates.view(np.int64)
+    seconds = (ticks - ticks[:1]) / _PER_SECOND[np.datetime_data(dates.dtype)]
+    seconds[np.isnat(dates)] = np.nan
+    return seconds
 
 
 def common_step(times: list[Array]) -> float | None:
