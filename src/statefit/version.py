@@ -1,6 +1,9 @@
 """The installed version."""
 
+from functools import cache
 
+
+@cache
 def version() -> str:
     from importlib import metadata
 

@@ -180,3 +180,13 @@ def test_a_lone_column_with_decimal_commas_is_not_cut_to_integers(read):
     assert_array_equal(read(content, outputs=1, delimiter=",").y[:, 0], [20, 21, -3])
     assert_array_equal(read(content, outputs=2).y[:, 0], [5, 0, 25])
     assert_array_equal(read(content, inputs=1).y[:, 0], [5, 0, 25])
+
+
+def test_numbers_are_rounded_correctly(read):
+    values = np.random.default_rng(0).normal(size=500) * np.geomspace(1e-40, 1e40, 500)
+    assert_array_equal(read("".join(f"{x!r};1\n" for x in values.tolist()), 1).y[:, 0], values)
+
+
+def test_errors_count_lines_past_titles_and_empty_lines(read):
+    with pytest.raises(sf.DataError, match="line 7, holds 'x'"):
+        read("Rig 3\n\na,b\n1,2\n\n3,4\n5,x\n7,8\n", "b")

@@ -67,7 +67,7 @@ def assert_same(a, b):
     elif hasattr(a, "with_params"):
         assert repr(a.parameters) == repr(b.parameters)
     elif isinstance(a, sf.Data):
-        assert_same(sorted(vars(a).items()), sorted(vars(b).items()))
+        assert_same(*([one.records, one.dt, one.timed, one.several] for one in (a, b)))
     elif dataclasses.is_dataclass(a):
         assert type(a) is type(b)
         for field in dataclasses.fields(a):

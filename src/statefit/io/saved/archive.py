@@ -23,7 +23,8 @@ _BROKEN = (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, Runti
 
 def write_archive(path: FilePath, document: dict[str, Any], arrays: Sequence[Array]) -> None:
     head = {"format": FORMAT, "written_by": f"statefit {version()}", "arrays": len(arrays)}
-    text = json.dumps(head | document, allow_nan=False, indent=1)
+    # Indenting is for readers of small files, and takes json's slow encoder.
+    text = json.dumps(head | document, allow_nan=False, indent=1 if len(arrays) < 100 else None)
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         # A bare ZipInfo has a fixed date, so the same fit gives the same bytes.
         archive.writestr(zipfile.ZipInfo(_DOCUMENT), text)

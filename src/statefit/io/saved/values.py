@@ -75,7 +75,7 @@ class Encoder:
         if isinstance(value, Parametric):
             return "Parametric", models.parametric_fields(value)
         if kind is Data:
-            if any(record.stored for record in value.records):
+            if value.stored:
                 raise DataError("these data stay in their own file; keep that, and read it again")
             return "Data", {k: getattr(value, k) for k in ("records", "dt", "timed", "several")}
         if kind.__module__ != f"statefit.{DATACLASSES.get(kind.__name__)}":
@@ -86,7 +86,7 @@ class Encoder:
         fields = {name: getattr(value, own) for name, own in _saved_fields(kind).items()}
         if isinstance(value, Fit):
             fields["loglik"] = value.loglik
-            if not self._with_data or (value.data and any(r.stored for r in value.data.records)):
+            if not self._with_data or (value.data and value.data.stored):
                 fields["data"] = None
         if kind is Record and value.index is not None:
             from statefit.io.saved.indexes import index_fields

@@ -37,7 +37,7 @@ def read_table(path: Path, options: Options) -> Table:
     matrix = _samples_by_channels(content, options)
     if looks_transposed(matrix.shape):
         _refuse_shape("it", content.shape)
-    table = Table([Column(None, partial(np.array, column)) for column in matrix.T])
+    table = Table([Column(None, partial(np.asarray, column)) for column in matrix.T])
     if matrix.nbytes <= stored.LARGE_BYTES or matrix.dtype.kind not in "fiub":
         return table
     return replace(table, stored=partial(stored.mapped_columns, matrix))
@@ -61,10 +61,10 @@ def _columns(name: str, array: Array, options: Options) -> list[Column]:
     if array.ndim <= 2:
         matrix = _samples_by_channels(array, options)
         if matrix.shape[1] == 1:
-            return [Column(name, partial(np.array, matrix[:, 0]))]
+            return [Column(name, partial(np.asarray, matrix[:, 0]))]
         if not looks_transposed(matrix.shape):
             return [
-                Column(f"{name}[{number}]", partial(np.array, column), variable=name)
+                Column(f"{name}[{number}]", partial(np.asarray, column), variable=name)
                 for number, column in enumerate(matrix.T, 1)
             ]
     # An array that cannot be a signal is an obstacle only if it is chosen.

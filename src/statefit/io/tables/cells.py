@@ -1,7 +1,7 @@
 """From cells as people write them to numbers."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -33,11 +33,13 @@ Kind = Literal["blank", "missing", "value", "text"]
 
 def number(cell: Any, decimal: str) -> float | None:
     """The cell's value with this decimal mark: NaN if it is missing, None if it is no number."""
-    if not isinstance(cell, str):
+    is_text = isinstance(cell, str)
+    if not is_text or decimal == "." or "." not in cell:
         try:
             return np.nan if cell is None else float(cell)
         except (TypeError, ValueError):
-            return None
+            if not is_text:
+                return None
     text = cell.partition(" #")[0].strip().lower()
     if text in MISSING or text in _TRUTH:
         return _TRUTH.get(text, np.nan)
@@ -63,14 +65,14 @@ def kind(cell: Any) -> Kind:
     return "value" if known else "text"
 
 
-def decimal_mark(cells: Iterable[Any]) -> str | None:
+def decimal_mark(cells: Sequence[Any]) -> str | None:
     """The mark that these cells settle on. 1,5 and 0.25 each settle it; 1,234 does not."""
-    marks = set()
-    for cell in cells:
-        readable = [mark for mark in ".," if number(cell, mark) is not None]
-        if len(readable) == 1:
-            marks.add(readable[0])
-    return marks.pop() if len(marks) == 1 else None
+    marks = [
+        mark
+        for mark, other in (".,", ",.")
+        if any(number(cell, other) is None and number(cell, mark) is not None for cell in cells)
+    ]
+    return marks[0] if len(marks) == 1 else None
 
 
 def as_numbers(
@@ -96,7 +98,7 @@ def _from_text(cells: Any, decimal: str | None, place: Callable[[int], str]) -> 
     cells = cells if isinstance(cells, list) else np.asarray(cells).tolist()
     if decimal != ",":
         with suppress(TypeError, ValueError):
-            return np.fromiter(map(float, cells), float, len(cells))
+            return np.array([np.nan if cell == "" else float(cell) for cell in cells], float)
     readings = [[number(cell, mark) for cell in cells] for mark in decimal or ".,"]
     whole = [np.array(reading, float) for reading in readings if None not in reading]
     if not whole:

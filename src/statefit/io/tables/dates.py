@@ -4,6 +4,7 @@ import datetime
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -29,7 +30,7 @@ def as_stamps(parts: list[Any], decimal: str | None, form: str | None, place: Pl
     if len(parts) > 1:
         column = [" ".join(map(_text, row)) for row in zip(*parts, strict=True)]
     if isinstance(column, np.ndarray) and column.dtype.kind in "Mm":
-        stamps = column
+        stamps = np.array(column)
     elif form is None and cells.number(column[0], decimal or ".") is not None:
         stamps = _numbers_or_digit_dates(column, decimal, place)
     else:
@@ -77,7 +78,7 @@ def _from_text(texts: list[str], form: str | None, place: Place) -> Array:
             " date_format='%H:%M', '%M:%S' or '%M:%S.%f'"
         )
     elif re.match(r"\d{4}-\d\d", first):
-        readings = [_parsed(texts, "ISO8601")]
+        readings = [_iso_dates(texts)]
     elif match := _DAY_AND_MONTH.match(first):
         readings = _both_orders(texts, match)
     elif (match := _MONTH_AND_YEAR.fullmatch(first)) and _months_differ(texts):
@@ -157,6 +158,14 @@ def _both_orders(texts: list[str], match: re.Match[str]) -> list[Array]:
                 dates[unread] = _parsed([texts[row] for row in unread], form)
         readings.append(_in_last_century(dates) if year == "%y" else dates)
     return readings
+
+
+def _iso_dates(texts: Any) -> Array:
+    if getattr(getattr(texts, "dtype", None), "storage", None) == "pyarrow":
+        # Arrow's parser takes only the strictest form, without a zone, but makes no Python strings.
+        with suppress(ValueError):
+            return texts.__arrow_array__().cast("timestamp[us]").to_numpy()
+    return _parsed(texts, "ISO8601")
 
 
 def _parsed(texts: list[str], form: str) -> Array:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, zip_longest
@@ -14,6 +14,8 @@ from statefit.io.tables.table import Column, Options, Table
 
 HEAD = 400
 """How many rows are searched for the start of the table."""
+
+_SAMPLED_ROWS, _SAMPLED_CELLS = 40, 400
 
 _UNIT = re.compile(r"[\[(].*[\])]|[-°%µ].*|\w{1,3}/\w{1,3}|deg ?[cf]?|sec|ms|k[gw]|k?pa|bar|rpm")
 _FLAWED = re.compile(r".*\d\W\d.*|#.+|\W+\d+\W*|\d+\W+")
@@ -47,7 +49,9 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
     """Judge from the first rows where the data begin and what the columns are called."""
     head = [row for row in head if _used(row)]
     rows = [row for row in head if not row.comment and row.line > (options.header or 0)]
-    sample = [row for row in rows[-40:] if "value" in _kinds(row)]
+    # Of a wide table, fewer rows say as much.
+    count = max(min(_SAMPLED_ROWS, _SAMPLED_CELLS // len(rows[-1].cells)), 8) if rows else 0
+    sample = [row for row in rows[-count:] if "value" in map(cells.kind, row.cells)]
     if not sample:
         raise DataError(
             "it has no rows of numbers; if it should, state its delimiter=, encoding= or skip_rows="
@@ -61,7 +65,7 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
     headers = _headers(above, valued, width, options)
     used = max(map(_used, chain(sample, headers[:1])))
     texts = [[_name(cell) for cell in [*row.cells, *[""] * width][:width]] for row in headers]
-    decimal = options.decimal or cells.decimal_mark(c for row in sample for c in row.cells)
+    decimal = options.decimal or cells.decimal_mark([c for row in sample for c in row.cells])
     if not decimal and delimiter == ";":
         decimal = _semicolon_decimal([row for row in rows if row.line >= first.line])
     titles = [row.line for row in above if not row.comment and not headers]
@@ -74,7 +78,7 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
 
 def _semicolon_decimal(rows: list[Row]) -> str | None:
     """Semicolons come from places that write 1,234 for a fraction, and may write 1.234 for 1234."""
-    if mark := cells.decimal_mark(cell for row in rows for cell in row.cells):
+    if mark := cells.decimal_mark([cell for row in rows for cell in row.cells]):
         return mark
     for column in zip_longest(*(row.cells for row in rows), fillvalue=""):
         pointed = [cell for cell in column if "." in cell and cells.number(cell, ".") is not None]
@@ -188,7 +192,7 @@ def table_from_rows(rows: list[Row], layout: Layout, options: Options) -> Table:
         last = body.pop() if body else None
     if last is None:
         raise DataError(f"skip_footer={options.skip_footer} leaves no rows")
-    check_last_row(last.cells, f"line {last.line}", layout)
+    check_last_row(last.cells, lambda: last.line, layout)
     body.append(last)
     width = layout.width
     # An empty line is a row only where a missing value would look the same.
@@ -213,19 +217,19 @@ def table_from_rows(rows: list[Row], layout: Layout, options: Options) -> Table:
     return Table(columns, lines=lines, blank=blank, decimal=layout.decimal, hint=layout.hint)
 
 
-def check_last_row(row: Sequence[Any], place: str, layout: Layout) -> None:
+def check_last_row(row: Sequence[Any], line: Callable[[], int], layout: Layout) -> None:
     """A row of totals would pass for a sample whenever the column with its label is not chosen."""
     for n, cell in enumerate(row):
         labels = n == 0 and n in layout.valued and layout.width > 1
         if cells.kind(cell) == "text" and (labels or _SUMMARY.match(cell.strip().lower())):
             raise DataError(
-                f"{place}, the last, has {cell.strip()!r} and does not look like a sample;"
+                f"line {line()}, the last, has {cell.strip()!r} and does not look like a sample;"
                 " correct it, or leave it out with skip_footer=1"
             )
 
 
 def _cells(body: list[Row], position: int) -> list[Any]:
-    return [row.cells[position] if position < len(row.cells) else "" for row in body]
+    return [found[position] if position < len(found) else "" for _, found, _ in body]
 
 
 def _kinds(row: Row) -> list[str]:

@@ -1,4 +1,4 @@
-"""Parquet files, read a column at a time or, when large, a stretch at a time."""
+"""Parquet files, read whole or, when large, a column or a stretch at a time."""
 
 import threading
 from collections.abc import Iterator
@@ -19,6 +19,9 @@ from statefit.numerics.arrays import Array
 def read_table(path: Path, options: Options) -> Table:
     with _opened(path) as file:
         schema, rows = file.schema_arrow, file.metadata.num_rows
+        if 8 * rows * len(schema) <= stored.LARGE_BYTES:
+            loaders = (column.to_numpy for column in file.read().columns)
+            return Table(list(map(Column, schema.names, loaders)))
     types = require("pyarrow.types", "files", "reading Parquet")
     columns = [Column(name, partial(_column, path, name)) for name in schema.names]
 
@@ -38,8 +41,6 @@ def read_table(path: Path, options: Options) -> Table:
             first = next(file.iter_batches(1, columns=[field.name]))[0].to_numpy(False)[0]
         return stored.StoredColumns(_Stretches(path.resolve(), [field.name], first), range(rows), 1)
 
-    if 8 * rows * len(columns) <= stored.LARGE_BYTES:
-        return Table(columns)
     return Table(columns, stored=on_disk, stored_dates=dates_on_disk)
 
 

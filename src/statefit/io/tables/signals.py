@@ -1,7 +1,9 @@
 """From a table to `Data`: giving columns their roles, and checking their values."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,8 +64,9 @@ def data_from_table(table: Table, request: Request) -> Data:
     if not outputs and request.outputs != [NO_OUTPUTS]:
         outputs = _left_over(table, [*time, *inputs], request)
     positions = [choice.position for choice in (*outputs, *inputs)]
-    if repeated := [position for position in positions if positions.count(position) > 1]:
-        raise DataError(f"{table.label(repeated[0])} is chosen twice; give each column one role")
+    position, uses = max(Counter(positions).items(), key=itemgetter(1), default=(0, 0))
+    if uses > 1:
+        raise DataError(f"{table.label(position)} is chosen twice; give each column one role")
     roles, dt = _Roles(outputs, inputs, time), _interval(table, request)
     data = _on_disk(table, roles, dt, request)
     return _in_memory(table, roles, dt, request) if data is None else data

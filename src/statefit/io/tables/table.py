@@ -45,8 +45,8 @@ class Column:
 class Table:
     columns: Sequence[Column]
     constants: dict[str, float] = field(default_factory=dict)
-    lines: Sequence[int] | None = None
-    """The line of the file that each row stands on."""
+    lines: Any = None
+    """Indexed by a row, the line of the file that it stands on."""
     blank: Sequence[int] = ()
     """The rows, between others, that have no entry at all."""
     decimal: str | None = None
@@ -113,13 +113,14 @@ def _from_text(table: Table, text: str) -> list[Choice]:
 
 def _named(table: Table, text: str) -> list[Choice]:
     """An exact name wins over one in other letter case, and that over a further header row."""
-    columns = list(enumerate(table.columns))
-    for found in (
-        [n for n, c in columns if c.name == text],
-        [n for n, c in columns if c.variable == text],
-        [n for n, c in columns if folded(text) in (folded(c.name), folded(c.variable))],
-        [n for n, c in columns if folded(text) in map(folded, c.aliases)],
+    loose = folded(text)
+    for matches in (
+        lambda column: column.name == text,
+        lambda column: column.variable == text,
+        lambda column: loose in (folded(column.name), folded(column.variable)),
+        lambda column: loose in map(folded, column.aliases),
     ):
+        found = [n for n, column in enumerate(table.columns) if matches(column)]
         if len(found) == 1:
             return [Choice(found[0], text)]
         variables = {table.columns[n].variable for n in found}
