@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import statefit as sf
+from statefit.cli.tables import Table
 
 
 @pytest.fixture
@@ -98,3 +99,15 @@ def test_a_report_of_a_saved_fit(fitted):
     assert "does not apply" in fitted("report rig.fit --order 2", status=2).err
     fitted("report rig.fit rig.csv -o page.html")
     assert "wall" in Path("page.html").read_text(encoding="utf-8")
+
+
+def test_tables_give_every_number_back_exactly():
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(30_001, 3)) * 10.0 ** rng.integers(-300, 300, (30_001, 3))
+    values[1] = np.nan, np.inf, -np.inf
+    steps, parts = np.arange(len(values)), []
+    Table([*"abc"], [0.1 * steps, 3e-12 * steps[:2]], [values, values[:2]]).write(parts.append)
+    found = np.loadtxt(b"".join(parts).decode().splitlines()[1:], delimiter=",")
+    np.testing.assert_array_equal(found[:, 2:], np.vstack([values, values[:2]]))
+    np.testing.assert_array_equal(found[:, 1], [*steps / 10, 0, 3e-12])
+    assert found[-3:, 0].tolist() == [1, 2, 2]

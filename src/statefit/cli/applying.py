@@ -156,12 +156,12 @@ def _interleaved(names: Any, times: list[Any], kinds: dict[str, Any]) -> Table:
 def _emit(table: Table, args: Namespace, outcome: Outcome) -> None:
     if args.out:
         with replacing(args.out) as file:
-            table.write(lambda text: file.write(text.encode()))
+            table.write(file.write)
         rows = sum(map(len, table.values))
         outcome.add(f"Wrote {rows} rows to {args.out}", out=args.out, rows=rows)
     elif args.json:
         outcome.add("", columns=table.columns())
     else:
         sys.stdout.flush()
-        table.write(lambda text: sys.stdout.buffer.write(text.encode()))
+        table.write(sys.stdout.buffer.write)
         sys.stdout.flush()

@@ -19,10 +19,10 @@ _B = np.array([[0.05, 0], [0, 0], [0, 0], [0, 0.2]])
 
 
 def example(args: Namespace, outcome: Outcome) -> None:
-    parts: list[str] = []
+    parts: list[bytes] = []
     table = Table(["heater", "fan", "air", "wall"], [_DT * np.arange(_SAMPLES)], [_signals()])
     table.write(parts.append)
-    content, path = "".join(parts).encode(), Path(args.out).expanduser()
+    content, path = b"".join(parts), Path(args.out).expanduser()
     if path.is_file() and (path.stat().st_size != len(content) or path.read_bytes() != content):
         raise UsageError(f"{args.out!r} exists, and is not the example; choose another path")
     with replacing(path) as file:

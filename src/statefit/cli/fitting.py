@@ -129,7 +129,7 @@ def _write(
 ) -> None:
     if args.save:
         sf.save(fit, args.save, data=not args.no_data, about={"command": source})
-        bare = args.no_data or not fit.data or any(record.stored for record in fit.data.records)
+        bare = args.no_data or not fit.data or fit.data.stored
         having = "without" if bare else "with"
         outcome.add(f"Saved this fit, {having} its data, to {args.save}", save=args.save)
     if args.mat:

@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from statefit.cli.terminal import printable
+from statefit.cli.terminal import numbers_as_json, printable
 from statefit.numerics.arrays import Array
 
-_ROWS = 20_000
+_BLOCK = 50_000
+"""Values that are turned into text at a time."""
+_POWERS_OF_TEN = np.array([float(10**power) for power in range(23)])
+"""Those that a float holds exactly."""
 # A spreadsheet set to another separator starts a new cell there, whatever the quotes say.
 _FORMULA = re.compile(r"""(^|[;,])(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
 
@@ -35,29 +38,43 @@ class Table:
             names[place] = name
         return names
 
-    def columns(self) -> dict[str, list[Any]]:
-        parts = [self._columns(record, slice(None)) for record in range(len(self.values))]
-        return {
-            name: [cell for part in parts for cell in part[place]]
-            for place, name in enumerate(self.header)
-        }
+    def columns(self) -> dict[str, Any]:
+        """All records together."""
+        lengths = list(map(len, self.values))
+        records = [np.repeat(np.arange(len(lengths)) + 1, lengths)] if len(lengths) > 1 else []
+        times = np.concatenate(list(map(_written, self.times)))
+        return dict(zip(self.header, [*records, times, *np.vstack(self.values).T], strict=True))
 
-    def write(self, write: Callable[[str], Any]) -> None:
+    def write(self, write: Callable[[bytes], Any]) -> None:
         line = io.StringIO()
         names = (_FORMULA.sub(r"\1'", printable(name)) for name in self.header)
         csv.writer(line, lineterminator="\n").writerow(names)
-        write(line.getvalue())
-        for record, values in enumerate(self.values):
-            for start in range(0, len(values), _ROWS):
-                cells = (map(str, c) for c in self._columns(record, slice(start, start + _ROWS)))
-                write("\n".join(map(",".join, zip(*cells, strict=True))) + "\n")
+        write(line.getvalue().encode())
+        size = _BLOCK // (len(self.names) + 1) + 1
+        for record, (times, values) in enumerate(zip(self.times, self.values, strict=True), 1):
+            lead, times = b"%d," % record if len(self.values) > 1 else b"", _written(times)
+            for rows in (slice(start, start + size) for start in range(0, len(values), size)):
+                if times.dtype.kind == "f":
+                    lines = _lines(np.column_stack([times[rows], values[rows]]))
+                else:
+                    pairs = zip(map(str.encode, times[rows]), _lines(values[rows]), strict=True)
+                    lines = list(map(b",".join, pairs))
+                write(lead + (b"\n" + lead).join(lines) + b"\n")
 
-    def _columns(self, record: int, rows: slice) -> list[list[Any]]:
-        times, values = self.times[record][rows], self.values[record][rows]
-        if isinstance(times, np.ndarray):
-            # Fifteen digits hide the rounding of start + k dt.
-            times = [float(f"{time:.15g}") for time in times.tolist()]
-        else:
-            times = times.astype(str).tolist()
-        numbers = [[record + 1] * len(values)] if len(self.values) > 1 else []
-        return [*numbers, times, *values.T.tolist()]
+
+def _written(times: Any) -> Array:
+    """Dates as text. Numbers keep fifteen digits, which hides the rounding of start + k dt."""
+    if not isinstance(times, np.ndarray):
+        return times.astype(str).to_numpy(object)
+    decimals = 14 - np.floor(np.log10(np.maximum(np.abs(times), 1e-300))).astype(int)
+    scale = _POWERS_OF_TEN.take(decimals, mode="clip")
+    return np.where(decimals < len(_POWERS_OF_TEN), np.rint(times * scale) / scale, times)
+
+
+def _lines(values: Array) -> list[bytes]:
+    """Each number with the fewest digits that give it back; orjson finds them 20 times as fast as
+    `repr`."""
+    text = numbers_as_json(values)
+    if not (finite := np.isfinite(values)).all():
+        text = text.replace(b"null", b"%a") % tuple(values[~finite].tolist())
+    return text[2:-2].split(b"],[")

@@ -5,7 +5,6 @@ import math
 import re
 import shlex
 import sys
-import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +18,8 @@ _OPTION = re.compile(
     r"|(?P<subject>(?= must be | has shape ))|(?![\w/\\]|\.\w))"
 )
 _RENAMED = {"u": "future", "rng": "seed"}
-_TURNING = "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
+# Control characters, surrogates, and the marks that turn the direction of writing.
+_STEERING = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
 
 def with_flags(message: str, options: Collection[str]) -> str:
@@ -42,11 +42,10 @@ def with_flags(message: str, options: Collection[str]) -> str:
 
 def printable(text: str, keep: str = "") -> str:
     """With every character that would steer a terminal written out, as in `\\x1b`."""
-    return "".join(
-        ascii(c)[1:-1]
-        if c not in keep and (unicodedata.category(c) in ("Cc", "Cs") or c in _TURNING)
-        else c
-        for c in text
+    if text.isprintable():
+        return text
+    return _STEERING.sub(
+        lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text
     )
 
 
@@ -67,17 +66,24 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def as_json(value: Any) -> str:
-    return json.dumps(_plain(value), allow_nan=False)
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """In ASCII. JSON has no NaN or infinity, so they become null."""
+    if getattr(value, "ndim", 0) and value.dtype.kind == "f":
+        return numbers_as_json(value).decode()
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
     if isinstance(value, complex):
-        return _plain({"real": value.real, "imag": value.imag})
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        value = {"real": value.real, "imag": value.imag}
+    if isinstance(value, Mapping):
+        pairs = (f"{json.dumps(str(key))}: {as_json(item)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list | tuple) and not all(isinstance(item, str | int) for item in value):
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    return "null" if isinstance(value, float) and not math.isfinite(value) else json.dumps(value)
+
+
+def numbers_as_json(values: Any) -> bytes:
+    import orjson
+
+    return orjson.dumps(
+        values.astype(float, order="C", subok=False), option=orjson.OPT_SERIALIZE_NUMPY
+    )
