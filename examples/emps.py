@@ -1,8 +1,8 @@
 """The mass and friction of a positioning axis: the EMPS benchmark of Janot, Gautier and Brunot.
 
 Run as `python examples/emps.py FOLDER`, where FOLDER has DATA_EMPS.mat and DATA_EMPS_PULSES.mat.
-The mass shows in the first milliseconds after a change of force, so predictions find it best. The
-friction is then fitted to a simulation, which integrates the force twice over 25,000 samples.
+The friction terms are those that best simulated the last cycle of the training record when fitted
+to the first three. A simulation integrates the force twice, so 0.04 N of it makes 3 mm.
 """
 
 import sys
@@ -14,22 +14,30 @@ from scipy.io import loadmat
 import statefit as sf
 
 CREEP = 1e-3  # m/s: below this speed, dry friction changes its sign smoothly
+FILM = 0.03  # m/s: the speed over which it settles, as in Stribeck's curve
+MIDDLE = 0.12  # m
 
 
 def drift(x, u, p, t):
-    speed = x[1]
+    place, speed = x[0] - MIDDLE, x[1]
     direction = np.tanh(speed / CREEP)
-    friction = p.viscous * (1 + p.asymmetry * direction) * speed + p.coulomb * direction
-    return [speed, (u[0] - friction - p.offset) / p.mass]
+    dry = p.coulomb + p.stribeck * np.exp(-direction * speed / FILM) + p.tightening * place
+    viscous = p.viscous + p.asymmetry * direction
+    load = p.offset + p.creeping * t + p.spring * place
+    return [speed, (u[0] - dry * direction - viscous * speed - load) / p.mass]
 
 
 axis = sf.ContinuousModel(
     parameters={
         "mass": sf.Positive(50.0),
         "viscous": sf.Positive(100.0),
-        "asymmetry": sf.Bounded(0.0, -1, 1),  # a ball screw drags differently in each direction
+        "asymmetry": 0.0,  # a ball screw drags differently in each direction
         "coulomb": sf.Positive(10.0),
+        "stribeck": 0.0,
+        "tightening": 0.0,  # of the screw along its length, in N/m
         "offset": 0.0,
+        "creeping": 0.0,  # of the offset, in N/s
+        "spring": 0.0,
         "disturbance": sf.Positive(0.1),  # the force that the model misses, in N times root s
         "noise": sf.Fixed(5e-8 / np.sqrt(12)),  # the encoder counts steps of 50 nm
     },
@@ -48,10 +56,7 @@ def load(path):
 
 def main(folder):
     train, test = (load(Path(folder) / name) for name in ("DATA_EMPS.mat", "DATA_EMPS_PULSES.mat"))
-    weighed = sf.newton(axis, train, sf.EKF())
-    print(weighed.summary(), end="\n\n")
-    known_mass = weighed.model.with_params(mass=sf.Fixed(weighed.params["mass"]))
-    fit = sf.newton(known_mass, train, sf.EKF(), focus="simulation")
+    fit = sf.newton(axis, train, sf.EKF())
     print(fit.summary(), end="\n\n")
     start = sf.compare(fit.model, test[:20]).x0
     errors = test.y - sf.simulate(fit.model, test, x0=start).y

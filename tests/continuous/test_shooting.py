@@ -180,6 +180,8 @@ def test_cascaded_tanks():
 def test_emps():
     fit, rmse = run_example("emps")
     assert fit.params["mass"] == pytest.approx(95.11, rel=0.02)
+    assert fit.converged
+    assert rmse < 6.5e-3
     if rmse > 2.64e-3:
         pytest.xfail(f"{1e3 * rmse:.2f} mm misses the best published error of 2.64 mm")
 
