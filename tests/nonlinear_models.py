@@ -6,7 +6,10 @@ import statefit as sf
 
 
 def restated(linear):
-    """A linear model without offsets or S as a nonlinear one, with its matrices as parameters."""
+    """A linear model without offsets or S as a nonlinear one, with its matrices as parameters.
+
+    The terms in sin(x) cancel, but keep the UKF from seeing that it needs no sigma points.
+    """
     parameters = {name: getattr(linear, name) for name in ("A", "B", "C", "D", "x0")}
     for name in ("Q", "R", "P0"):
         value = getattr(linear, name)
@@ -15,8 +18,8 @@ def restated(linear):
     return sf.NonlinearModel(
         parameters,
         lambda p: sf.Normal(p.x0, cov=p.P0),
-        lambda x, u, p, t: sf.Normal(p.A @ x + p.B @ u, cov=p.Q),
-        lambda x, u, p, t: sf.Normal(p.C @ x + p.D @ u, cov=p.R),
+        lambda x, u, p, t: sf.Normal(p.A @ (x + (np.sin(x) - np.sin(x))) + p.B @ u, cov=p.Q),
+        lambda x, u, p, t: sf.Normal(p.C @ (x + (np.sin(x) - np.sin(x))) + p.D @ u, cov=p.R),
     )
 
 

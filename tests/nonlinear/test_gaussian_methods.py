@@ -8,6 +8,7 @@ from scipy.optimize import least_squares
 import statefit as sf
 from benchmarks.kok import ssm2
 from statefit.compiler import lowering
+from statefit.inference.gaussian import sweep
 
 METHODS = [sf.EKF(), sf.UKF(), sf.GaussNewton()]
 TIGHT = {"rtol": 1e-8, "atol": 1e-8}
@@ -66,6 +67,40 @@ def test_scores_match_differences(method, model, inputs):
     score = parameters.pack(sf.score(model, data, method).values())
     assert_allclose(score @ parameters.constrain(z)[1], slopes, rtol=1e-6, atol=1e-6)
     assert_allclose(sf.loglik(model, data, method), loglik(z), rtol=1e-11)
+
+
+def many_outputs():
+    C = np.random.default_rng(0).normal(size=(12, 2))
+    return sf.NonlinearModel(
+        {"a": 0.8, "r": sf.Positive(0.5), "start": 0.2},
+        lambda p: sf.LogNormal([p.start, 0.0], 0.3),
+        lambda x, u, p, t: sf.Normal(p.a * np.sin(x[::-1]), 0.5),
+        lambda x, u, p, t: sf.Normal(C @ x, p.r),
+    )
+
+
+@pytest.mark.parametrize("method", [sf.EKF(), sf.UKF(0.5, 2.0, 1.0), sf.GaussNewton()], ids=repr)
+@pytest.mark.parametrize(("model", "inputs"), [(pendulum(), 1), (many_outputs(), 0)])
+def test_the_unrolled_step_and_the_general_kernels_agree(method, model, inputs, monkeypatch):
+    parts = [record(model, samples, inputs, 0.3, samples) for samples in (30, 1, 2, 17)]
+    data = sf.Data([part.y for part in parts], [part.u for part in parts] if inputs else None)
+
+    def everything(data):
+        filtered, smoothed = sf.filter(model, data, method), sf.smooth(model, data, method)
+        found = [[one.loglik for one in filtered], *filtered.mean, *filtered.cov]
+        found += [*smoothed.mean, *smoothed.cov, *smoothed.lag_cov, sf.loglik(model, data, method)]
+        for steps in (1, 3, 100):
+            ahead = sf.predict(model, data, steps, method)
+            found += [*ahead.mean, *ahead.cov]
+        return np.concatenate([*found, *sf.score(model, data, method).values()], axis=None)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sweep, "GeneralSweep", None)
+        unrolled = everything(data)
+    monkeypatch.setattr(sweep, "unrolled_step", lambda traced, way: None)
+    assert_allclose(unrolled, everything(data), rtol=1e-7, atol=1e-9)
+    alone = sf.smooth(model, parts[-1], method).mean
+    assert_allclose(sf.smooth(model, data, method).mean[-1], alone, atol=1e-12)
 
 
 def textbook_loglik(y, transform, f, g):

@@ -47,10 +47,11 @@ def _value(item: Any) -> Value:
 
 def objects(given: Any) -> Array:
     """A new plain object array, each of whose items is a float or an expression."""
-    source = np.array(given, dtype=object)
-    result = np.empty(source.size, dtype=object)
-    result[:] = [_value(item) for item in source.flat]
-    return result.reshape(source.shape)
+    source = np.array(given, dtype=object, order="C")
+    items = source.ravel().tolist()
+    if {*map(type, items)} <= {float, Expr}:
+        return source
+    return np.fromiter(map(_value, items), object, len(items)).reshape(source.shape)
 
 
 def traced_array(given: Any) -> Any:
@@ -89,6 +90,10 @@ def _add(a: Value, b: Value) -> Value:
     return apply("add", a, b)
 
 
+def _are_matrices(a: Array, b: Array) -> bool:
+    return {a.ndim, b.ndim} <= {1, 2} and a.shape[-1] == len(b)
+
+
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
     name, operands = ufunc.__name__, [objects(given) for given in inputs]
     (out,) = options.pop("out", (None,))
@@ -96,7 +101,11 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any
     options.pop("casting", None)
     if options.pop("where", True) is not True or method == "at":
         raise Untraceable(f"this form of np.{name} cannot be traced; use np.where(condition, a, b)")
-    if name in ("matmul", "vecdot", "matvec", "vecmat"):
+    if name == "matmul" and not options and _are_matrices(*operands):
+        a, b = operands
+        result = linalg.product(np.atleast_2d(a), np.atleast_2d(b.T).T)
+        result = result.reshape(a.shape[:-1] + b.shape[1:])
+    elif name in ("matmul", "vecdot", "matvec", "vecmat"):
         result = ufunc(*operands, **options)
     elif name in UFUNCS:
         rule = _add if (name, method) == ("add", "__call__") else UFUNCS[name]

@@ -138,8 +138,3 @@ def _pulled(expr: Expr, seed: Value) -> list[tuple[Value, Value, Value]]:
         return [(a, select(condition, seed, 0.0), 1.0), (b, select(condition, 0.0, seed), 1.0)]
     partials = _PARTIALS[expr.op](expr, *expr.args)
     return [(arg, seed, partial) for arg, partial in zip(expr.args, partials, strict=True)]
-
-
-def depends_on(values: Any, symbols: Any) -> bool:
-    keys = {s.key for s in objects(symbols).flat}
-    return any(expr.key in keys for expr in ordered(objects(values).flat))

@@ -4,12 +4,36 @@ import math
 
 import numpy as np
 
-from statefit.compiler.graph import Value, apply, select
+from statefit.compiler.graph import Expr, Value, apply, select
 from statefit.compiler.scalars import divide, less, sqrt
 from statefit.numerics.arrays import Array
 
 # A pivot this small beside its diagonal entry is rounding error.
 _NEGLIGIBLE = 1e-13
+
+
+def _nonzero(row: Array) -> dict[int, Value]:
+    return {k: entry for k, entry in enumerate(row) if type(entry) is Expr or entry}
+
+
+def _dot(a: dict[int, Value], b: dict[int, Value]) -> Value:
+    """Of two rows from `_nonzero`. Most matrices of a model are sparse."""
+    return sum((a[k] * b[k] for k in min(a, b, key=len) if k in a and k in b), 0.0)
+
+
+def product(a: Array, b: Array) -> Array:
+    """a @ b for two matrices."""
+    columns = [_nonzero(column) for column in b.T]
+    entries = [_dot(row, column) for row in map(_nonzero, a) for column in columns]
+    return np.fromiter(entries, object, len(entries)).reshape(len(a), len(columns))
+
+
+def gram(root: Array) -> Array:
+    """root @ root.T, with one expression for each symmetric pair."""
+    rows, result = [_nonzero(row) for row in root], np.empty((len(root), len(root)), object)
+    for i, row in enumerate(rows):
+        result[i, : i + 1] = result[: i + 1, i] = [_dot(other, row) for other in rows[: i + 1]]
+    return result
 
 
 def cholesky(matrix: Array, negative: float = math.nan) -> Array:
@@ -19,29 +43,34 @@ def cholesky(matrix: Array, negative: float = math.nan) -> Array:
     """
     n = _side(matrix)
     chol = np.full((n, n), 0.0, dtype=object)
+    rows: list[dict[int, Value]] = [{} for _ in range(n)]
     for j in range(n):
-        pivot = matrix[j, j] - sum(chol[j, k] * chol[j, k] for k in range(j))
+        pivot = matrix[j, j] - _dot(rows[j], rows[j])
         if pivot is not matrix[j, j]:
             # Rounding in earlier, nearly singular pivots can push this one further below zero.
             positive = select(less(pivot, -1e-7 * matrix[j, j]), negative, 0.0)
             pivot = select(less(_NEGLIGIBLE * matrix[j, j], pivot), pivot, positive)
         chol[j, j] = sqrt(pivot)
+        inverse = apply("inverse", chol[j, j])
         for i in range(j + 1, n):
-            rest = matrix[i, j] - sum(chol[i, k] * chol[j, k] for k in range(j))
-            chol[i, j] = rest * apply("inverse", chol[j, j])
+            rest = matrix[i, j] - _dot(rows[i], rows[j])
+            if type(rest) is Expr or rest:
+                chol[i, j] = rows[i][j] = rest * inverse
     return chol
 
 
 def gram_root(rows: Array) -> Array:
     """An upper triangular matrix with the Gram matrix of `rows`, whatever their rank."""
-    return cholesky(np.asarray(rows.T @ rows), negative=0.0).T
+    return cholesky(gram(rows.T), negative=0.0).T
 
 
 def solve_lower(chol: Array, b: Array) -> Array:
     """Forward substitution for a vector `b`."""
     x = np.empty(len(b), dtype=object)
     for i in range(len(b)):
-        x[i] = divide(b[i] - sum(chol[i, k] * x[k] for k in range(i)), chol[i, i])
+        x[i] = divide(
+            b[i] - sum((a * x[k] for k, a in _nonzero(chol[i, :i]).items()), 0.0), chol[i, i]
+        )
     return x
 
 

@@ -15,7 +15,8 @@ from statefit.data.records import Data
 from statefit.errors import NumericalError
 from statefit.estimation.stretches import climbed
 from statefit.inference.continuous.grids import along
-from statefit.inference.gaussian.stages import Stages, Tangent
+from statefit.inference.gaussian.batches import Batch
+from statefit.inference.gaussian.stages import Tangent
 from statefit.inference.gaussian.sweep import Sweep
 from statefit.inference.nonlinear_simulation import run_rows
 from statefit.inference.shooting.method import Shooting
@@ -32,11 +33,11 @@ _GROWTH, _MOST_STEPS, _TRIAL_STEPS, _DEARER = 4, 40, 4, 8
 _CHAOTIC = 1e14
 
 
-def _shaken_stages(traced: TracedModel) -> Stages:
+def _shaken(traced: TracedModel) -> TracedModel:
     """The model with process noise, whose deviations follow the parameters."""
     n = traced.n_states
     step = Normal(centre_of(traced.transition), symbols("theta", traced.n_theta + n)[-n:])
-    return Stages(replace(traced, transition=step, n_theta=traced.n_theta + n), Tangent(), False)
+    return replace(traced, transition=step, n_theta=traced.n_theta + n)
 
 
 def _rough_paths(model: Any, data: Data) -> list[list[Array]]:
@@ -55,7 +56,7 @@ def _rough_paths(model: Any, data: Data) -> list[list[Array]]:
         size = np.where(size > 0, size, 0.1 * np.abs(centre)) + 0.1 * np.abs(shifted - centre)
         paths = [run, np.tile(centre, (len(at), 1))]
         for share in (0.03, 0.5):
-            sweep = Sweep(traced.program(_shaken_stages), y, known)
+            sweep = Sweep(traced.program(_shaken), Tangent(), Batch.of(y, known))
             try:
                 sweep.forward(np.append(theta, share * size * np.sqrt(len(at) / len(y))))
                 paths.append(sweep.smoothed_mean()[0][at])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.derivatives import depends_on
+from statefit.compiler.structure import depends_on
 from statefit.compiler.tracing import symbols
 from statefit.data.records import Data
 from statefit.data.summary import summarise

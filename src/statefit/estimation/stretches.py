@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.derivatives import depends_on, gradient
+from statefit.compiler.derivatives import gradient
 from statefit.compiler.lowering import Compiled
+from statefit.compiler.structure import depends_on
 from statefit.compiler.tracing import symbols, values_of
 from statefit.errors import NumericalError
 from statefit.estimation.optimiser import Ascent, Point, maximise

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.derivatives import depends_on
+from statefit.compiler.structure import depends_on, is_affine
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError, warn
 from statefit.inference.gaussian.ekf import EKF
@@ -19,7 +19,6 @@ from statefit.inference.particle.lookahead import MOST_STATES
 from statefit.inference.particle.method import Loglik, noisy_for
 from statefit.inference.particle.scores import Varied, is_deterministic
 from statefit.inference.particle.step import Step
-from statefit.inference.particle.structure import is_affine
 from statefit.inference.results import Prediction, States
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Seed

@@ -14,7 +14,8 @@ from statefit.compiler.tracing import evaluate
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError
 from statefit.inference.continuous.refinement import refine
-from statefit.inference.gaussian.stages import Stages, Tangent
+from statefit.inference.gaussian.batches import batches
+from statefit.inference.gaussian.stages import Tangent
 from statefit.inference.gaussian.sweep import Sweep
 from statefit.models.continuous import MOST_SUBSTEPS, ContinuousModel, Grid
 from statefit.models.nonlinear import centre_of
@@ -148,11 +149,11 @@ def gridded(model: Any, data: Data) -> Any:
         return model
     model, states = along(model, data), []
     try:
-        stages = model.traced_for(data).program(Stages, Tangent(), False)
-        for record in data.records:
-            sweep = Sweep(stages, *model.rows(data, record))
+        for batch in batches(model, data):
+            sweep = Sweep(model.traced_for(data), Tangent(), batch)
             sweep.forward(model.parameters.theta)
-            states.append(sweep.filtered_mean[model.positions(record)])
+            states += np.split(sweep.filtered_mean(), batch.ends[:-1])
     except (ModelError, NumericalError):  # the simulated states must do where no EKF can run
         return model
-    return along(model, data, states)
+    at = map(model.positions, data.records)
+    return along(model, data, [x[rows] for x, rows in zip(states, at, strict=True)])

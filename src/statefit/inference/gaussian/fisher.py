@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from statefit.compiler.derivatives import depends_on, gradient
+from statefit.compiler.derivatives import gradient
 from statefit.compiler.lowering import Compiled
+from statefit.compiler.structure import depends_on
 from statefit.compiler.tracing import symbols, values_of
+from statefit.inference.gaussian.general import Smoothed
 from statefit.inference.gaussian.stages import INITIAL, OBSERVATION, TRANSITION, SigmaRule
-from statefit.inference.gaussian.sweep import Smoothed
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import triangular_roots

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.derivatives import depends_on
+from statefit.compiler.structure import depends_on
 from statefit.data.records import Data
 from statefit.errors import ModelError, warn
 from statefit.inference.gaussian.ekf import EKF
@@ -65,7 +65,9 @@ class GaussNewton(EKF):
             loglik = path.solve(model.parameters.theta, self.max_iter, self.tol)
             self.check(path.converged)
             report = {"iterations": path.iterations, "converged": path.converged}
-            found.append(smoothed_states(path.smoothed(), loglik, record, **report))
+            found.append(
+                smoothed_states(path.smoothed(), slice(0, len(path.x)), loglik, record, **report)
+            )
         return found
 
     def score_terms(self, model: Any, data: Data) -> Callable[[Array], ScoreTerms]:
@@ -85,12 +87,12 @@ class GaussNewton(EKF):
             loglik, parts = 0.0, []
             for path in paths:
                 loglik += path.solve(theta, self.max_iter, self.tol)
-                sweep = path.sweep
-                terms = fisher.possible and fisher(path.smoothed(), sweep.y, sweep.known, theta)
+                y, known = path.sweep.batch.y, path.sweep.batch.known
+                terms = fisher.possible and fisher(path.smoothed(), y, known, theta)
                 if terms is False or not np.isfinite(terms[:, free]).all():
                     # Without a density, the identity still holds as a limit in the linearised
                     # model, where it is that model's exact gradient.
-                    terms = sweep.gradient_terms(len(sweep.y))
+                    terms = path.sweep.gradient_terms(len(y))
                 parts.append(terms)
             return ScoreTerms(loglik, np.vstack(parts), all(path.converged for path in paths))
 

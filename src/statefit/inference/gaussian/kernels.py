@@ -2,7 +2,8 @@
 
 Each sample takes two stages: one enters it (the initial law or the transition) and one observes it.
 `means[t]` holds the mean after each, the second followed by the white innovations; `entered[t]` and
-`observed[t]` hold their `step` arrays. A track of one slot is reused for every sample.
+`observed[t]` hold their `step` arrays. A track of one slot is reused for every sample. A
+record begins wherever `ages` is zero.
 """
 
 import math
@@ -41,16 +42,16 @@ def _load(w: Workspace, track: Track, slot: int, filtered: bool) -> None:
 
 
 @inlined
-def _begin(w: Workspace, track: Track, t: int, observing: int) -> tuple[int, int]:
+def _begin(w: Workspace, track: Track, t: int, age: int, observing: int) -> tuple[int, int]:
     """Load what a stage reads. Returns its number, and the sample whose inputs it takes."""
-    if observing or t:
+    if observing or age:
         sample = t - 1 + observing
         _load(w, track, min(sample, len(track[0]) - 1), not observing)
         return OBSERVATION if observing else TRANSITION, sample
     for i in range(w.n):
         for c in range(i + 1):
             w.narrow[at.ROOT, i, c] = 0.0
-    return INITIAL, 0
+    return INITIAL, t
 
 
 @inlined
@@ -122,21 +123,22 @@ def _update(w: Workspace, stage: int, y: Array, step: Array, mean: Array) -> flo
 
 
 @kernel
-def forward(w: Workspace, y: Array, known: Array, points: Array, track: Track) -> tuple[float, int]:
-    """Filter. Returns the log-likelihood, and the sample at which it broke down or -1."""
+def forward(
+    w: Workspace, y: Array, known: Array, ages: Array, points: Array, track: Track, logliks: Array
+) -> int:
+    """Filter, noting each record's log-likelihood so far. Returns where it broke down, or -1."""
     means, entered, observed = track
-    loglik = 0.0
     for t in range(len(y)):
         slot = min(t, len(means) - 1)
+        logliks[t] = logliks[t - 1] if ages[t] else 0.0
         for observing in range(2):
-            stage, s = _begin(w, track, t, observing)
+            stage, s = _begin(w, track, t, ages[t], observing)
             _linearise(w, stage, points[min(s, len(points) - 1)], known[s])
             step = observed[slot] if observing else entered[slot]
-            gain = _update(w, stage, y[t, : w.p * observing], step, means[slot, observing])
-            loglik += gain
-            if math.isnan(gain):
-                return gain, t
-    return loglik, -1
+            logliks[t] += _update(w, stage, y[t, : w.p * observing], step, means[slot, observing])
+            if math.isnan(logliks[t]):
+                return t
+    return -1
 
 
 @kernel
@@ -145,6 +147,7 @@ def look_ahead(
     steps: int,
     y: Array,
     known: Array,
+    ages: Array,
     track: Track,
     spare: Track,
     mean: Array,
@@ -154,8 +157,8 @@ def look_ahead(
     n, k, joint = w.n, w.n + w.p, w.wide[OBSERVATION][at.SPARE]
     for t in range(len(known)):
         first = t - 1  # before sample `steps`, one run from the initial law serves all
-        if t >= steps or t == 0:
-            first = max(t - steps + 1, 0)
+        if ages[t] >= steps or ages[t] == 0:
+            first = t - min(steps - 1, ages[t])
             _load(w, track, first, False)
         for s in range(first, t):
             _linearise(w, TRANSITION, mean[0], known[s])
@@ -216,7 +219,7 @@ def _pull(w: Workspace, stage: int, k: int, point: Array, known: Array, total: A
 
 @kernel
 def backward(
-    w: Workspace, known: Array, points: Array, track: Track, terms: Array, kept: Track
+    w: Workspace, known: Array, ages: Array, points: Array, track: Track, terms: Array, kept: Track
 ) -> None:
     """Undo `forward`, for the gradient or for the smoother.
 
@@ -231,7 +234,7 @@ def backward(
             N[i, j] = 0.0
     for t in range(len(known) - 1, -1, -1):
         for observing in range(1, -1, -1):
-            stage, s = _begin(w, track, t, observing)
+            stage, s = _begin(w, track, t, ages[t], observing)
             point, step = points[min(s, len(points) - 1)], track[2][t] if observing else track[1][t]
             _linearise(w, stage, point, known[s])
             if len(Ns):

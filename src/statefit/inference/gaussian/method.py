@@ -1,15 +1,17 @@
 """What the Gaussian methods share: every verb, given a way to linearise."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import repeat
 from typing import Any
-
-import numpy as np
 
 from statefit.data.records import Data, Record
 from statefit.errors import ModelError
 from statefit.inference.continuous.grids import gridded
-from statefit.inference.gaussian.stages import SigmaRule, Stages, Tangent
-from statefit.inference.gaussian.sweep import Smoothed, Sweep
+from statefit.inference.gaussian.batches import batches
+from statefit.inference.gaussian.general import Smoothed
+from statefit.inference.gaussian.stages import Tangent, Way
+from statefit.inference.gaussian.sweep import Sweep
 from statefit.inference.results import Prediction, States
 from statefit.models.nonlinear import NonlinearModel
 from statefit.models.traced import TracedModel
@@ -25,43 +27,42 @@ def traced_for(model: Any, data: Data) -> TracedModel:
     return model.traced_for(data)
 
 
-def smoothed_states(found: Smoothed, loglik: float, record: Record, **diagnostics: Any) -> States:
-    mean, cov = frozen(found.mean), frozen(found.cov)
-    return States(mean, cov, loglik, found.lag_cov, diagnostics, index=record.index)
+def smoothed_states(
+    found: Smoothed, rows: slice, loglik: float, record: Record, **diagnostics: Any
+) -> States:
+    mean, cov = frozen(found.mean)[rows], frozen(found.cov)[rows]
+    lag_cov = partial(found.lag_cov, rows.start, rows.stop - 1)
+    return States(mean, cov, loglik, lag_cov, diagnostics, index=record.index)
 
 
 class GaussianMethod:
     """A Kalman filter on the model, linearised anew at every step. It uses no random numbers."""
 
     @property
-    def way(self) -> Tangent | SigmaRule:
+    def way(self) -> Way:
         return Tangent()
-
-    def _sweeps(self, model: Any, data: Data, keep: bool = True) -> Iterator[tuple[Sweep, float]]:
-        stages = traced_for(model, data).program(Stages, self.way, False)
-        for record in data.records:
-            y, known = model.rows(data, record)
-            sweep = Sweep(stages, y, known, keep)
-            yield sweep, sweep.forward(model.parameters.theta)
-
-    def _record_likelihood(self, traced: TracedModel, y: Array, known: Array) -> Likelihood:
-        sweep = Sweep(traced.program(Stages, self.way, True), y, known)
-        return lambda theta: (sweep.forward(theta), sweep.gradient_terms()[0])
 
     def objective(self, model: Any, data: Data) -> Likelihood:
         """The log-likelihood and the score as a function of `theta`, prepared for many calls."""
         model = gridded(model, data)
         traced = traced_for(model, data)
-        parts = [self._record_likelihood(traced, *model.rows(data, r)) for r in data.records]
+        sweeps = [Sweep(traced, self.way, batch, adjoint=True) for batch in batches(model, data)]
 
-        def summed(theta: Array) -> tuple[float, Array]:
-            values, gradients = zip(*(part(theta) for part in parts), strict=True)
-            return sum(values), np.sum(gradients, axis=0)
+        def likelihood(theta: Array) -> tuple[float, Array]:
+            loglik, gradient = sweeps[0].forward(theta), sweeps[0].gradient_terms()[0]
+            for sweep in sweeps[1:]:
+                loglik += sweep.forward(theta)
+                gradient += sweep.gradient_terms()[0]
+            return loglik, gradient
 
-        return parts[0] if len(parts) == 1 else summed
+        return likelihood
 
     def loglik(self, model: Any, data: Data, rng: Seed = None) -> float:
-        return sum(loglik for _, loglik in self._sweeps(model, data, keep=False))
+        traced, theta = traced_for(model, data), model.parameters.theta
+        return sum(
+            Sweep(traced, self.way, batch, keep=False).forward(theta)
+            for batch in batches(model, data)
+        )
 
     def loglik_and_score(
         self, model: Any, data: Data, rng: Seed = None
@@ -73,21 +74,34 @@ class GaussianMethod:
     def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
         return self.loglik_and_score(model, data)[1]
 
+    def _by_record(
+        self, model: Any, data: Data, question: Callable[[Sweep], Any]
+    ) -> Iterator[tuple[Any, slice, float, Record]]:
+        """Each record, after its batch's answer, its rows in that, and its log-likelihood."""
+        traced, records = traced_for(model, data), iter(data.records)
+        for batch in batches(model, data):
+            sweep = Sweep(traced, self.way, batch)
+            sweep.forward(model.parameters.theta)
+            yield from zip(repeat(question(sweep)), batch.spans, sweep.logliks(), records)
+
     def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+        def moments(sweep: Sweep) -> tuple[Array, Array]:
+            return frozen(sweep.filtered_mean()), frozen(sweep.filtered_cov())
+
         return [
-            States(frozen(s.filtered_mean), frozen(s.filtered_cov), loglik, index=record.index)
-            for record, (s, loglik) in zip(data.records, self._sweeps(model, data), strict=True)
+            States(mean[rows], cov[rows], loglik, index=record.index)
+            for (mean, cov), rows, loglik, record in self._by_record(model, data, moments)
         ]
 
     def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
-        return [
-            smoothed_states(sweep.smoothed(), loglik, record)
-            for record, (sweep, loglik) in zip(data.records, self._sweeps(model, data), strict=True)
-        ]
+        return [smoothed_states(*one) for one in self._by_record(model, data, Sweep.smoothed)]
 
     def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
-        found = []
-        for record, (sweep, _) in zip(data.records, self._sweeps(model, data), strict=True):
-            mean, cov = map(frozen, sweep.look_ahead(steps))
-            found.append(Prediction(mean, cov, names=data.output_names, index=record.index))
-        return found
+        def moments(sweep: Sweep) -> list[Array]:
+            return [frozen(part) for part in sweep.look_ahead(steps)]
+
+        names = data.output_names
+        return [
+            Prediction(mean[rows], cov[rows], names=names, index=record.index)
+            for (mean, cov), rows, _, record in self._by_record(model, data, moments)
+        ]

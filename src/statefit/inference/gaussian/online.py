@@ -8,9 +8,9 @@ import numpy as np
 from statefit.compiler.tracing import symbols
 from statefit.errors import DataError, ModelError, warn
 from statefit.inference.continuous.grids import choose_steps, from_start
+from statefit.inference.gaussian.batches import Batch
 from statefit.inference.gaussian.ekf import EKF
 from statefit.inference.gaussian.method import GaussianMethod
-from statefit.inference.gaussian.stages import Stages
 from statefit.inference.gaussian.sweep import Sweep
 from statefit.inference.results import Update
 from statefit.models.continuous import ContinuousModel, Grid
@@ -71,10 +71,10 @@ class GaussianStream:
         rows, at = np.full((len(known), y.shape[1]), np.nan), at[-count:]
         rows[at] = y
         traced = traced.program(_resumed) if self.last else traced
-        sweep = Sweep(traced.program(Stages, self.method.way, False), rows, known)
+        sweep = Sweep(traced, self.method.way, Batch.of(rows, known))
         loglik = self.loglik + sweep.forward(theta)
         means, covs, *ahead = (
-            part[at] for part in (sweep.filtered_mean, sweep.filtered_cov, *sweep.look_ahead(1))
+            part[at] for part in (sweep.filtered_mean(), sweep.filtered_cov(), *sweep.look_ahead(1))
         )
         last = u[-1].copy(), times[-1], means[-1].copy(), covs[-1].copy()
         return [means, covs, *ahead], replace(self, last=last, loglik=loglik)

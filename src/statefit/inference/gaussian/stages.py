@@ -5,15 +5,17 @@ Linearising it gives the targets' `value` at the mean, their `design` (the trans
 a root of their `noise`, which is what `kalman_step.condition` takes.
 """
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from statefit.compiler import linalg
 from statefit.compiler.arrays import objects, substitute, traced_array
-from statefit.compiler.derivatives import depends_on, gradient, jacobian
+from statefit.compiler.derivatives import gradient, jacobian
 from statefit.compiler.lowering import Compiled
+from statefit.compiler.structure import depends_on, is_affine
 from statefit.compiler.tracing import symbols
 from statefit.models.laws import Law
 from statefit.models.traced import TracedModel
@@ -40,10 +42,21 @@ class SigmaRule:
     alpha: float = 1.0
     beta: float = 0.0
     kappa: float | None = None
+    along: ClassVar[bool] = False
 
     def spread(self, size: int) -> float:
         """How many deviations the points lie from the centre."""
-        return self.alpha * np.sqrt(size + (max(3 - size, 0) if self.kappa is None else self.kappa))
+        kappa = max(3 - size, 0) if self.kappa is None else self.kappa
+        return self.alpha * math.sqrt(size + kappa)
+
+    def shift(self, size: int) -> float:
+        """Moving the centre of the deviations this far absorbs its weight, which may be
+        negative."""
+        mass = size / self.spread(size) ** 2
+        return (1 - math.sqrt(max(1 + mass * (self.beta - self.alpha**2), 0.0))) / mass
+
+
+Way = Tangent | SigmaRule
 
 
 def at_zero_noise(law: Law) -> tuple[Any, Any]:
@@ -51,18 +64,10 @@ def at_zero_noise(law: Law) -> tuple[Any, Any]:
     noise = symbols("noise", law.noise_size)
     value = law.from_normal(noise)
     root = substitute(jacobian(value, noise), (noise, 0.0))
-    return substitute(value, (noise, 0.0)), gram(root)
+    return substitute(value, (noise, 0.0)), traced_array(linalg.gram(objects(root)))
 
 
-def gram(root: Any) -> Any:
-    """root @ root.T, with one expression for each symmetric pair."""
-    result = traced_array(np.zeros((len(root), len(root))))
-    for i, row in enumerate(root):
-        result[i, : i + 1] = result[: i + 1, i] = root[: i + 1] @ row
-    return result
-
-
-def stage_moments(traced: TracedModel, stage: int) -> tuple[Any, Any]:
+def _moments(traced: TracedModel, stage: int) -> tuple[Any, Any]:
     """`at_zero_noise` for all the targets of a stage."""
     value, cov = at_zero_noise(traced.laws[stage])
     if stage != OBSERVATION:
@@ -71,6 +76,29 @@ def stage_moments(traced: TracedModel, stage: int) -> tuple[Any, Any]:
     joint = traced_array(np.zeros((n + len(value), n + len(value))))
     joint[n:, n:] = cov
     return np.concatenate([traced.x, value]), joint
+
+
+def tangent_form(traced: TracedModel, stage: int, along: bool = False) -> tuple[Any, Any, Any]:
+    """The targets' value, Jacobian and covariance: at x, or `along` the symbols named "point"."""
+    x, point = traced.x, symbols("point", traced.n_states)
+    value, cov = traced.program(_moments, stage)
+    G = jacobian(value, x)
+    if not along:
+        return value, G, cov
+    value, G, cov = (substitute(part, (x, point)) for part in (value, G, cov))
+    return value + G @ (x - point), G, cov
+
+
+def sigma_form(traced: TracedModel, stage: int) -> tuple[Any, Any, Any] | None:
+    """The symbols that get sigma points, the targets, and the covariance of the other noise.
+
+    None if the targets are linear in those symbols, so that the tangent gives the same.
+    """
+    law, (value, cov) = traced.laws[stage], traced.program(_moments, stage)
+    point, noise = traced.x[: 0 if stage == INITIAL else None], symbols("noise", law.noise_size)
+    if not is_affine(noisy := law.from_normal(noise), noise):
+        return np.append(point, noise), np.append(value[: -law.size], noisy), 0.0 * cov
+    return None if is_affine(value, point) else (point, value, cov)
 
 
 def _padded(matrix: Any) -> Any:
@@ -82,31 +110,22 @@ def _padded(matrix: Any) -> Any:
 class Stages:
     """The compiled functions of one model under one way to linearise, and their table."""
 
-    def __init__(self, traced: TracedModel, way: Tangent | SigmaRule, adjoint: bool) -> None:
+    def __init__(self, traced: TracedModel, way: Way, adjoint: bool) -> None:
         self.traced, self._adjoint = traced, adjoint
         self.table = np.zeros((3, 8), np.int64)
         self.rules: Array = np.zeros((3, 2))
         """For each stage, the spread of its sigma points (0 for none) and the centre's shift."""
         self._compiled: list[Compiled] = []
         for stage in range(3):
-            if isinstance(way, Tangent):
-                self._tangent(stage, way.along)
+            if isinstance(way, SigmaRule) and (form := sigma_form(traced, stage)):
+                self._sigma_points(stage, way, *form)
             else:
-                self._sigma_points(stage, way)
+                value, G, cov = tangent_form(traced, stage, way.along)
+                self._linear(stage, value, G.T, cov)
 
     def _enter(self, stage: int, column: int, inputs: list[Any], outputs: list[Any]) -> None:
         self._compiled.append(Compiled(inputs, outputs, sparse=column == LINEAR))
         self.table[stage, column] = self._compiled[-1].address
-
-    def _tangent(self, stage: int, along: bool) -> None:
-        x = self.traced.x
-        value, cov = stage_moments(self.traced, stage)
-        G = jacobian(value, x)
-        if along:
-            point = symbols("point", len(x))
-            value, G, cov = (substitute(part, (x, point)) for part in (value, G, cov))
-            value = value + G @ (x - point)
-        self._linear(stage, value, G.T, cov)
 
     def _linear(self, stage: int, value: Any, design: Any, cov: Any) -> None:
         x, known, theta = self.traced.x, self.traced.known, self.traced.theta
@@ -129,25 +148,12 @@ class Stages:
         inputs = [*arguments, by_value, _padded(by_design), _padded(by_cov), total]
         self._enter(stage, PULL, inputs, [pulled[: len(x)], total + pulled[len(x) :]])
 
-    def _sigma_points(self, stage: int, rule: SigmaRule) -> None:
-        traced, law = self.traced, self.traced.laws[stage]
-        x, noise = traced.x, symbols("noise", law.noise_size)
-        value, cov = stage_moments(traced, stage)
-        noisy, point = law.from_normal(noise), x[:0] if stage == INITIAL else x
-        self.table[stage, STATES] = len(point)
-        if depends_on(jacobian(noisy, noise), noise):
-            # Noise that does not enter linearly gets sigma points of its own.
-            value[-law.size :], cov, point = noisy, 0.0 * cov, np.concatenate([point, noise])
-            self.table[stage, NOISES] = len(noise)
-        if not len(point):
-            return self._tangent(stage, along=False)
-        nothing = np.zeros((len(x), len(value)))
+    def _sigma_points(self, stage: int, rule: SigmaRule, point: Any, value: Any, cov: Any) -> None:
+        traced, nothing = self.traced, np.zeros((self.traced.n_states, len(value)))
         self._linear(stage, nothing[0], nothing, cov)
-        # Moving the centre of the deviations absorbs its weight, which may be negative.
-        spread = rule.spread(len(point))
-        mass = len(point) / spread**2
-        shift = (1 - np.sqrt(max(1 + mass * (rule.beta - rule.alpha**2), 0.0))) / mass
-        self.rules[stage] = spread, shift
+        self.table[stage, STATES] = states = 0 if stage == INITIAL else traced.n_states
+        self.table[stage, NOISES] = len(point) - states
+        self.rules[stage] = rule.spread(len(point)), rule.shift(len(point))
         arguments = [point, traced.known, traced.theta]
         self._enter(stage, POINT, arguments, [value])
         if self._adjoint:

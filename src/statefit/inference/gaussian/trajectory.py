@@ -24,8 +24,10 @@ from statefit.compiler.graph import apply, select
 from statefit.compiler.lowering import Compiled
 from statefit.compiler.tracing import symbols
 from statefit.errors import NumericalError
-from statefit.inference.gaussian.stages import SigmaRule, Stages, Tangent, at_zero_noise
-from statefit.inference.gaussian.sweep import Smoothed, Sweep
+from statefit.inference.gaussian.batches import Batch
+from statefit.inference.gaussian.general import Smoothed
+from statefit.inference.gaussian.stages import SigmaRule, Tangent, at_zero_noise
+from statefit.inference.gaussian.sweep import Sweep
 from statefit.models.laws import Law, Normal
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
@@ -62,15 +64,14 @@ def _misfits(traced: TracedModel) -> list[Compiled]:
     return [_misfit(traced, law) for law in traced.laws]
 
 
-def _damped_stages(traced: TracedModel) -> Stages:
+def _damped_model(traced: TracedModel) -> TracedModel:
     """The model that also measures its states, with variances at the end of each `known` row."""
     n, p = traced.n_states, traced.n_outputs
     value, cov = at_zero_noise(traced.observation)
     joint = traced_array(np.zeros((p + n, p + n)))
     joint[:p, :p], joint[p:, p:] = cov, np.diag(symbols("known", traced.n_known + n)[-n:])
     observation = Normal(np.concatenate([value, traced.x]), cov=joint)
-    wider = replace(traced, observation=observation, n_known=traced.n_known + n)
-    return Stages(wider, Tangent(along=True), False)
+    return replace(traced, observation=observation, n_known=traced.n_known + n)
 
 
 def _candidates(recent: Sequence[tuple[Array, Array]]) -> Iterator[Array]:
@@ -93,8 +94,9 @@ class Trajectory:
 
     def __init__(self, traced: TracedModel, adjoint: bool, y: Array, known: Array) -> None:
         self._traced, self._misfits = traced, traced.program(_misfits)
-        self._filter = Sweep(traced.program(Stages, Tangent(), False), y, known)
-        self.sweep = Sweep(traced.program(Stages, Tangent(along=True), adjoint), y, known)
+        self._batch = Batch.of(y, known)
+        self._filter = Sweep(traced, Tangent(), self._batch)
+        self.sweep = Sweep(traced, Tangent(along=True), self._batch, adjoint=adjoint)
         self.iterations, self.converged = 0, False
 
     def solve(self, theta: Array, max_iter: int, tol: float) -> float:
@@ -140,8 +142,7 @@ class Trajectory:
         return converged
 
     def _unscented_start(self) -> Smoothed | None:
-        stages = self._traced.program(Stages, SigmaRule(), False)
-        sweep = Sweep(stages, self.sweep.y, self.sweep.known)
+        sweep = Sweep(self._traced, SigmaRule(), self._batch)
         try:
             sweep.forward(self._theta)
         except NumericalError:
@@ -167,17 +168,17 @@ class Trajectory:
 
     def _target(self, variances: Array | None) -> tuple[Array, Array]:
         """Where a step leads, and the multipliers there."""
-        sweep, n = self.sweep, self.sweep.n
+        sweep, n = self.sweep, self._traced.n_states
         if variances is not None:
-            sweep, measured = self._damped
-            measured[:, -n:], sweep.known[:, -n:] = self.x, variances
+            sweep = self._damped
+            sweep.batch.y[:, -n:], sweep.batch.known[:, -n:] = self.x, variances
         sweep.forward(self._theta, self.x)
         return sweep.smoothed_mean()
 
     @cached_property
-    def _damped(self) -> tuple[Sweep, Array]:
-        y, known = (np.hstack([rows, self.x]) for rows in (self.sweep.y, self.sweep.known))
-        return Sweep(self._traced.program(_damped_stages), y, known), y
+    def _damped(self) -> Sweep:
+        y, known = (np.hstack([rows, self.x]) for rows in (self._batch.y, self._batch.known))
+        return Sweep(self._traced.program(_damped_model), Tangent(along=True), Batch.of(y, known))
 
     def _cost(self, x: Array, rho: Array) -> float:
         return self._costs(x, rho)[:, 0].sum()
@@ -185,9 +186,9 @@ class Trajectory:
     def _costs(self, x: Array, rho: Array) -> Array:
         """For each sample of a trial trajectory, its cost and that of the present linearisation."""
         (first, move, observe), costs = self._misfits, np.zeros((len(x), 2))
-        y, n, k = self.sweep.y, self.sweep.n, self.sweep.k
-        given = x, self.x, self.sweep.known, self._theta
-        first.run(1, *given, x, rho[:, 0, :n], costs, costs)
-        move.run(len(x) - 1, *given, x[1:], rho[1:, 0, :n], costs, costs)
-        observe.run(len(x), *given, y, rho[:, 1, n:k], costs, costs)
+        y, n = self._batch.y, self._traced.n_states
+        given = x, self.x, self._batch.known, self._theta
+        first.run(1, *given, x, rho[:, :n], costs, costs)
+        move.run(len(x) - 1, *given, x[1:], rho[1:, :n], costs, costs)
+        observe.run(len(x), *given, y, rho[:, n : n + y.shape[1]], costs, costs)
         return costs

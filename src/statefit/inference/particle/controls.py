@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler.derivatives import gradient
+from statefit.compiler.structure import is_smooth
 from statefit.inference.particle.scores import Varied
-from statefit.inference.particle.step import Step
-from statefit.inference.particle.structure import has_density, is_smooth
+from statefit.inference.particle.step import Step, has_density
 from statefit.models.laws import Laplace, Normal, StudentT
 from statefit.models.traced import TracedModel
 

@@ -15,8 +15,7 @@ from statefit.inference.particle.controls import stein_terms
 from statefit.inference.particle.method import Smoothed, Smoother, check_size
 from statefit.inference.particle.programs import Code
 from statefit.inference.particle.scores import ScoreTerms, Varied
-from statefit.inference.particle.step import Step
-from statefit.inference.particle.structure import has_density
+from statefit.inference.particle.step import Step, has_density
 from statefit.inference.particle.sweep import Plan, check_memory
 from statefit.models.parameters import Parameters
 from statefit.models.traced import TracedModel

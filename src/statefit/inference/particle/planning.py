@@ -11,7 +11,8 @@ import numpy as np
 
 from statefit.errors import ModelError, NumericalError
 from statefit.inference.gaussian import sweep as gaussian
-from statefit.inference.gaussian.stages import Stages, Tangent
+from statefit.inference.gaussian.batches import Batch
+from statefit.inference.gaussian.stages import Tangent
 from statefit.inference.particle import kernels
 from statefit.inference.particle.lookahead import MOST_STATES, twisted_table
 from statefit.inference.particle.step import Step
@@ -109,8 +110,8 @@ def _gaussian_filter(plan: Plan, theta: Array) -> tuple[float, Array] | None:
     """The log-likelihood and the means of the extended Kalman filter, if it gets through."""
     known, y = map(np.ascontiguousarray, np.split(plan.table[1:], [plan.traced.n_known], axis=1))
     try:
-        sweep = gaussian.Sweep(plan.traced.program(Stages, Tangent(), False), y, known)
-        return sweep.forward(theta), sweep.filtered_mean
+        sweep = gaussian.Sweep(plan.traced, Tangent(), Batch.of(y, known))
+        return sweep.forward(theta), sweep.filtered_mean()
     except (ModelError, NumericalError):
         return None
 

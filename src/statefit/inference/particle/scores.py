@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler.arrays import substitute, traced_array
-from statefit.compiler.derivatives import depends_on, gradient, jacobian
+from statefit.compiler.derivatives import gradient, jacobian
 from statefit.compiler.graph import Value
+from statefit.compiler.structure import depends_on, is_smooth
 from statefit.compiler.tracing import map_arrays, symbols, values_of
-from statefit.inference.particle.step import Step
-from statefit.inference.particle.structure import has_density, is_smooth
+from statefit.inference.particle.step import Step, has_density
 from statefit.models.laws import CustomLaw, Independent, Law, Normal, Transformed, is_zero
 from statefit.models.parameters import Fixed, Parameters
 from statefit.models.traced import TracedModel

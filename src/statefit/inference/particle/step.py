@@ -6,11 +6,22 @@ import numpy as np
 
 from statefit.compiler.arrays import objects, substitute, traced_array
 from statefit.compiler.graph import Value
-from statefit.compiler.tracing import map_arrays, symbols
+from statefit.compiler.structure import is_affine
+from statefit.compiler.tracing import evaluate, map_arrays, symbols
 from statefit.errors import ModelError
-from statefit.inference.particle.structure import is_affine
-from statefit.models.laws import Law
+from statefit.models.laws import Independent, Law, Normal, is_zero
 from statefit.models.traced import TracedModel
+
+
+def has_density(law: Law) -> bool:
+    """Whether a law has a density, also when its covariance is singular only in its numbers."""
+    if isinstance(law, Independent):
+        return all(map(has_density, law.parts))
+    if isinstance(law, Normal) and not all(map(is_zero, np.tril(objects(law.chol), -1).flat)):
+        pivots = evaluate(np.diag(law.chol), {})
+        if (pivots == 0).any():
+            return False
+    return law.log_density(symbols("value", law.size)) is not None
 
 
 def twist_size(n: int) -> int:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler.arrays import substitute
-from statefit.compiler.derivatives import depends_on, jacobian
+from statefit.compiler.derivatives import jacobian
 from statefit.compiler.graph import ordered
+from statefit.compiler.structure import depends_on
 from statefit.compiler.tracing import symbols
 from statefit.data.records import Data, Record
 from statefit.errors import ModelError
@@ -188,6 +189,10 @@ class _Linearised(NonlinearModel):
             y, known = model.rows(data, record)
             path = self.paths[record] = run_rows(traced, theta, known, x0, None)
             self._rows[record] = y, np.hstack([known, path, np.tile(start, (len(y), 1))])
+
+    @property
+    def n_states(self) -> int:
+        return self._traced.n_states
 
     def traced_for(self, data: Data) -> TracedModel:
         return self._traced

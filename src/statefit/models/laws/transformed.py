@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler.arrays import substitute, traced_array
-from statefit.compiler.derivatives import depends_on, gradient
+from statefit.compiler.derivatives import gradient
 from statefit.compiler.draws import Draws
 from statefit.compiler.graph import Expr, Value, apply, select
+from statefit.compiler.structure import depends_on
 from statefit.compiler.tracing import symbols
 from statefit.errors import ModelError
 from statefit.models.laws.law import Law, vector

@@ -1,27 +1,17 @@
-"""What the form of a model's expressions says about it, whatever the numbers are."""
+"""What the form of expressions says about them, whatever the numbers are."""
 
 import math
 from typing import Any
 
-import numpy as np
-
 from statefit.compiler.arrays import objects
 from statefit.compiler.graph import LOGICAL, Expr, Value, ordered
-from statefit.compiler.tracing import evaluate, symbols
-from statefit.models.laws import Independent, Law, Normal, is_zero
 
 _JUMPS = ("floor", "ceil", "rint", "trunc", "fmod", "arctan2")
 
 
-def has_density(law: Law) -> bool:
-    """Whether a law has a density, also when its covariance is singular only in its numbers."""
-    if isinstance(law, Independent):
-        return all(map(has_density, law.parts))
-    if isinstance(law, Normal) and not all(map(is_zero, np.tril(objects(law.chol), -1).flat)):
-        pivots = evaluate(np.diag(law.chol), {})
-        if (pivots == 0).any():
-            return False
-    return law.log_density(symbols("value", law.size)) is not None
+def depends_on(values: Any, symbols: Any) -> bool:
+    keys = {s.key for s in objects(symbols).flat}
+    return any(expr.key in keys for expr in ordered(objects(values).flat))
 
 
 def is_affine(values: Any, unknowns: Any) -> bool:

@@ -1,0 +1,112 @@
+"""`GeneralSweep`: the kernels' passes over a batch, for any size. `Sweep` describes the methods."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from statefit.inference.gaussian import kernels
+from statefit.inference.gaussian.batches import Batch
+from statefit.inference.gaussian.stages import Stages
+from statefit.inference.gaussian.workspace import workspace
+from statefit.inference.results import Deferred, Once
+from statefit.numerics.arrays import Array, frozen
+from statefit.numerics.factors import symmetric, triangular_roots
+from statefit.numerics.simd import padded
+
+_NONE = np.zeros((0, 0, 0))
+
+
+def _track(slots: int, n: int, k: int) -> kernels.Track:
+    return padded(slots, 2, k), padded(slots, n, n), padded(slots, k, k)
+
+
+@dataclass(frozen=True, eq=False)
+class Smoothed:
+    mean: Array
+    cov: Array
+    _lag_cov: Deferred
+
+    def lag_cov(self, start: int = 0, stop: int | None = None) -> Array:
+        """Of each row with the next."""
+        return frozen((self._lag_cov() if callable(self._lag_cov) else self._lag_cov)[start:stop])
+
+
+def semidefinite(covs: Array) -> Array:
+    """A difference of covariances can dip below zero by rounding; rebuilt from roots, it cannot."""
+    try:
+        np.linalg.cholesky(covs)
+    except np.linalg.LinAlgError:
+        root = np.tril(triangular_roots(covs)[:, :, : covs.shape[1]])
+        return root.mT @ root
+    return covs
+
+
+def _lag_cov(filtered: Array, predicted_root: Array, designs: Array, Ns: Array) -> Array:
+    moved = designs.mT @ filtered
+    return moved - predicted_root.mT @ (predicted_root @ (Ns @ moved))
+
+
+class GeneralSweep:
+    def __init__(self, stages: Stages, batch: Batch, keep: bool) -> None:
+        self._stages, self._batch = stages, batch
+        self._y = frozen(batch.y.view())  # one type for the kernels
+        self._n, self._k = stages.traced.n_states, stages.traced.n_states + batch.y.shape[1]
+        self._work = workspace(stages, np.zeros(stages.traced.n_theta))
+        self._track = _track(len(batch.y) if keep else 1, self._n, self._k)
+        self._points, self._logliks = np.zeros((1, self._n)), np.empty(len(batch.y))
+
+    def forward(self, theta: Array, points: Array | None) -> float:
+        self._work.theta[:] = theta
+        self._points = self._points if points is None else np.array(points, order="C")
+        failed = kernels.forward(self._work, self._y, *self._arrays, self._logliks)
+        if failed >= 0:
+            self._work = workspace(self._stages, theta)  # NaN would linger in the old one
+            raise self._batch.breakdown(failed)
+        return float(self._logliks[self._batch.last_rows].sum())
+
+    @property
+    def _arrays(self) -> tuple[Array, Array, Array, kernels.Track]:
+        return self._batch.known, self._batch.ages, self._points, self._track
+
+    def running_logliks(self) -> Array:
+        return self._logliks
+
+    def gradient_terms(self, rows: int) -> Array:
+        terms = np.zeros((rows, len(self._work.theta)))
+        kernels.backward(self._work, *self._arrays, terms, (_NONE, _NONE, _NONE))
+        return terms
+
+    def filtered_mean(self) -> Array:
+        return self._track[0][:, 1, : self._n].copy()
+
+    def filtered_cov(self) -> Array:
+        root = self._root(filtered=True)
+        return root.mT @ root
+
+    def _root(self, filtered: bool) -> Array:
+        return np.tril(self._track[1 + filtered][:, : self._n, : self._n])
+
+    def smoothed_mean(self, Ns: Array = _NONE, designs: Array = _NONE) -> tuple[Array, Array]:
+        n, rho, root = self._n, np.zeros((len(self._y), 2, self._k)), self._root(filtered=True)
+        kernels.backward(self._work, *self._arrays, np.zeros((0, 0)), (rho, Ns, designs))
+        white = np.einsum("tij,tj->ti", root, rho[:, 1, :n])
+        mean = self.filtered_mean() + np.einsum("tij,ti->tj", root, white)
+        return mean, np.hstack([rho[:, 0, :n], rho[:, 1, n:]])
+
+    def smoothed(self) -> Smoothed:
+        samples, n = len(self._y), self._n
+        Ns, designs = np.empty((2 * samples, n, n)), np.empty((samples, n, n))
+        mean, _ = self.smoothed_mean(Ns, designs)
+        P = self.filtered_cov()
+        lag_cov = Once(_lag_cov, P[:-1], self._root(filtered=False)[1:], designs[1:], Ns[2::2])
+        return Smoothed(mean, semidefinite(symmetric(P - P @ Ns[1::2] @ P)), lag_cov)
+
+    def look_ahead(self, steps: int) -> tuple[Array, Array]:
+        y, batch, spare = self._y, self._batch, _track(1, self._n, self._k)
+        mean, cov = np.empty(y.shape), np.empty((*y.shape, y.shape[1]))
+        given = y, batch.known, batch.ages, self._track
+        kernels.look_ahead(self._work, steps, *given, spare, mean, cov)
+        failed = np.flatnonzero(~np.isfinite(mean).all(axis=1))
+        if len(failed):
+            raise batch.breakdown(failed[0], f"{steps}-step prediction")
+        return mean, cov
