@@ -95,7 +95,7 @@ def _on_grids(model: Any, data: Data, method: Any, solve: Solver) -> ParametricF
         fit,
         model=fit.model.on(None),
         method=fit.method if getattr(method, "lag", None) is None else method,
-        notes=(*fit.notes, f"integrated by {steps:.3g} {kind} steps per sample"),
+        notes=(*fit.notes, f"{kind} integration steps per sample: {steps:.3g}"),
         warnings=(*doubts, *fit.warnings),
     )
 

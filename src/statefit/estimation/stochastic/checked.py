@@ -67,8 +67,9 @@ def _checked(
         fit = _particle_fit(model, data, rng, options)
         return _noted(fit, f"particles were used, since at the EKF's estimate {error}")
     rough = bool(doubts) or noisy_for(data, value.error)
-    # A filter that has lost the state understates the likelihood.
-    if rough and gaussian.loglik > value - 3 * value.error:
+    # A filter that has lost the state understates the likelihood. But an EKF can overstate it
+    # without bound for other laws than its own, as when the variance of a count vanishes.
+    if rough and gaussian.loglik > value - 3 * value.error and not _misled(model, data, value):
         return _warned(gaussian, untrusted(value, doubts, gaussian.loglik))
     if not gaussian.converged:
         reason = "did not converge"
@@ -83,6 +84,12 @@ def _checked(
     start = gaussian.model if better else model
     fit = _particle_fit(start, data, rng, options)
     return _noted(fit, f"particles were used, since the EKF's fit {reason}")
+
+
+def _misled(start: Any, data: Data, value: float) -> bool:
+    """Whether the outputs are not Gaussian, and the EKF's fit has a lower `value` than its start."""
+    gaussian = start.traced_for(data).observation.gaussian_noise
+    return not gaussian and value < _rough_loglik(start, data)
 
 
 def _gaussian_loglik(model: Any, data: Data, z: Array) -> float:
