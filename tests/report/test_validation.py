@@ -94,12 +94,13 @@ def test_an_autoregression_loses_one_degree_of_freedom_and_narrows_the_first_ban
 
 
 def test_the_tail_of_weighted_chi_squares():
-    assert weighted_chi_square_tail(30.0, np.full(10, 2.0)) == pytest.approx(chi2.sf(15, 10))
+    def tail(x, weights):
+        return weighted_chi_square_tail(x, [np.sum(weights**power) for power in (1, 2, 3)])
+
+    assert tail(30.0, np.full(10, 2.0)) == pytest.approx(chi2.sf(15, 10))
     weights = np.array([1, 1, 1, 0.7, 0.2, 0.03])
     draws = np.random.default_rng(0).standard_normal((200_000, 6)) ** 2 @ weights
-    assert weighted_chi_square_tail(np.quantile(draws, 0.99), weights) == pytest.approx(
-        0.01, rel=0.1
-    )
+    assert tail(np.quantile(draws, 0.99), weights) == pytest.approx(0.01, rel=0.1)
 
 
 def test_each_fault_is_named():

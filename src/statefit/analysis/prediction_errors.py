@@ -14,6 +14,7 @@ from statefit.errors import DataError, StatefitError
 from statefit.estimation.fit import Fit
 from statefit.estimation.parametric_fit import ParametricFit
 from statefit.inference.forecasting import residuals
+from statefit.inference.results import Prediction
 from statefit.inference.verbs import Method, check_model, choose_method
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import Matrices, is_linear
@@ -54,17 +55,18 @@ class Subject:
 
     def errors(self, seed: int) -> list[Array]:
         """Of each record, over the deviation that the model expects; NaN where there is none."""
-        found = residuals(
-            self.restarted,
-            self.data.with_records(self.data.records, several=True),
-            self.method,
-            seed,
-        )
-        with np.errstate(over="ignore"):
-            squares = sum(np.nansum(one.values**2, axis=0) for one in found)
+        listed = self.data.with_records(self.data.records, several=True)
+        found = residuals(self.restarted, listed, self.method, seed)
+        values = np.concatenate([one.values for one in found]) if found[1:] else found[0].values
+        values = np.where(np.isnan(values), 0.0, values)
         summary, p = summarise(self.data), self.data.n_outputs
-        noisy = squares > (_ROUNDING * summary.std[:p]) ** 2 * summary.count[:p]
-        return [np.where(noisy & (summary.std[:p] > 0), one.standardised, np.nan) for one in found]
+        with np.errstate(over="ignore"):
+            least = (_ROUNDING * summary.std[:p]) ** 2 * summary.count[:p]
+            silent = (np.einsum("ti,ti->i", values, values) <= least) | (summary.std[:p] == 0)
+        errors = [one.standardised for one in found]
+        for one in errors if silent.any() else ():
+            one[:, silent] = np.nan
+        return errors
 
 
 def is_fitted_to(fit: Fit, data: Data) -> bool:
@@ -97,8 +99,8 @@ class Slopes:
 
     data: Data
     errors: list[Array]
-    changes: list[Array]
-    """For each record, (samples, outputs, moves)."""
+    changes: Array
+    """(outputs, moves, samples of all records), in single precision."""
     share: float
     """Of all samples."""
     bias: float
@@ -118,32 +120,34 @@ def slopes(subject: Subject, seed: int) -> Slopes | None:
     method = choose_method(fit.model, data, subject.method, seed)
     # A particle filter is not smooth in the parameters, so it needs long steps.
     step = 1.0 if hasattr(method, "particles") else 1e-3
+
+    def predictions(build: Callable[[], Any]) -> list[Prediction]:
+        return method.predict(Subject(build(), data, method, fit).restarted, data, 1, seed)
+
     try:
         base, *moves = _neighbours(fit, step)
-        errors = Subject(base(), data, method, fit).errors(seed)
+        errors, here = Subject(base(), data, method, fit).errors(seed), predictions(base)
     except StatefitError:
         return None
-    changes = [np.zeros((*one.shape, len(moves))) for one in errors]
+    if not moves:
+        return None
+    mean, std = (np.concatenate([getattr(one, part) for one in here]) for part in ("mean", "std"))
+    seen = np.isfinite(np.concatenate(errors))
+    scale = seen / (step * np.where(seen, std, 1.0))
+    changes = np.zeros((data.n_outputs, len(moves), len(data)), np.float32)
     for number, move in enumerate(moves):
         try:
-            moved = Subject(move(), data, method, fit).errors(seed)
+            moved = np.concatenate([one.mean for one in predictions(move)])
         except StatefitError:  # past a bound: leaving a move out only makes the tests cautious
             continue
-        found = [np.nan_to_num(new - old) for new, old in zip(moved, errors, strict=True)]
+        with np.errstate(all="ignore"):
+            slope = np.where(seen, (mean - moved) * scale, 0.0)
         # A move off the edge of the predictor's stability has no slope.
-        if max(np.abs(one).max() for one in found) < 10 * step:
-            for change, one in zip(changes, found, strict=True):
-                change[:, :, number] = one / step
-    starts = (
-        0
-        if fit.initial_states is None or fit.options.get("initial") != "estimated"
-        else fit.initial_states.size
-    )
-    return (
-        Slopes(data, errors, changes, len(data) / len(whole), starts**2 / (4 * fit.n_observed))
-        if moves
-        else None
-    )
+        if np.abs(slope).max() < 10:
+            changes[:, number] = slope.T
+    fitted = fit.initial_states if fit.options.get("initial") == "estimated" else None
+    bias = 0.0 if fitted is None else fitted.size**2 / (4 * fit.n_observed)
+    return Slopes(data, errors, changes, len(data) / len(whole), bias)
 
 
 def _neighbours(fit: Fit, step: float) -> Iterator[Callable[[], Any]]:

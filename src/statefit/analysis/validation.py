@@ -1,19 +1,14 @@
 """`validate`: whether anything that a model should explain is left in its residuals."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from statefit.analysis.correlations import (
-    Correlations,
-    Fitting,
-    Joined,
-    among_residuals,
-    colour_of,
-    with_inputs,
-)
+from statefit.analysis.correlations import Correlations, Fitting, among_residuals, with_inputs
 from statefit.analysis.estimates import quantile
+from statefit.analysis.joined import WHITE, Joined
 from statefit.analysis.prediction_errors import Subject, slopes
 from statefit.analysis.table import Tabular
 from statefit.data.records import Data
@@ -23,6 +18,18 @@ from statefit.numerics.arrays import Array, Seed, frozen
 
 _MOST_LAGS = 1000
 _MOST_NAMED = 5
+_WRONG_RESPONSE = (
+    "residuals correlate with inputs ({}): the response to them is wrong. Try more states, a"
+    " delay, or a nonlinear model"
+)
+_NOT_WHITE = (
+    "residuals are not white ({}): predictions could be better, and intervals may be too narrow."
+    " Try more states, and look for trends and outliers"
+)
+_COUPLED = (
+    "residuals correlate with other outputs' earlier ones ({}): a coupling is missing. Try more"
+    " states"
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,27 +71,10 @@ class Validation(Tabular):
         own = [repr(names[i]) for i in np.flatnonzero(failed.diagonal())]
         coupled = [f"{names[i]!r} with {names[j]!r}" for i, j in np.argwhere(failed) if i != j]
         inputs = [f"{names[i]!r} with {self.inputs.sources[j]!r}" for i, j in np.argwhere(driven)]
-        texts = (
-            (
-                inputs,
-                "residuals correlate with inputs ({}): the response to them is wrong. Try more"
-                " states, a delay, or a nonlinear model",
-            ),
-            (
-                own,
-                "residuals are not white ({}): predictions could be better, and intervals may be"
-                " too"
-                " narrow. Try more states, and look for trends and outliers",
-            ),
-            (
-                coupled,
-                "residuals correlate with other outputs' earlier ones ({}): a coupling is"
-                " missing. Try more states",
-            ),
-        )
+        texts = ((inputs, _WRONG_RESPONSE), (own, _NOT_WHITE), (coupled, _COUPLED))
         return tuple(text.format(listed(items)) for items, text in texts if items)
 
-    @property
+    @cached_property
     def threshold(self) -> float:
         """The p-value below which a single test fails the model."""
         return (1 - self.level) / max(len(self._p_values()), 1)
@@ -103,14 +93,12 @@ class Validation(Tabular):
 
     def _table(self) -> tuple[Any, dict[str, Any]]:
         names = self.data.output_names
-        sources = [f"past of {name}" for name in names] + [
-            f"input {n}" for n in self.inputs.sources
-        ]
+        sources = [f"past of {name}" for name in names]
+        sources += [f"input {name}" for name in self.inputs.sources]
         columns: dict[str, Any] = {"against": sources * len(names)}
         for part in ("statistic", "dof", "p_value"):
-            columns[part] = np.hstack(
-                [getattr(c, part) for c in (self.whiteness, self.inputs)]
-            ).ravel()
+            both = getattr(self.whiteness, part), getattr(self.inputs, part)
+            columns[part] = np.hstack(both).ravel()
         return [name for name in names for _ in sources], columns
 
     def _remarks(self) -> list[str]:
@@ -138,11 +126,8 @@ def validate(
     records, and the samples that only find a linear model's first state do not count. `lags` is 25
     by default: fewer for short records, and more for high orders.
     """
-    subject, reach, seed = (
-        Subject.of(fit, data, method),
-        quantile(level),
-        int(np.random.default_rng(rng).integers(1 << 63)),
-    )
+    subject, reach = Subject.of(fit, data, method), quantile(level)
+    seed = int(np.random.default_rng(rng).integers(1 << 63))
     data, model = subject.data, subject.model
     lags = _lags(lags, data, getattr(fit, "order", getattr(model, "order", 0)))
     errors = subject.errors(seed)
@@ -151,7 +136,7 @@ def validate(
     fitting = None if changes is None else Fitting(changes, lags)
     whiteness = among_residuals(joined, fitting, reach, data.output_names)
     colours = [
-        colour_of(joined, i) if p_value < 0.01 and data.n_inputs else np.ones(1)
+        joined.colour(i) if p_value < 0.01 and data.n_inputs else WHITE
         for i, p_value in enumerate(whiteness.p_value.diagonal())
     ]
     # Without feedthrough, the present input may well be a controller's answer to the residual.
