@@ -1,5 +1,7 @@
 """Intervals of black-box fits, against statsmodels, closed forms and repeated fits."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -199,3 +201,40 @@ def test_a_dated_fit_states_its_time_constant_in_its_own_unit():
         f"{-1 / np.log(fit.poles[0].real):.4g}\nFrequencies are in cycles per day" in fit.summary()
     )
     assert sf.compare(fit, fit.data, 1).rmse == sf.compare(fit.model, fit.data, 1).rmse
+
+
+def test_tables_of_a_dated_fit_name_and_use_its_unit():
+    true = sf.LinearModel(A=[[0.7, 0.5], [-0.5, 0.7]], B=[1, 0], C=[1, 0], Q=0.1, R=0.1)
+    plain = sf.simulate(true, np.random.default_rng(0).normal(size=500), rng=1).data
+    dated = sf.Data(plain.y, plain.u, time=np.datetime64("2024-01-01") + np.arange(500))
+    fits = [sf.identify(data, 2) for data in (plain, dated)]
+    for call, column, unit in [
+        (sf.poles, "time_constant", "days"),
+        (sf.poles, "time_constant_stderr", "days"),
+        (sf.modes, "frequency", "per day"),
+        (sf.step_response, "time", "days"),
+        (sf.frequency_response, "frequency", "per day"),
+        (lambda fit: sf.stabilisation(fit.data, 6), "frequency", "per day"),
+    ]:
+        by_sample, by_date = (call(fit).to_pandas() for fit in fits)
+        np.testing.assert_allclose(by_date[f"{column} ({unit})"], by_sample[column], 1e-6)
+    assert "cycles per day" in repr(sf.modes(fits[1])[:1])
+
+
+def test_the_gain_of_a_constrained_fit_has_the_error_of_its_bootstrap():
+    true = sf.LinearModel(A=0.8, C=[[1], [0.5]], Q=1, R=[1, 0.5])
+    fit = sf.newton(true, sf.simulate(true, 2000, rng=0).data, diagonal="R")
+    found, again = (
+        call(fit, lambda model: model.C @ model.K)
+        for call in (sf.derived, partial(sf.bootstrap, runs=100, rng=0))
+    )
+    np.testing.assert_allclose(found.stderr, again.stderr, rtol=0.25)
+
+
+def test_the_frequency_response_of_many_badly_scaled_states():
+    rng = np.random.default_rng(0)
+    model = random_model(rng, 12, 2, 3).transformed(np.diag(np.geomspace(1e-6, 1e6, 12)))
+    grid = np.linspace(0, 0.5, 99)
+    np.testing.assert_allclose(
+        sf.frequency_response(model, grid).value, model.frequency_response(grid), 1e-9
+    )

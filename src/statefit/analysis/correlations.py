@@ -45,7 +45,9 @@ class Fitting:
         self.joined = joined = Joined(slopes.errors, slopes.data, lags)
         seen = joined.seen[:, None, joined.places]
         J = slopes.changes * (seen / np.where(joined.std, joined.std, 1)[:, None, None]).astype("f")
-        J -= seen * (J.sum(2, keepdims=True) / np.maximum(joined.count, 1)[:, None, None].astype("f"))
+        J -= seen * (
+            J.sum(2, keepdims=True) / np.maximum(joined.count, 1)[:, None, None].astype("f")
+        )
         # Every move has unit information in the whole data, and no less than one output gives.
         values, vectors = np.linalg.eigh((J @ J.mT).astype(float))
         self._scaling = vectors / np.sqrt(np.maximum(values, slopes.share))[:, None]
@@ -58,7 +60,9 @@ class Fitting:
         """
         joined, (outputs, moves, samples) = self.joined, self._slopes.shape
         Z = lagged(source.astype("f"), joined.lags)[:, tested][joined.places]
-        pull = (self._slopes.reshape(-1, samples) @ Z).reshape(outputs, moves, -1).mT @ self._scaling
+        pull = (self._slopes.reshape(-1, samples) @ Z).reshape(
+            outputs, moves, -1
+        ).mT @ self._scaling
         grams, which = joined.covariances(source, [WHITE] * outputs)
         grams = grams[:, tested][:, :, tested]
         white = _whitening(grams)[which] @ pull
@@ -128,7 +132,9 @@ class _Tests:
 
     def allow_for(self, outputs: Array, source: int, by_lag: Array, by_direction: Array) -> None:
         """Take these shares of the variance away, for the outputs that the mask picks."""
-        left, weights = (np.clip(1 - part[outputs], _LEAST_SHARE, 1) for part in (by_lag, by_direction))
+        left, weights = (
+            np.clip(1 - part[outputs], _LEAST_SHARE, 1) for part in (by_lag, by_direction)
+        )
         self._variances[:, :, source][np.ix_(self._tested, outputs)] *= left.T
         weights *= np.arange(weights.shape[1]) < self._sizes[outputs, source, None]
         self._powers[:, outputs, source] = [(weights**power).sum(1) for power in (1, 2, 3)]

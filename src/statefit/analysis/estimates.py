@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import prod
 from statistics import NormalDist
 from typing import Any
 
@@ -53,7 +54,7 @@ class Shapes:
         """The layout again, from the last axis of `flat`."""
         found, start = {}, 0
         for name, shape in self.parts:
-            part = flat[..., start : (start := start + int(np.prod(shape)))]
+            part = flat[..., start : (start := start + prod(shape))]
             part = part.reshape(flat.shape[:-1] + shape)
             found[name] = frozen(part.copy()) if part.ndim else float(part)
         return found if self.named else found["value"]
@@ -90,9 +91,8 @@ class Estimate(Tabular):
     ) -> "Estimate":
         """With the symmetric interval; for `shapes`, both arrays are flat."""
         half = quantile(level) * stderr
-        parts = (value, stderr, value - half, value + half)
-        restore = frozen if shapes is None else shapes.restore
-        return cls(*(restore(np.array(part)) for part in parts), level=level)
+        parts = (np.array(value), np.array(stderr), value - half, value + half)
+        return cls(*map(frozen if shapes is None else shapes.restore, parts), level=level)
 
     @property
     def interval(self) -> tuple[Any, Any]:

@@ -102,22 +102,27 @@ def _black_box_stderr(fit: Fit, function: Callable[[LinearModel], Array]) -> Arr
         {name: stack[i] for name, stack in found.moves.items()}
         for i in range(len(found.moves["A"]))
     ]
-    # The innovations' covariance is Wishart, and independent of the rest in long records.
-    values, vectors = np.linalg.eigh(here["R"])
-    columns = (vectors * np.sqrt(np.maximum(values, 0))).T
-    for i, j in zip(*np.tril_indices(p), strict=True):
-        half = np.outer(columns[i], columns[j]) * np.sqrt(p / fit.n_observed / (1 + (i == j)))
-        moves.append({"R": half + half.T})
 
     def along(move: dict[str, Array], length: float) -> Array:
-        moved = {name: part + length * move.get(name, 0.0) for name, part in here.items()}
+        moved = here | {name: here[name] + length * change for name, change in move.items()}
         K, R = moved.pop("K"), moved["R"]
-        return function(
-            LinearModel.unchecked(**model.fields() | moved | {"Q": K @ R @ K.T, "S": K @ R})
-        )
+        noise = {"S": (S := K @ R), "Q": S @ K.T}
+        return function(LinearModel.unchecked(**model.fields() | moved | noise))
 
-    changes = np.array([along(move, _STEP) - along(move, -_STEP) for move in moves]) / (2 * _STEP)
-    stderr = Spread().stderr(changes, 0.0)
+    def slope(move: dict[str, Array]) -> Array:
+        return (along(move, _STEP) - along(move, -_STEP)) / (2 * _STEP)
+
+    changes = list(map(slope, moves))
+    # The innovations' covariance is Wishart, and independent of the rest in long records. Its
+    # moves are many, so a random mix of them shows first whether they matter.
+    values, vectors = np.linalg.eigh(here["R"])
+    root = vectors * np.sqrt(np.maximum(values, 0)) * (p / fit.n_observed) ** 0.25
+    mix = root @ np.random.default_rng(0).standard_normal((p, p)) @ root.T
+    if (np.abs(slope({"R": mix + mix.T})) > 1e-4 * Spread().stderr(np.array(changes), 0.0)).any():
+        for i, j in zip(*np.tril_indices(p), strict=True):
+            half = np.outer(root[:, i], root[:, j]) / np.sqrt(1 + (i == j))
+            changes.append(slope({"R": half + half.T}))
+    stderr = Spread().stderr(np.array(changes), 0.0)
     value = function(model)
     tolerance = 1e-3 * stderr + 1e-9 * np.abs(value)
     check_basis_free(model, function, tolerance)

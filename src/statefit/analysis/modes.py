@@ -4,7 +4,8 @@ A change dA moves a pole s and its eigenvector v by the solution of (s I - A) dv
 v* dv = 0. That needs only this pole to be simple, whatever the others are.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from statefit.analysis.estimates import Estimate
 from statefit.analysis.spread import System, system_of
 from statefit.analysis.table import Tabular
+from statefit.data.time_unit import TimeUnit
 from statefit.numerics.arrays import Array, frozen
 
 
@@ -28,12 +30,17 @@ class Poles(Tabular):
     time_constant: Estimate
     """The time in which the pole's motion shrinks by a factor of e; negative if it grows."""
     continuous: bool
+    unit: TimeUnit
+    """That of the table, such as days for daily data. The fields count in the model's own."""
 
     def _title(self) -> str:
         return f"Poles in the {'s' if self.continuous else 'z'} plane"
 
     def _table(self) -> tuple[Any, dict[str, Any]]:
-        return range(len(self.value)), _columns(self, "real", "imag", "time_constant")
+        place = self.unit.rates if self.continuous else _as_it_is
+        columns = _columns("real", self.real, place) | _columns("imag", self.imag, place)
+        columns |= _columns("time_constant", self.time_constant, self.unit.times)
+        return range(len(self.value)), columns
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,6 +58,8 @@ class Modes(Tabular):
     output_names: tuple[str, ...]
     model: Any
     """The model that these are the modes of."""
+    unit: TimeUnit
+    """As for `Poles`."""
 
     def __len__(self) -> int:
         return len(self.shape)
@@ -58,32 +67,34 @@ class Modes(Tabular):
     def __getitem__(self, rows: Any) -> "Modes":
         """Some of the modes, by a mask, a slice or positions."""
         rows = np.atleast_1d(np.arange(len(self))[rows])
-        shapes = frozen(self.shape[rows]), frozen(self.shape_stderr[rows])
-        return Modes(
-            self.frequency[rows], self.damping[rows], *shapes, self.output_names, self.model
-        )
+        frequency, damping = self.frequency[rows], self.damping[rows]
+        shape, stderr = frozen(self.shape[rows]), frozen(self.shape_stderr[rows])
+        return replace(self, frequency=frequency, damping=damping, shape=shape, shape_stderr=stderr)
 
     def _title(self) -> str:
-        return "Modes (frequency in cycles per unit time, damping as a ratio; shapes in .shape)"
+        unit = self.unit.name
+        return f"Modes (frequency in cycles per {unit}, damping as a ratio; shapes in .shape)"
 
     def _table(self) -> tuple[Any, dict[str, Any]]:
-        return range(len(self)), _columns(self, "frequency", "damping")
+        columns = _columns("frequency", self.frequency, self.unit.rates)
+        return range(len(self)), columns | _columns("damping", self.damping, _as_it_is)
 
     def to_pandas(self) -> Any:
-        table = super().to_pandas()
-        for name, shape, stderr in zip(
-            self.output_names, self.shape.T, self.shape_stderr.T, strict=True
-        ):
-            table[f"shape[{name}]"], table[f"shape_stderr[{name}]"] = shape, stderr
-        return table
+        import pandas
+
+        labels, columns = self._table()
+        for i, name in enumerate(self.output_names):
+            columns[f"shape[{name}]"] = self.shape[:, i]
+            columns[f"shape_stderr[{name}]"] = self.shape_stderr[:, i]
+        return pandas.DataFrame(columns, index=list(labels))
 
 
-def _columns(record: Any, *names: str) -> dict[str, Any]:
-    return {
-        name + suffix: getattr(getattr(record, name), part)
-        for name in names
-        for suffix, part in (("", "value"), ("_stderr", "stderr"))
-    }
+def _as_it_is(heading: str, values: Array) -> dict[str, Array]:
+    return {heading: values}
+
+
+def _columns(name: str, estimate: Estimate, column: Callable[..., dict]) -> dict[str, Array]:
+    return column(name, estimate.value) | column(f"{name}_stderr", estimate.stderr)
 
 
 class _Eigen:
@@ -99,8 +110,10 @@ class _Eigen:
         self.changes = np.full((len(system.moves["A"]), len(order)), np.nan * 1j)
         self.seen_changes = (system.moves["C"] @ vectors).mT.astype(complex)
         pushes = (system.moves["A"] @ vectors).transpose(2, 0, 1)
-        for k, (value, v) in enumerate(zip(self.values, vectors.T, strict=True)):
-            bordered = np.block([[value * np.eye(n) - system.A, v[:, None]], [v.conj(), 0]])
+        bordered = np.zeros((n + 1, n + 1), complex)
+        for k in range(n) if system.uncertain else ():
+            bordered[:n, :n] = self.values[k] * np.eye(n) - system.A
+            bordered[:n, n], bordered[n, :n] = vectors[:, k], vectors[:, k].conj()
             try:
                 response = np.linalg.inv(bordered)[:, :n]
             except np.linalg.LinAlgError:  # a repeated pole has no derivative, if it moves at all
@@ -131,7 +144,9 @@ def poles(fit: Any, level: float = 0.95) -> Poles:
         high = np.where((rate.low <= 0) & (decay >= 0), np.inf, 1 / rate.low)
         parts = (1 / (decay + 0.0), rate.stderr / decay**2, low, high)
     time_constant = Estimate(*map(frozen, parts), level=level)
-    return Poles(frozen(value), real, imag, frozen(cov), time_constant, system.continuous)
+    return Poles(
+        frozen(value), real, imag, frozen(cov), time_constant, system.continuous, system.unit
+    )
 
 
 def modes(fit: Any, level: float = 0.95, *, refine: bool = True) -> Modes:
@@ -161,6 +176,7 @@ def modes(fit: Any, level: float = 0.95, *, refine: bool = True) -> Modes:
         frozen(stderr),
         system.names[0],
         system.model,
+        system.unit,
     )
 
 

@@ -1,11 +1,13 @@
-"""What a linear model says whatever its state basis, with intervals: poles, gain and responses.
+"""What a linear model says whatever its state basis, with intervals: gain and responses.
 
 Each function takes a black-box fit, a `GreyBox` fit, or a bare model, whose standard errors are
 NaN. A subspace fit is first refined to maximum likelihood; see `spread.efficient`. Derivatives are
 in closed form, so that thousands of parameters cost little.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,13 +15,17 @@ import numpy as np
 from statefit.analysis.estimates import Estimate
 from statefit.analysis.spread import System, system_of
 from statefit.analysis.table import Tabular
+from statefit.data.time_unit import TimeUnit
 from statefit.errors import ModelError
 from statefit.inference.verbs import check_count
 from statefit.numerics.arrays import Array, frozen
+from statefit.numerics.recursions import state_sequence
 
-_BLOCK = 1 << 21
+_BLOCK = 1 << 19
 """Derivatives that are in memory at a time."""
 _LONGEST = 10**7
+_DIRECT = 10_000
+"""Entries of resolvents below which inverting each beats one Schur form."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,10 +35,15 @@ class TimeResponse(Estimate):
     time: Array
     output_names: tuple[str, ...]
     input_names: tuple[str, ...]
+    unit: TimeUnit
+    """That of the table and the plots, such as days for daily data. `time` is in the model's
+    own."""
 
     def _table(self) -> tuple[Any, dict[str, Any]]:
         parts = {name: getattr(self, name) for name in ("value", "stderr", "low", "high")}
-        return _long_form("time", self.time, self.output_names, self.input_names, parts)
+        return _long_form(
+            self.unit.times("time", self.time), self.output_names, self.input_names, parts
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +59,8 @@ class FrequencyResponse(Tabular):
     """In degrees, unwrapped along the frequencies."""
     output_names: tuple[str, ...]
     input_names: tuple[str, ...]
+    unit: TimeUnit
+    """As for `TimeResponse`."""
 
     def _title(self) -> str:
         return f"Frequency response with {100 * self.phase.level:g}% intervals"
@@ -58,14 +71,16 @@ class FrequencyResponse(Tabular):
             for name in ("magnitude", "phase")
             for part in ("value", "low", "high")
         }
-        return _long_form("frequency", self.frequencies, self.output_names, self.input_names, parts)
+        axis = self.unit.rates("frequency", self.frequencies)
+        return _long_form(axis, self.output_names, self.input_names, parts)
 
 
 def _long_form(
-    axis: str, points: Array, outputs: Any, inputs: Any, parts: dict[str, Array]
+    axis: dict[str, Array], outputs: Any, inputs: Any, parts: dict[str, Array]
 ) -> tuple[Any, dict[str, Any]]:
+    [(heading, points)] = axis.items()
     k, i, j = np.indices((len(points), len(outputs), len(inputs))).reshape(3, -1)
-    keys = {axis: points[k], "output": np.array(outputs)[i], "input": np.array(inputs)[j]}
+    keys = {heading: points[k], "output": np.array(outputs)[i], "input": np.array(inputs)[j]}
     return range(len(k)), keys | {name: part.ravel() for name, part in parts.items()}
 
 
@@ -73,10 +88,12 @@ def gain(fit: Any, level: float = 0.95) -> Estimate:
     """The steady-state change of each output per unit of each input: (outputs, inputs)."""
     system = _driven(system_of(fit))
     try:
-        value, changes = _transfer(system, np.array([0.0 if system.continuous else 1.0]))
+        factors = _resolved(system, np.array([0.0 if system.continuous else 1.0]))
     except np.linalg.LinAlgError:
         raise ModelError("the model has an integrator, so its gain is not finite") from None
-    return Estimate.around(value[0], system.spread.stderr(changes[:, 0], value[0]), level)
+    value = (system.C @ factors[0] + system.D)[0]
+    stderr = system.spread.stderr(_transfer_changes(system, *factors)[:, 0], value)
+    return Estimate.around(value, stderr, level)
 
 
 def frequency_response(fit: Any, frequencies: Any = None, level: float = 0.95) -> FrequencyResponse:
@@ -87,34 +104,82 @@ def frequency_response(fit: Any, frequencies: Any = None, level: float = 0.95) -
         raise ModelError("frequencies must be a list of finite numbers, in cycles per unit time")
     points = 2j * np.pi * grid if system.continuous else np.exp(2j * np.pi * grid * system.dt)
     value = np.empty((len(grid), *system.D.shape), complex)
-    stderr = np.empty((2, *value.shape))
-    size = max(_BLOCK // (system.D.size * max(len(system.moves["A"]), system.A.size)), 1)
-    for part in (slice(start, start + size) for start in range(0, len(grid), size)):
+    stderr = np.full((*value.shape, 2), np.nan)
+    for part in _blocks(len(grid), system.A.size + system.B.size + system.C.size):
         try:
-            value[part], changes = _transfer(system, points[part])
+            reached, seen = _resolved(system, points[part])
         except np.linalg.LinAlgError:
             raise ModelError("one of the frequencies lies on a pole; leave it out") from None
-        relative = changes / np.where(value[part] != 0, value[part], 1.0)
-        stderr[:, part] = [system.spread.stderr(x, 1.0) for x in (relative.real, relative.imag)]
+        value[part] = system.C @ reached + system.D
+        if system.uncertain:
+            stderr[part] = _relative_stderr(system, reached, seen, value[part])
+    if any(system.delays):
+        value *= points[:, None, None] ** -np.array(system.delays)
+    stderr = np.moveaxis(stderr, -1, 0)
     size_of, factor = np.abs(value), Estimate.around(np.zeros(value.shape), stderr[0], level)
     with np.errstate(over="ignore"):
         parts = (1.0, stderr[0], np.exp(factor.low), np.exp(factor.high))
     magnitude = Estimate(*(frozen(size_of * part) for part in parts), level=level)
     degrees = np.degrees(np.unwrap(np.angle(value), axis=0))
     phase = Estimate.around(degrees, np.degrees(stderr[1]), level)
-    return FrequencyResponse(frozen(grid), frozen(value), magnitude, phase, *system.names)
+    found = frozen(grid), frozen(value), magnitude, phase
+    return FrequencyResponse(*found, *system.names, system.unit)
 
 
-def _transfer(system: System, points: Array) -> tuple[Array, Array]:
-    """G = C inv(s I - A) B + D at each point, and its change along each move."""
-    moves, resolvent = system.moves, points[:, None, None] * np.eye(len(system.A)) - system.A
-    reached = np.linalg.solve(resolvent, system.B[None])
-    seen = np.linalg.solve(resolvent.mT, system.C.T[None]).mT
-    changes = np.tensordot(moves["A"], np.einsum("fpi,fjm->ijfpm", seen, reached))
-    changes += np.einsum("fpi,rim->rfpm", seen, moves["B"], optimize=True)
-    changes += np.einsum("rpj,fjm->rfpm", moves["C"], reached, optimize=True)
-    lag = points[:, None, None] ** -np.array(system.delays)
-    return (system.C @ reached + system.D) * lag, (changes + moves["D"][:, None]) * lag
+def _blocks(count: int, size: int) -> Iterator[slice]:
+    """Of `count` items that each take `size` numbers."""
+    step = max(_BLOCK // size, 4)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def _resolved(system: System, points: Array) -> tuple[Array, Array]:
+    """inv(s I - A) B and C inv(s I - A) at each point s."""
+    A, B, C = system.A, system.B, system.C
+    if len(points) * A.size < _DIRECT:
+        resolvent = np.linalg.inv(points[:, None, None] * np.eye(len(A)) - A)
+        return resolvent @ B, C @ resolvent
+    from scipy.linalg import matrix_balance, schur
+
+    A, (scale, _) = matrix_balance(A, permute=False, separate=True)
+    T, U = schur(A, "complex")
+    if (points[:, None] == T.diagonal()).any():
+        raise np.linalg.LinAlgError
+    basis, inverse = scale[:, None] * U, U.conj().T / scale
+    reached = _substituted(T, points, inverse @ B)
+    seen = _substituted(T.T[::-1, ::-1], points, (C @ basis).T[::-1])[::-1]
+    reached, seen = np.tensordot(basis, reached, 1), np.tensordot(inverse.T, seen, 1)
+    return reached.transpose(1, 0, 2), seen.transpose(1, 2, 0)
+
+
+def _substituted(T: Array, points: Array, right: Array) -> Array:
+    """inv(s I - T) right for an upper-triangular T, with the shape (states, points, columns)."""
+    x = np.empty((len(T), len(points), right.shape[1]), complex)
+    rows, T = x.reshape(len(T), -1), np.ascontiguousarray(T)
+    for i in reversed(range(len(T))):
+        known = (T[i, i + 1 :] @ rows[i + 1 :]).reshape(x.shape[1:])
+        x[i] = (right[i] + known) / (points - T[i, i])[:, None]
+    return x
+
+
+def _transfer_changes(system: System, reached: Array, seen: Array) -> Array:
+    """(moves, points, outputs, inputs): of C inv(s I - A) B + D."""
+    moves = system.moves
+    pushed = np.tensordot(moves["A"], reached, (2, 1)).transpose(2, 1, 0, 3)
+    pushed = pushed + moves["B"].transpose(1, 0, 2)
+    count, n, _, m = pushed.shape
+    changes = (seen @ pushed.reshape(count, n, -1)).reshape(count, len(system.C), -1, m)
+    direct = np.tensordot(moves["C"], reached, (2, 1)).transpose(0, 2, 1, 3)
+    return changes.transpose(2, 0, 1, 3) + direct + moves["D"][:, None]
+
+
+def _relative_stderr(system: System, reached: Array, seen: Array, value: Array) -> Array:
+    """Of the logarithm of the response; a last axis parts the magnitude from the phase."""
+    stderr, inverse = np.empty((*value.shape, 2)), 1 / np.where(value != 0, value, 1.0)
+    for part in _blocks(len(value), len(system.moves["A"]) * (system.B.size + system.D.size)):
+        changes = _transfer_changes(system, reached[part], seen[part])
+        relative = np.multiply(changes, inverse[part], order="C")
+        stderr[part] = system.spread.stderr(relative[..., None].view(float), 1.0)
+    return stderr
 
 
 def _grid(system: System) -> Array:
@@ -153,22 +218,46 @@ def _time_response(
         samples += max(system.delays)
     if check_count(samples, "samples") * system.D.size > _LONGEST:
         raise ModelError(f"{samples:,} samples are past the limit of {_LONGEST:,} values")
-    # Inputs come before states, so that one matrix product serves all moves.
-    A, B, C, D = system.A.T, system.B.T, system.C.T, system.D.T
-    dA, dB, dC, dD = (np.ascontiguousarray(system.moves[name].mT) for name in "ABCD")
-    value, stderr = np.empty((2, samples, *system.D.shape))
-    x, dx, u = np.zeros_like(B), np.zeros_like(dB), 1.0
     with np.errstate(over="ignore", invalid="ignore"):
-        for t in range(samples):
-            y, dy = x @ C + u * D, np.tensordot(dx, C, 1) + x @ dC + u * dD
-            value[t], stderr[t] = y.T, system.spread.stderr(dy, y).T
-            x, dx, u = x @ A + u * B, np.tensordot(dx, A, 1) + x @ dA + u * dB, float(lasting)
+        # With the inputs before the states, one matrix product serves all of them.
+        x = np.zeros((samples, *system.B.T.shape))
+        for j, column in enumerate(system.B.T):
+            x[1:, j] = state_sequence(system.A[None], column, np.zeros((samples, 1)))[: samples - 1]
+        u = np.ones(samples) if lasting else np.eye(1, samples)[0]
+        x = x.cumsum(0) if lasting else x
+        value = np.ascontiguousarray(
+            (np.tensordot(x, system.C.T, 1) + u[:, None, None] * system.D.T).mT
+        )
+        stderr = _time_stderr(system, x, u, value) if system.uncertain else value * np.nan
         for j, delay in enumerate(system.delays):
-            for part in (value, stderr):
+            for part in (value, stderr) if delay else ():
                 part[:, :, j] = np.pad(part[:, :, j], ((delay, 0), (0, 0)))[:samples]
         found = Estimate.around(value, stderr, level)
-    time, (outputs, inputs) = frozen(system.dt * np.arange(samples)), system.names
-    return TimeResponse(**vars(found), time=time, output_names=outputs, input_names=inputs)
+    parts = found.value, found.stderr, found.low, found.high
+    time = frozen(system.dt * np.arange(samples))
+    return TimeResponse(*parts, time, *system.names, system.unit, level=level)
+
+
+def _time_stderr(system: System, x: Array, u: Array, value: Array) -> Array:
+    """From the states (samples, inputs, states) that the input `u` brings about on each input."""
+    (_, m, n), count, stderr = x.shape, len(system.moves["A"]), np.empty(value.shape)
+    drives, outputs = (
+        np.concatenate([system.moves[name] for name in pair], 2)
+        .transpose(2, 0, 1)
+        .reshape(n + m, -1)
+        for pair in ("AB", "CD")
+    )
+    signals, A = np.concatenate([x, u[:, None, None] * np.eye(m)], 2), system.A.T.copy()
+    carried = np.zeros((m * count, n))
+    for part in _blocks(len(x), count * (system.B.size + system.D.size)):
+        rows = signals[part].reshape(-1, n + m)
+        dx = np.concatenate([carried[None], (rows @ drives).reshape(-1, m * count, n)])
+        for now, later in pairwise(dx):
+            later += now @ A
+        dy = dx[:-1].reshape(-1, n) @ system.C.T + (rows @ outputs).reshape(-1, len(system.C))
+        changes = dy.reshape(-1, m, count, len(system.C)).transpose(2, 0, 3, 1)
+        stderr[part], carried = system.spread.stderr(changes, value[part]), dx[-1]
+    return stderr
 
 
 def _driven(system: System) -> System:

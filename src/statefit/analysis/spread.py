@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from statefit.data.records import Data, default_names
 from statefit.data.steps import distinct_steps
+from statefit.data.time_unit import TimeUnit
 from statefit.data.timing import checked_dt
 from statefit.errors import DataError, ModelError
 from statefit.estimation.fit import Fit
@@ -110,11 +112,15 @@ class Spread:
 
     def rows(self, changes: Array) -> Array:
         """Changes along independent moves of one standard error."""
-        return changes if self.root is None else np.tensordot(self.root, changes, 1)
+        if self.root is None:
+            return changes
+        flat = changes.reshape(len(changes), prod(changes.shape[1:]))
+        return (self.root @ flat).reshape(len(self.root), *changes.shape[1:])
 
     def stderr(self, changes: Array, size: Any) -> Array:
         """NaN where the quantity, whose magnitude is `size`, changes in an open direction."""
-        stderr = np.sqrt(np.square(self.rows(changes)).sum(0))
+        rows = self.rows(changes)
+        stderr = np.sqrt(np.einsum("r...,r...->...", rows, rows))
         if self.flat is None or not len(self.flat):
             return stderr
         drift = np.abs(np.tensordot(self.flat, changes, 1))
@@ -154,6 +160,12 @@ class System:
     """Of the outputs and the inputs."""
     delays: tuple[int, ...]
     """Each input's delay in samples, which the matrices leave out."""
+    unit: TimeUnit
+
+    @property
+    def uncertain(self) -> bool:
+        """False for a bare model, whose derivatives need not be worked out."""
+        return self.spread is not UNKNOWN
 
     def rates(self, poles: Array) -> Array:
         """Poles in the s plane."""
@@ -183,17 +195,16 @@ def system_of(
 
     def joined(theta: Array | None = None) -> Array:
         if isinstance(model, LinearModel):
-            return np.block([[model.A, model.B], [model.C, model.D]])
+            return _joined(vars(model))
         return model.dynamics(theta, step if sampled else None)
 
     if isinstance(fit, ParametricFit):
         moves, spread = by_parameters(fit, joined), Spread.of(fit)
     elif fit is not None:
         found = black_box_spread(fit)
-        model, by, spread = found.model, found.moves, Spread()
-        moves = np.block([[by["A"], by["B"]], [by["C"], by["D"]]])
+        model, moves, spread = found.model, _joined(found.moves), Spread()
     else:
-        moves = np.zeros((1, *joined().shape))
+        moves = np.zeros((1, model.order + model.n_outputs, model.order + model.n_inputs))
     outputs = model.output_names or default_names("y", model.n_outputs)
     inputs = model.input_names or default_names("u", model.n_inputs)
     drifts = getattr(fit, "drifts", 0)
@@ -206,7 +217,13 @@ def system_of(
         dt=step,
         names=(outputs, inputs) if data is None else (data.output_names, data.input_names),
         delays=getattr(fit, "delays", None) or (0,) * model.n_inputs,
+        unit=TimeUnit.of(data, model),
     )
+
+
+def _joined(parts: dict[str, Array]) -> Array:
+    rows = [np.concatenate([parts[left], parts[right]], -1) for left, right in ("AB", "CD")]
+    return np.concatenate(rows, -2)
 
 
 def _quartered(joined: Array, n: int, drifts: int) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from statefit.analysis.modes import Modes, frequency_and_damping, modes, scaled_
 from statefit.analysis.table import Tabular
 from statefit.data.records import as_data
 from statefit.data.summary import summarise
+from statefit.data.time_unit import TimeUnit
 from statefit.errors import ModelError
 from statefit.estimation.subspace import SubspaceFit, subspace
 from statefit.inference.verbs import check_count
@@ -114,9 +115,10 @@ class Stabilisation(Tabular):
         return found[(counts >= enough) & (ours.damping <= max_damping)]
 
     def _table(self) -> tuple[Any, dict[str, Any]]:
-        names = ["order", "frequency", "damping"]
-        names += ["stable_frequency", "stable_damping", "stable_shape", "stable"]
-        return range(len(self.order)), {name: getattr(self, name) for name in names}
+        unit = TimeUnit.of(self.fit.data, self.fit.model)
+        columns = {"order": self.order} | unit.rates("frequency", self.frequency)
+        rest = ("damping", "stable_frequency", "stable_damping", "stable_shape", "stable")
+        return range(len(self.order)), columns | {name: getattr(self, name) for name in rest}
 
     def _title(self) -> str:
         counts = f"{len(self.order)} poles, {self.stable.sum()} stable"

@@ -33,6 +33,14 @@ class TimeUnit(NamedTuple):
         number = f"{time / self.size:.4g}"
         return f"{number} {self.name}{'' if number == '1' else 's'}"
 
+    def times(self, heading: str, values: Any) -> dict[str, Any]:
+        """A column of a table. Its heading names the unit, unless that is the model's own."""
+        return {heading + f" ({self.name}s)" * (self.size != 1): values / self.size}
+
+    def rates(self, heading: str, values: Any) -> dict[str, Any]:
+        """Like `times`, for values per unit time."""
+        return {heading + f" (per {self.name})" * (self.size != 1): values * self.size}
+
 
 def dates_of(index: Any) -> Any:
     """A pandas index as dates, or None if it holds none."""

@@ -44,6 +44,8 @@ def _canvas(figure: Any, title: str, fit: Any) -> Canvas:
 def _unit(source: Any, given: tuple[str, float] | None = None) -> TimeUnit:
     if given is not None:
         return TimeUnit(*given)
+    if isinstance(source, responses.TimeResponse | responses.FrequencyResponse):
+        return source.unit
     return TimeUnit.of(getattr(source, "data", None), getattr(source, "model", None))
 
 

@@ -1,5 +1,6 @@
 """The uncertainty of a fully parametrised linear fit, for whatever does not depend on its basis."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from statefit.inference.kalman.simulation import simulate_record
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
 from statefit.numerics.lapack import one_blas_thread
+from statefit.numerics.recursions import lyapunov
 from statefit.numerics.riccati import steady_state
 
 _MOST_DIFFERENCES = 400
@@ -39,8 +41,7 @@ class Spread:
 
 
 def parameter_spread(fit: LinearFit) -> Spread:
-    """From the inverse of the information; for a simulation focus, with the errors' colour allowed
-    for."""
+    """From the inverse of the information. A simulation focus allows for the errors' colour."""
     if fit.data is None:
         raise ModelError("this fit was saved without its data, which intervals need")
     model, data = fit.without_delays()
@@ -88,26 +89,27 @@ def _as_moves(rows: Array, free: Array) -> Array:
 def _inverse_information(search: Search, form: Innovations) -> Array:
     n, free = form.order, search.free(form)
     objective = search.objective(form, free)
-    point, redundant = (
-        objective(objective.start),
-        n * n + form.drifts**2 + len(form.A) * bool(free[0, -form.sizes[2] - 1]),
-    )
-    information = point.curvatures(False)[0]
+    point = objective(objective.start)
+    redundant = n * n + form.drifts**2 + len(form.A) * bool(free[0, -form.sizes[2] - 1])
+    directions, information, _ = point.local_curvatures(False)
+    if information is None or directions is None:
+        directions = np.eye(len(objective.start))
+    redundant -= directions.shape[0] - directions.shape[1]
     if information is None or (
-        not search.signals.complete and len(objective.start) <= _MOST_DIFFERENCES
+        not search.signals.complete and len(information) <= _MOST_DIFFERENCES
     ):
-        information = differenced(
-            lambda x: getattr(objective(x), "gradient", None),
-            objective.start,
-            point.gradient,
-            information,
-        )
-    return _as_moves(_inverse_rows(information, redundant), free)
+
+        def gradient(z: Array) -> Array | None:
+            found = getattr(objective(objective.start + directions @ z), "gradient", None)
+            return None if found is None else found @ directions
+
+        origin = np.zeros(directions.shape[1])
+        information = differenced(gradient, origin, point.gradient @ directions, information)
+    return _as_moves(_inverse_rows(information, redundant) @ directions.T, free)
 
 
 def _sandwich(search: Search, form: Innovations) -> Array:
-    """The scatter of the simulation error's gradient is measured on noise drawn from the noise
-    model."""
+    """The scatter of the simulation error's gradient is measured on draws of the noise model."""
     n, p, data, units = form.order, len(form.cov), search.data, search.units
     blind = best_starts(search.signals, form.blind())
     free = replace(search, law="estimated").free(blind)
@@ -116,16 +118,12 @@ def _sandwich(search: Search, form: Innovations) -> Array:
     information = objective(objective.start).curvatures(False)[0]
     if information is None:
         raise ModelError("intervals for an unstable model need the default focus")
-    Z, rng, slopes = (
-        _inverse_rows(information, n * n + n * search.offsets),
-        np.random.default_rng(0),
-        [],
-    )
+    Z = _inverse_rows(information, n * n + n * search.offsets)
+    rng, slopes = np.random.default_rng(0), []
+    starts = np.pad(blind.starts, ((0, 0), (0, form.drifts)))
     for _ in range(_DRAWS):
         outputs = []
-        for record, x0 in zip(
-            data.records, np.pad(blind.starts, ((0, 0), (0, form.drifts))), strict=True
-        ):
+        for record, x0 in zip(data.records, starts, strict=True):
             y, u = record.read()
             matrices = units.matrices(form.system, form.noise_cov, x0, "free")
             outputs.append(simulate_record(matrices, 0, u, x0, rng)[0] + 0 * y)
@@ -139,24 +137,40 @@ def _constrained(problem: Problem) -> Spread:
     equations, model = problem.equations(), problem.structure.model
     objective, n = Constrained(equations, equations.start), model.order
     point = objective(objective.start)
-    information = differenced(lambda x: getattr(objective(x), "gradient", None), objective.start)
-    redundant = redundant_directions(point.found.values, equations.free, n)
-    rows = _inverse_rows(information, redundant)
-
-    def gain(x: Array) -> Array:
-        theta, W = objective.unpack(x)[0][:2]
-        return steady_state(theta[:, :n], W).K
-
-    steps = (
-        1e-6
-        * rows
-        / np.maximum(abs(rows * np.sqrt(abs(information.diagonal()))).max(1), 1)[:, None]
+    # Central differences are the more accurate, and forward ones half the work.
+    here = point.gradient if len(objective.start) > _MOST_DIFFERENCES else None
+    information = differenced(
+        lambda x: getattr(objective(x), "gradient", None), objective.start, here
     )
-    lengths = np.linalg.norm(rows, axis=1) / np.linalg.norm(steps, axis=1)
-    K = np.array(
-        [
-            (gain(objective.start + step) - gain(objective.start - step)) * length / 2
-            for step, length in zip(steps, lengths, strict=True)
-        ]
+    rows = _inverse_rows(information, redundant_directions(point.found.values, equations.free, n))
+    moves = _as_moves(rows, equations.free[0])
+    # The noise is quadratic in its entries, so a central difference of any length is exact.
+    noise_moves = (
+        (
+            objective.unpack(objective.start + row)[0][1]
+            - objective.unpack(objective.start - row)[0][1]
+        )
+        / 2
+        for row in rows
     )
-    return Spread(model, _named(_as_moves(rows, equations.free[0]), n, model.n_inputs) | {"K": K})
+    theta, W = point.found.values[:2]
+    K = _gain_changes(theta[:, :n], W, moves[:, :, :n], noise_moves)
+    return Spread(model, _named(moves, n, model.n_inputs) | {"K": K})
+
+
+def _gain_changes(G: Array, W: Array, by_G: Array, by_W: Iterable[Array]) -> Array:
+    """Of the steady-state gain, for changes of G = [A; C] and of the noise covariance W.
+
+    With M = G P G' + W and J = [I, -K], P is J M J', which is stationary in K; and J M has no
+    columns for the outputs.
+    """
+    steady, n = steady_state(G, W), G.shape[1]
+    P, J = steady.P, np.hstack([np.eye(n), -steady.K])
+    F, C = J @ G, G[n:]
+    weight = np.linalg.pinv(C @ P @ C.T + W[n:, n:], hermitian=True)
+    changes = []
+    for dG, dW in zip(by_G, by_W, strict=True):
+        direct = J @ dG @ P @ G.T + F @ P @ dG.T + J @ dW
+        dP = lyapunov(F, direct @ J.T)  # None where the predictor never forgets
+        changes.append((direct[:, n:] + (0 if dP is None else F @ dP @ C.T)) @ weight)
+    return np.array(changes)
