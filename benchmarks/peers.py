@@ -127,11 +127,11 @@ def subspace_slicot(y, u, order, horizon, alg="C", method="C"):
     return out
 
 
-def _statsmodels(y, u, model, P0):
-    from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
+def statsmodels_smoother(y, u, model, P0):
+    from statsmodels.tsa.statespace.simulation_smoother import SimulationSmoother
 
     u, n = _inputs(y, u), len(P0)
-    ssm = KalmanSmoother(y.shape[1], n, n)
+    ssm = SimulationSmoother(y.shape[1], n, n)
     ssm.bind(np.ascontiguousarray(y - u @ model["D"].T))
     ssm["transition"], ssm["design"] = model["A"], model["C"]
     ssm["selection"], ssm["state_cov"], ssm["obs_cov"] = np.eye(n), model["Q"], model["R"]
@@ -144,7 +144,7 @@ def _statsmodels(y, u, model, P0):
 def loglik_statsmodels(y, u, model, P0, univariate=False):
     """Exact log-likelihood.  The univariate filter is up to twice as fast without
     inputs, but silently wrong when an output is of size 1e-6."""
-    ssm = _statsmodels(y, u, model, P0)
+    ssm = statsmodels_smoother(y, u, model, P0)
     ssm.filter_univariate = univariate
     return ssm.loglike()
 
@@ -154,7 +154,7 @@ def smooth_statsmodels(y, u, model, P0):
     from statsmodels.tsa.statespace import kalman_smoother as ks
 
     wanted = ks.SMOOTHER_STATE | ks.SMOOTHER_STATE_COV
-    result = _statsmodels(y, u, model, P0).smooth(smoother_output=wanted)
+    result = statsmodels_smoother(y, u, model, P0).smooth(smoother_output=wanted)
     return result.smoothed_state.T, result.smoothed_state_cov.transpose(2, 0, 1)
 
 
@@ -207,6 +207,20 @@ def make_smooth_dynamax(y, u, model, P0):
         return post.smoothed_means - shift, post.smoothed_covariances
 
     return lambda: jax.block_until_ready(run(params, Y, U))
+
+
+DYNAMAX_JOBS = {
+    "loglik": lambda ssm: ssm.marginal_log_prob,
+    "filter": lambda ssm: ssm.filter,
+    "smooth": lambda ssm: ssm.smoother,
+}
+
+
+def make_job_dynamax(job, y, u, model, P0):
+    """Closure for one of those jobs; y and u are stacks of records, which it must copy in."""
+    jax, ssm, params, _, _, _ = _dynamax(y[0], u[0], len(P0), model, P0)
+    run = jax.jit(jax.vmap(DYNAMAX_JOBS[job](ssm), (None, 0, 0)))
+    return lambda: jax.block_until_ready(run(params, y, u))
 
 
 def make_em_step_dynamax(y, u, model, P0):
