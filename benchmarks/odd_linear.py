@@ -91,15 +91,16 @@ def peer_time(job, case, ys, us, matrices):
     scale = case.samples / samples * len(ys) / len(parts)
     # The univariate filter's predictions are of one output given the ones before it.
     modes = [False] if job in ("predict", "residuals", "simulate") else [False, True]
-    times = {
-        "statsmodels": scale
-        * min(
-            best_time(lambda m=m: [statsmodels_job(job, *p, matrices, m) for p in parts], 0.02, False)
-            for m in modes
+
+    def run_all(univariate):
+        return best_time(
+            lambda: [statsmodels_job(job, *p, matrices, univariate) for p in parts], 0.02
         )
-    }
+
+    times = {"statsmodels": scale * min(map(run_all, modes))}
     if not case.missing and job in peers.DYNAMAX_JOBS and case.outputs < 100:
-        run = peers.make_job_dynamax(job, np.array(ys, float), np.array(us, float), matrices, matrices["P0"])
+        stacks = np.array(ys, float), np.array(us, float)
+        run = peers.make_job_dynamax(job, *stacks, matrices, matrices["P0"])
         times["dynamax"] = best_time(run, 0.02)
     return min((time, peer) for peer, time in times.items())
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from dense import condition, random_data, random_model
@@ -222,13 +224,35 @@ def test_many_records_with_their_own_gaps(P0):
     close(gradient(matrices, data).initial_states, [truth.mean[0] for truth in truths])
     close(np.vstack(expected_outputs(matrices, data)), np.vstack([truth.y for truth in truths]))
     finite_difference_check(model, data, rng)
+    for states, truth in zip(sf.smooth(model, data), truths, strict=True):
+        for name in ("loglik", "mean", "cov", "lag_cov")[: 3 + (len(truth.mean) > 1)]:
+            close(getattr(states, name), getattr(truth, name))
+
+    def forecast(model, data):
+        return sf.forecast(model, data, u=[np.ones((2, 1))] * len(data.records))
+
+    for run in (sf.filter, sf.predict, partial(sf.predict, steps=3), forecast):
+        for together, part in zip(run(model, data), parts, strict=True):
+            for name in ("mean", "std", "cov"):
+                close(getattr(together, name), getattr(run(model, part), name))
 
 
 @pytest.mark.parametrize("Q", [1.0, 1e-8])
-def test_a_long_record_with_gaps_whether_or_not_the_filter_forgets(Q):
+def test_a_long_record_with_gaps_whether_or_not_the_filter_forgets(Q, monkeypatch):
     model = sf.LinearModel(A=np.diag([1.0, 0.5]), C=np.tri(2), Q=Q, R=1.0, P0=1.0)
     data = random_data(np.random.default_rng(0), model, 20_000, 0.2)
-    assert_allclose(sf.loglik(model, data), sf.filter(model, data).loglik, rtol=1e-13)
+
+    def everything():
+        results = [run(model, data) for run in (sf.filter, sf.smooth, sf.predict)]
+        moments = [part for result in results for part in (result.mean, result.cov)]
+        return sf.loglik(model, data), sf.score(model, data)["A"], *moments
+
+    monkeypatch.setattr("statefit.inference.kalman.track._KEPT", 0)
+    in_halves = everything()
+    monkeypatch.undo()
+    monkeypatch.setattr(batches.Batch, "whole", False)
+    for actual, expected in zip(in_halves, everything(), strict=True):
+        close(actual, expected, 1e-10)
 
 
 @pytest.mark.parametrize("P0", STARTS)

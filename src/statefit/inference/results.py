@@ -43,8 +43,13 @@ class Moments:
         return self._cov() if callable(self._cov) else self._cov
 
     @property
+    def variance(self) -> Array:
+        """The diagonal of each covariance."""
+        return np.diagonal(self.cov, axis1=1, axis2=2)
+
+    @property
     def std(self) -> Array:
-        return np.sqrt(np.diagonal(self.cov, axis1=1, axis2=2))
+        return np.sqrt(self.variance)
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
         """Lower and upper ends of the central Gaussian interval."""
@@ -85,15 +90,16 @@ class States(Moments):
 class Prediction(Moments):
     """Predicted outputs of one record, in the user's units, and the covariances of their errors."""
 
-    _part: Callable[[int, bool], Array] | None = field(default=None, kw_only=True, repr=False)
-    """Gives `cov` from some sample on, or its diagonal, without building the rest."""
+    _part: Callable[..., Array] | None = field(default=None, kw_only=True, repr=False)
+    """From (start, stop, diagonal): a stretch of `cov` or of its diagonal, without building the
+    rest."""
 
     @property
-    def std(self) -> Array:
-        return np.sqrt(self._part(0, True)) if self._part else super().std
+    def variance(self) -> Array:
+        return self._part(0, None, True) if self._part else super().variance
 
-    def cov_from(self, sample: int) -> Array:
-        return self._part(sample, False) if self._part else self.cov[sample:].copy()
+    def cov_from(self, start: int, stop: int | None = None) -> Array:
+        return self._part(start, stop, False) if self._part else self.cov[start:stop].copy()
 
 
 @dataclass(frozen=True, eq=False)

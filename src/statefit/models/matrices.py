@@ -1,6 +1,7 @@
 """The matrices of a linear model: checking them, and the form that the filter takes."""
 
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
@@ -49,8 +50,11 @@ def apply(matrices: Array, vectors: Array) -> Array:
     """Multiply each row of `vectors` by the only matrix of a stack, or by its own."""
     if len(matrices) == 1:
         # `dot` reaches BLAS for narrow and strided arrays, where `@` falls back on a slow loop.
-        return np.dot(vectors, matrices[0].T)
-    return np.einsum("tij,tj->ti", matrices, vectors)
+        *lead, size = vectors.shape
+        return np.dot(vectors.reshape(prod(lead), size), matrices[0].T).reshape(
+            *lead, len(matrices[0])
+        )
+    return np.einsum("tij,...tj->...ti", matrices, vectors)
 
 
 def as_matrix(value: Any, name: str, rows: int | None, columns: int | None) -> Array:

@@ -5,38 +5,37 @@ records with the same gaps. It fills a table of distinct steps, and `index[t]` n
 time t: once the recursion has settled, one entry serves until the gaps or the matrices change.
 
 `theta[i]` is [G, H, c]' for the targets `G x + H u + c`, and `which[t]` is the i that holds at time
-t (empty if there is only one). The next state is the n targets just before the outputs.
+t (empty if there is only one).
 """
 
 import math
 
 from statefit.numerics.arrays import Array
 from statefit.numerics.jit import kernel, subroutine
-from statefit.numerics.kalman_step import condition
+from statefit.numerics.kalman_step import condition, observe
 from statefit.numerics.products import add_product, combine, multiply
-from statefit.numerics.simd import LANES, fma, load, read, store
+from statefit.numerics.simd import LANES, fma, load, read, spread, store
 
 SETTLED = 2e-14
 """The relative change in a covariance that counts as rounding."""
 
 
 @subroutine
-def _has_settled(old: Array, new: Array, first: int, h: int, work: Array) -> bool:
+def _has_settled(old: Array, new: Array, n: int, work: Array) -> bool:
     """Whether two steps leave the state the same covariance, next to what y explained of it."""
-    n = h - first
     change = work[1 : n + 1]
-    multiply(change, new[first:h, first:h].T, new[first:h])
+    multiply(change, new[:n, :n].T, new[:n])
     for i in range(n):
-        work[n + 1, i] = math.sqrt(read(change, i, first + i))
-        work[0, first + i] = math.sqrt(read(change, i, first + i) + read(work, 0, first + i))
-    add_product(change, -1.0, old[first:h, first:h].T, old[first:h])
+        work[n + 1, i] = math.sqrt(read(change, i, i))
+        work[0, i] = math.sqrt(read(change, i, i) + read(work, 0, i))
+    add_product(change, -1.0, old[:n, :n].T, old[:n])
     for i in range(n):
-        scale = SETTLED * read(work, 0, first + i)
+        scale = SETTLED * read(work, 0, i)
         # A tiny variance that still grows is leaving an unstable fixed point.
-        if read(change, i, first + i) > scale * read(work, n + 1, i):
+        if read(change, i, i) > scale * read(work, n + 1, i):
             return False
         for j in range(i + 1):
-            if not abs(read(change, i, first + j)) <= scale * read(work, 0, first + j):
+            if not abs(read(change, i, j)) <= scale * read(work, 0, j):
                 return False
     return True
 
@@ -58,8 +57,6 @@ def covariance_pass(
     the log-likelihood that does not depend on values, and whether some output was fixed exactly.
     """
     samples, p = y.shape
-    h = steps.shape[1] - p
-    first = h - n
     entry, total, constant, settled, singular = 0, 0.0, 0.0, False, False
     for t in range(samples):
         i = which[t] if len(which) else 0
@@ -72,10 +69,10 @@ def covariance_pass(
                 return t, entry, total, singular
             entry += 1
             old, new = steps[entry - 1], steps[entry]
-            value, used = condition(new, old[first:h, first:h], theta[i], noise[i], y[t], work)
+            value, used = condition(new, old[:n, :n], theta[i], noise[i], y[t], work)
             value += 0.5 * math.log(2 * math.pi) * used
             close = same and abs(value - constant) <= 50 * SETTLED * (p + abs(value))
-            settled = close and _has_settled(old, new, first, h, work)
+            settled = close and _has_settled(old, new, n, work)
             constant = value
             for j in range(p):
                 used += math.isnan(read(y, t, j))
@@ -108,9 +105,9 @@ def mean_pass(
     they give the filter's response to its initial state.
     """
     p, m = y.shape[2], u.shape[2]
-    h, width = steps.shape[1] - p, steps.shape[2]
+    width = steps.shape[2]
     for c in range(width):
-        work[0, c] = 1.0 if c < h else 0.0
+        work[0, c] = 1.0 if c < n else 0.0
     for r in range(len(means)):
         total = 0.0
         real = r < count
@@ -118,19 +115,57 @@ def mean_pass(
         level, drives = (1.0, m) if real else (0.0, 0)
         for t in range(len(index)):
             matrix = theta[which[t] if len(which) else 0]
-            from_inputs, gain = matrix[n:], steps[index[t], h:]
+            from_inputs, gain = matrix[n:], steps[index[t], n:]
             for c in range(0, width, LANES):
                 value = fma(level, load(matrix, n + m, c), 0.0)
                 value = combine(value, inputs, start + t, 0, drives, from_inputs, c)
-                store(out, t + 1, c, combine(value, out, t, h - n, n, matrix, c))
+                store(out, t + 1, c, combine(value, out, t, 0, n, matrix, c))
             for j in range(p):
                 measured = read(outputs, start + t, j)
-                innovation = level * measured - read(out, t + 1, h + j)
+                innovation = level * measured - read(out, t + 1, n + j)
                 work[1, j] = 0.0 if math.isnan(measured) else innovation
             for c in range(0, width, LANES):
                 value = fma(load(work, 0, c), load(out, t + 1, c), 0.0)
                 store(out, t + 1, c, combine(value, work, 1, 0, p, gain, c))
             for j in range(p):
-                total += read(out, t + 1, h + j) ** 2
+                total += read(out, t + 1, n + j) ** 2
         if real:
             logliks[r] -= 0.5 * total
+
+
+@kernel
+def moments_pass(
+    states: Array,
+    table: Array,
+    means: Array,
+    steps: Array,
+    index: Array,
+    design: Array,
+    noise: Array,
+    which: Array,
+    y: Array,
+    step: Array,
+    work: Array,
+    gram: Array,
+) -> None:
+    """The law of some targets `design' x` at each sample, given y up to it if y has columns.
+
+    Unless empty, `table[entry - 1]` receives their covariance, and `states[r, t]` gains what the
+    innovation adds to their mean. `step`, `work` and `gram` are work space.
+    """
+    n, h, p = design.shape[1], len(gram), y.shape[1]
+    for t in range(len(index)):
+        entry, i = index[t], which[t] if len(which) else 0
+        if t == 0 or entry != index[t - 1]:
+            rows = observe(step, steps[entry - 1, :n, :n], design[i], noise[i], y[t], work)[2]
+            if len(table):
+                multiply(gram, work[:rows, :h].T, work)
+                out = table[entry - 1]
+                for a in range(h):
+                    for b in range(h):
+                        out[a, b] = read(gram, a, b)
+        for r in range(len(states)):
+            for c in range(0, h, LANES):
+                store(work, 0, c, combine(spread(0.0), means[r], t + 1, n, p, step[h:], c))
+            for a in range(h):
+                states[r, t, a] += read(work, 0, a)

@@ -108,16 +108,14 @@ def _pivot_floor(prior: Array, design: Array, noise: Array, j: int) -> float:
     return _ROUNDING * scale + _UNDERFLOW
 
 
-@subroutine
-def condition(
+@inlined
+def observe(
     step: Array, prior: Array, design: Array, noise: Array, y: Array, work: Array
-) -> tuple[float, int]:
-    """Condition on the entries of y that are not NaN; their values do not matter here.
+) -> tuple[float, int, int, bool]:
+    """The first half of `condition`, which leaves the joint root's observed rows in `step`.
 
-    `prior` is any (n, n) view of a triangular root of cov(x), `noise` a (k, k) one with no
-    negative pivot, and `work` has at least n + p rows of k columns. An entry that the others fix
-    exactly is passed over like a missing one. Returns log det(F) / 2 and the number of entries
-    used, and leaves in `work[0]` the variance of each target that y explained.
+    Also returns the rows of `work` that are a root of what the prior leaves of the other targets'
+    covariance, and whether some output had no noise of its own.
     """
     k, width = step.shape
     h = k - len(y)
@@ -141,8 +139,24 @@ def condition(
             product *= pivot
             if not 1e-100 < product < 1e100:
                 half_logdet, product = half_logdet + math.log(product), 1.0
-    triangularise(step, noise, work, rows, h)
+    return half_logdet + math.log(product), used, rows, exact
 
+
+@subroutine
+def condition(
+    step: Array, prior: Array, design: Array, noise: Array, y: Array, work: Array
+) -> tuple[float, int]:
+    """Condition on the entries of y that are not NaN; their values do not matter here.
+
+    `prior` is any (n, n) view of a triangular root of cov(x), `noise` a (k, k) one with no
+    negative pivot, and `work` has at least n + p rows of k columns. An entry that the others fix
+    exactly is passed over like a missing one. Returns log det(F) / 2 and the number of entries
+    used, and leaves in `work[0]` the variance of each target that y explained.
+    """
+    k, width = step.shape
+    h = k - len(y)
+    half_logdet, used, rows, exact = observe(step, prior, design, noise, y, work)
+    triangularise(step, noise, work, rows, h)
     for c in range(0, width, LANES):
         explained = spread(0.0)
         for j in range(h, k):
@@ -151,7 +165,7 @@ def condition(
     if exact:
         _clear_known_states(step, work, h)
     _solve_gain(step, work, h)
-    return half_logdet + math.log(product), used
+    return half_logdet, used
 
 
 @subroutine

@@ -1,6 +1,6 @@
 """Kernels side by side. They release the interpreter's lock, so threads suffice."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -15,10 +15,15 @@ def thread_count() -> int:
     return numba.config.NUMBA_NUM_THREADS
 
 
-def side_by_side(function: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
-    """The results in order. Split work by its size alone, so that the cores do not change it."""
+def side_by_side(
+    function: Callable[[Job], Result], jobs: Sequence[Job], safe: bool = True
+) -> list[Result]:
+    """The results in order; one after the other unless `safe`.
+
+    Split work by its size alone, so that the number of cores does not change a result.
+    """
     threads = min(thread_count(), len(jobs))
-    if threads < 2:
+    if threads < 2 or not safe:
         return [function(job) for job in jobs]
     results: dict[int, Result] = {}
     waiting = iter(range(len(jobs)))
@@ -34,3 +39,18 @@ def side_by_side(function: Callable[[Job], Result], jobs: Sequence[Job]) -> list
     for helper in helpers:
         helper.result()
     return [results[number] for number in range(len(jobs))]
+
+
+def one_ahead(
+    function: Callable[[Job], Result], jobs: Sequence[Job], safe: bool
+) -> Iterator[Result]:
+    """The results in order. If `safe`, each is worked out while the one before is in use."""
+    if thread_count() < 2 or not safe:
+        yield from map(function, jobs)
+        return
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(function, jobs[0])
+        for job in jobs[1:]:
+            done, pending = pending, pool.submit(function, job)
+            yield done.result()
+        yield pending.result()

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import scipy.fft
 
 from statefit.data.chunks import map_pieces, piece
 from statefit.data.records import Data, Record
@@ -122,6 +121,8 @@ def lag_products(
     record: Record, count: int, lags: int, centre: Array, scale: Array
 ) -> tuple[Array, Array]:
     """The sums of z[t] z[t + lag]' and of z[t] over the first `count` samples, by blockwise FFT."""
+    import scipy.fft
+
     channels, count = len(scale), min(count, len(record))
     units, step = (
         Units(centre, scale, record.u.shape[1]),

@@ -6,6 +6,7 @@ import numpy as np
 
 from statefit.inference.kalman.batches import Batch
 from statefit.inference.kalman.forward import Block, Mark, advance, blocks
+from statefit.inference.kalman.halves import over_blocks
 from statefit.inference.kalman.system import System
 from statefit.numerics.arrays import FIXED, Array
 from statefit.numerics.kalman_backward import (
@@ -14,12 +15,15 @@ from statefit.numerics.kalman_backward import (
     prepare_pass,
 )
 from statefit.numerics.simd import padded
+from statefit.numerics.threads import one_ahead
 
 _NOTHING = np.zeros((0, 0, 0))
 _NO_SUMS = (_NOTHING, _NOTHING, _NOTHING)
 _KEPT_BYTES = 1 << 23
 """Blocks past this much memory are computed again on the way back, which is as fast."""
 
+Stretch = tuple[Mark, int, Block | None]
+"""Where a block starts and stops, and the block if it was kept."""
 Table = tuple[Array, Array, Array, Array, Array]
 """`lift`, `closed` and the prior covariance of each entry; then `index` and `which`."""
 
@@ -64,19 +68,34 @@ class Filtered:
     system: System
     batch: Batch
     real: bool
-    stretches: list[tuple[Mark, int, Block | None]]
+    stretches: list[Stretch]
     logliks: Array
+
+    def recall(self, stretch: Stretch) -> tuple[Block, Table]:
+        mark, stop, block = stretch
+        block = block or advance(self.system, self.batch, mark, stop, self.real)
+        return block, adjoint_table(self.system, block)
+
+    def without_records(self) -> "Filtered":
+        """Enough to undo the covariances, in little memory."""
+        marks = [(Mark(m.t, m.step, m.means[:0]), stop, None) for m, stop, _ in self.stretches]
+        return Filtered(self.system, self.batch, self.real, list(marks), self.logliks)
 
 
 def run_forward(system: System, batch: Batch, mark: Mark, stop: int, real: bool = True) -> Filtered:
-    stretches: list[tuple[Mark, int, Block | None]] = []
-    logliks, kept = np.zeros(len(mark.means) if real else 0), 0
-    for begun, block in blocks(system, batch, mark, stop, real):
-        kept += block.means.nbytes + block.steps.nbytes
-        keep = kept < _KEPT_BYTES or len(stretches) == 0
-        stretches.append((begun, block.stop, block if keep else None))
-        logliks += block.logliks
-    return Filtered(system, batch, real, stretches, logliks)
+    sizes: list[int] = []
+
+    def visit(begun: Mark, block: Block) -> tuple[Stretch, Array]:
+        sizes.append(block.means.nbytes + block.steps.nbytes)
+        keep = len(sizes) == 1 or (len(sizes) < 256 and sum(sizes) < _KEPT_BYTES)
+        return (begun, block.stop, block if keep else None), block.logliks
+
+    if real and stop == batch.length:
+        parts = over_blocks(system, batch, mark, visit)
+    else:
+        parts = [visit(*each) for each in blocks(system, batch, mark, stop, real)]
+    logliks = sum((part[1] for part in parts[1:]), parts[0][1])
+    return Filtered(system, batch, real, [part[0] for part in parts], logliks)
 
 
 def run_backward(filtered: Filtered, wanted: Wanted) -> tuple[Array, Array]:
@@ -88,19 +107,18 @@ def run_backward(filtered: Filtered, wanted: Wanted) -> tuple[Array, Array]:
     r, N, next_cov = padded(records, 2, n), padded(n, n), padded(n, n)
     rho, z = padded(32, k), padded(32, q)
     covariances = filtered.real and any(x is not None for x in (sums, wanted.cov, wanted.lag_cov))
-    for mark, stop, block in reversed(filtered.stretches):
-        if block is None:
-            block = advance(system, filtered.batch, mark, stop, filtered.real)
-        table, window = adjoint_table(system, block), block.window
+    long = filtered.batch.whole and len(filtered.stretches) > 3
+    for block, table in one_ahead(filtered.recall, filtered.stretches[::-1], long):
+        window, span = block.window, slice(block.start, block.stop)
         if sums is not None or wanted.means is not None:
             adjoint_mean_pass(
-                *(r, *table, block.means, real, window.u, mark.t - window.first, rho, z),
+                *(r, *table, block.means, real, window.u, span.start - window.first, rho, z),
                 _NO_SUMS if sums is None else sums.of_means,
                 _NOTHING if wanted.means is None else wanted.means,
-                mark.t,
+                span.start,
             )
         if covariances:
-            carry_covariances(N, table, records, next_cov, wanted, slice(mark.t, stop))
+            carry_covariances(N, table, records, next_cov, wanted, span)
         next_cov = table[2][1]
     return r[:, 0, :n], N[:, :n]
 

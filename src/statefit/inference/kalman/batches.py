@@ -42,6 +42,11 @@ class Batch:
     stored: Record | None = None
     lookahead: bool = False
 
+    @property
+    def whole(self) -> bool:
+        """Whether one window holds it all, so that threads may share it."""
+        return self.held.y.shape[1] == self.length and self.held.system is None
+
     def window(self, t: int) -> Window:
         """A window that contains sample t."""
         held = self.held
@@ -83,16 +88,26 @@ def model_inputs(u: Array, lookahead: bool) -> Array:
     return frozen(np.hstack([u, np.vstack([u[1:], u[-1:]])])) if lookahead else u
 
 
+_alike: WeakKeyDictionary[Data, list[list[int]]] = WeakKeyDictionary()
+
+
+def alike_records(data: Data) -> list[list[int]]:
+    """The records' places, grouped by length and gaps."""
+    if len(data.records) == 1:
+        return [[0]]
+    if data not in _alike:
+        groups = defaultdict(list)
+        for number, record in enumerate(data.records):
+            groups[number if record.stored else np.isnan(record.y).tobytes()].append(number)
+        _alike[data] = list(groups.values())
+    return _alike[data]
+
+
 def _group(data: Data, which: tuple[Array, ...] | None, lookahead: bool) -> list[Batch]:
     alike = defaultdict(list)
-    for number, record in enumerate(data.records):
-        if record.stored or len(data.records) == 1:
-            alike[number, b"", b""].append(number)
-        else:
-            gaps = np.flatnonzero(np.isnan(record.y)).tobytes()
-            alike[-len(record), gaps, b"" if which is None else which[number].tobytes()].append(
-                number
-            )
+    for kind, group in enumerate(alike_records(data)):
+        for number in group:
+            alike[kind, which is None or len(group) == 1 or which[number].tobytes()].append(number)
     most = max(_BATCH_WIDTH // data.n_outputs, 1)
     found = []
     for group in alike.values():

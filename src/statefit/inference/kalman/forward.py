@@ -1,5 +1,6 @@
 """The filter, run block by block so that its memory does not grow with the record."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -44,6 +45,14 @@ class Block:
     def after(self) -> Mark:
         return Mark(self.stop, self.steps[-1].copy(), self.means[:, -1].copy())
 
+    def sample_logliks(self, n: int) -> Array:
+        """(records, samples), of the outputs that the filter saw."""
+        k = self.steps.shape[1]
+        scales = np.einsum("tii->ti", self.steps[1:, n:, n:k]) / math.sqrt(2 * math.pi)
+        constants = np.log(scales, out=np.zeros_like(scales), where=scales > 0).sum(1)
+        errors = self.means[:, 1:, n:k]
+        return constants[self.index - 1] - 0.5 * np.einsum("rtj,rtj->rt", errors, errors)
+
     @property
     def y(self) -> Array:
         return self.window.y[:, self.start - self.window.first : self.stop - self.window.first]
@@ -56,7 +65,7 @@ class Block:
 def first_mark(system: System, x0: Array, root: Array) -> Mark:
     """The start for means `x0` (records, n) and a root of P0."""
     step, means = padded(system.k, system.k), padded(len(x0), system.k)
-    step[system.state, system.state], means[:, system.state] = root, x0
+    step[: system.n, : system.n], means[:, : system.n] = root, x0
     return Mark(0, step, means)
 
 
@@ -67,8 +76,7 @@ def advance(system: System, batch: Batch, mark: Mark, stop: int, real: bool = Tr
     data, and give the filter's response to its initial state.
     """
     k, start, window = system.k, mark.t, batch.window(mark.t)
-    if window.system:
-        system = window.system if window.system.k == k else window.system.keeping_state()
+    system = window.system or system
     width, records, offset = padded_width(k), len(mark.means), start - window.first
     length = min(
         stop - start, window.y.shape[1] - offset, max(_MEANS // (width * records + 1), 128)
@@ -99,12 +107,12 @@ def advance(system: System, batch: Batch, mark: Mark, stop: int, real: bool = Tr
 def _contradicted(system: System, block: Block, count: int) -> Array:
     """The records in which an output that the model fixes exactly was measured as something
     else."""
-    n, outputs = system.n, slice(system.k - system.p, system.k)
+    n, outputs = system.n, slice(system.n, system.k)
     which = block.which[: len(block.index)] if len(block.which) else np.zeros(1, int)
     rows, means = system.theta[which, outputs], block.means[:count]
-    seen = block.steps[block.index - 1, system.state, system.state] @ rows[:, :, :n].mT
+    seen = block.steps[block.index - 1, :n, :n] @ rows[:, :, :n].mT
     F = seen.mT @ seen + system.noise_cov[which, outputs, outputs]
-    z = np.concatenate([means[:, :-1, system.state], block.u, np.ones_like(means[:, 1:, :1])], 2)
+    z = np.concatenate([means[:, :-1, :n], block.u, np.ones_like(means[:, 1:, :1])], 2)
     with np.errstate(all="ignore"):
         explained = F @ block.steps[block.index, outputs, outputs] @ means[:, 1:, outputs, None]
         size = (abs(rows) @ abs(z[..., None]) + abs(explained)).max(axis=1, keepdims=True)

@@ -1,51 +1,56 @@
-"""The log-likelihood of a long record, on two cores where gaps keep the filter from settling.
+"""A long record on two cores, where gaps keep the filter from settling.
 
 A filter forgets its start. So the second half can begin a little early from any law, and is kept if
 it agrees with the first half, to rounding, where they meet.
 """
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
 from statefit.inference.kalman.batches import Batch
-from statefit.inference.kalman.forward import Mark, blocks
+from statefit.inference.kalman.forward import Block, Mark, advance, blocks
 from statefit.inference.kalman.system import System
-from statefit.numerics.arrays import Array
+from statefit.numerics.threads import side_by_side
 
 _WARM_UP = 400
 _WORTHWHILE = 40_000
 """Samples times targets that repay a thread."""
 
-
-def record_logliks(system: System, batch: Batch, mark: Mark) -> Array:
-    first_length = batch.length if batch.length < 8 * _WARM_UP else _WARM_UP
-    run = blocks(system, batch, mark, batch.length, longest=first_length)
-    block = next(run)[1]
-    left = batch.length - block.stop
-    unsettled = len(block.steps) > 0.5 * len(block.index) and left * system.k > _WORTHWHILE
-    if not unsettled or left < 6 * _WARM_UP or batch.stored or block.window.system:
-        return sum((later.logliks for _, later in run), block.logliks)
-    early, middle = block.after(), (block.stop + batch.length + _WARM_UP) // 2
-
-    def second_half() -> tuple[Mark, Array]:
-        _, warm = _stretch(system, batch, Mark(middle - _WARM_UP, early.step, early.means), middle)
-        return warm, _stretch(system, batch, warm, batch.length)[0]
-
-    with ThreadPoolExecutor(1) as pool:
-        pending = pool.submit(second_half)
-        first, reached = _stretch(system, batch, early, middle)
-        warm, second = pending.result()
-    if not _agree(system, reached, warm):
-        second = _stretch(system, batch, reached, batch.length)[0]
-    return block.logliks + first + second
+Found = TypeVar("Found")
 
 
-def _stretch(system: System, batch: Batch, mark: Mark, stop: int) -> tuple[Array, Mark]:
-    total = np.zeros(len(mark.means))
-    for _, block in blocks(system, batch, mark, stop):
-        total += block.logliks
-    return total, block.after()
+def over_blocks(
+    system: System, batch: Batch, mark: Mark, visit: Callable[[Mark, Block], Found]
+) -> list[Found]:
+    """What `visit` makes of each block up to the end, and of the mark that it started from.
+
+    It may be called from two threads, and again for the same samples; the last call counts.
+    """
+
+    def run(mark: Mark, stop: int, keep: bool = True) -> tuple[list[Found], Mark]:
+        found = []
+        for begun, block in blocks(system, batch, mark, stop):
+            found += [visit(begun, block)] if keep else []
+        return found, block.after()
+
+    end = batch.length
+    if end - mark.t < 4 * _WARM_UP or (end - mark.t) * system.k < _WORTHWHILE or not batch.whole:
+        return [visit(*each) for each in blocks(system, batch, mark, end)]
+    block = advance(system, batch, mark, mark.t + _WARM_UP)
+    head, early, middle = visit(mark, block), block.after(), (block.stop + end + _WARM_UP) // 2
+    if len(block.steps) < 0.5 * len(block.index):
+        return [head, *run(early, end)[0]]
+
+    def half(second: bool) -> tuple[list[Found], Mark]:
+        if not second:
+            return run(early, middle)
+        warm = run(Mark(middle - _WARM_UP, early.step, early.means), middle, keep=False)[1]
+        return run(warm, end)[0], warm
+
+    (first, reached), (second, warm) = side_by_side(half, [False, True])
+    return [head, *first, *(second if _agree(system, reached, warm) else run(reached, end)[0])]
 
 
 def _agree(system: System, a: Mark, b: Mark) -> bool:

@@ -8,10 +8,10 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.inference.kalman.backward import Filtered, Sums, Wanted, run_backward, run_forward
-from statefit.inference.kalman.batches import Batch, batches, check_sizes
+from statefit.inference.kalman.batches import Batch, alike_records, batches, check_sizes
 from statefit.inference.kalman.decorrelated import Decorrelated, centred_rows
 from statefit.inference.kalman.forward import Mark, first_mark
-from statefit.inference.kalman.halves import record_logliks
+from statefit.inference.kalman.halves import over_blocks
 from statefit.inference.kalman.joined import FEWEST, Joined, joined
 from statefit.inference.kalman.start import FittedStart, Prior, fit_start, prior, split_vague
 from statefit.inference.kalman.system import System
@@ -103,7 +103,8 @@ def as_one_record(
     """Where that is possible, and faster."""
     if len(data.records) < FEWEST or matrices.which is not None or matrices.lookahead:
         return None
-    ready, groups = prepare(matrices, data, collapse)
+    check_sizes(matrices, data)
+    ready, groups = filter_of(matrices, collapse), alike_records(data)
     plain = ready.law in ("given", "stationary") and not ready.collapse
     if not plain or len(groups) < max(FEWEST, len(data) / 500, len(data.records) / 10):
         return None
@@ -114,7 +115,16 @@ def as_one_record(
 
 def batch_logliks(ready: Filter, batch: Batch) -> Array:
     start = ready.start(batch)
-    return start.loglik + record_logliks(ready.system, batch, start.mark)
+    parts = over_blocks(ready.system, batch, start.mark, lambda _, block: block.logliks)
+    return sum(parts[1:], start.loglik + parts[0])
+
+
+def joined_logliks(varying: Matrices, whole: Joined) -> Array:
+    """Of each record, provided that none contradicts the model."""
+    ready, (batch,) = prepare(varying, whole.data)
+    n, mark = ready.system.n, ready.start(batch).mark
+    parts = over_blocks(ready.system, batch, mark, lambda _, block: block.sample_logliks(n)[0])
+    return np.add.reduceat(np.concatenate(parts), whole.firsts)
 
 
 def loglik(matrices: Matrices, data: Data) -> float:

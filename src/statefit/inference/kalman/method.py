@@ -61,13 +61,31 @@ class Kalman:
         return None
 
     def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
-        return filtering.filter_states(_matrices(model, data), data)
+        return _states(filtering.filter_states, _matrices(model, data), data)
 
     def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
-        return smoother.smooth(_matrices(model, data), data)
+        return _states(smoother.smooth, _matrices(model, data), data)
 
     def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
-        return filtering.predict(_matrices(model, data), data, steps)
+        matrices = _matrices(model, data)
+        if one := likelihood.as_one_record(matrices, data):
+            varying, whole = one
+            longest = max(map(len, data.records))
+            ahead = filtering.predict(varying, whole.data, min(steps, longest))
+            return whole.predictions(ahead[0], data)
+        return filtering.predict(matrices, data, steps)
+
+
+def _states(
+    run: Callable[[Matrices, Data], list[States]], matrices: Matrices, data: Data
+) -> list[States]:
+    one = likelihood.as_one_record(matrices, data)
+    # A vague prior needs care that only the first of the joined records would get.
+    if one and not likelihood.filter_of(matrices).vague:
+        (varying, whole), lagged = one, run is smoother.smooth
+        if np.isfinite((found := run(varying, whole.data)[0]).loglik):
+            return whole.states(found, likelihood.joined_logliks(varying, whole), data, lagged)
+    return run(matrices, data)
 
 
 def _matrices(model: Any, data: Data) -> Matrices:

@@ -1,6 +1,5 @@
 """The Kalman filter, resumed as samples arrive."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from statefit.inference.kalman.batches import Batch, Window, batches
 from statefit.inference.kalman.forward import Mark, blocks, first_mark
 from statefit.inference.kalman.likelihood import prepare
 from statefit.inference.kalman.system import System
+from statefit.inference.kalman.track import block_states
 from statefit.inference.results import Update
 from statefit.models.matrices import Matrices, apply
 from statefit.numerics.arrays import FIXED, Array, frozen
@@ -52,7 +52,7 @@ class KalmanStream:
         if self.mark is None:
             return self._begin(matrices, data, (y, u, times), count)
         n, _, p = matrices.sizes
-        system = System(matrices.theta, matrices.noise_cov, n, p).keeping_state()
+        system = System(matrices.theta, matrices.noise_cov, n, p)
         stream = self if continuous else replace(self, system=system)
         return stream._resume(system, batches(data, matrices)[0], (y, u, times), count)
 
@@ -73,7 +73,7 @@ class KalmanStream:
         mean, cov = filtering.last_prediction(matrices, data)
         if not np.isfinite(cov).all():
             return update, replace(self, held=samples)
-        system = prepare(matrices, data, collapse=False)[0].system.keeping_state()
+        system = prepare(matrices, data, collapse=False)[0].system
         y, u, times = (part[-1:] for part in samples)
         stream = replace(self, held=(y, u, times), mark=first_mark(system, mean[None], root(cov)))
         last = stream.advance(y[:0], u[:0], times[:0])[0].loglik
@@ -83,25 +83,17 @@ class KalmanStream:
         self, system: System, batch: Batch, samples: Samples, count: int
     ) -> "tuple[Update, KalmanStream]":
         assert self.mark is not None
-        n, h, total, parts = system.n, system.k - system.p, self.before, []
+        n, p, total, parts = system.n, system.p, self.before, []
         for _, block in blocks(system, batch, self.mark, batch.length):
             which = block.which[: len(block.index)] if len(block.which) else slice(None)
-            rows, R = system.theta[which, h:], system.noise_cov[which, h:, h:]
-            after, prior = block.steps[block.index, :h, :n], block.steps[block.index - 1]
-            z = np.concatenate([block.means[0, :-1, system.state], block.u[0]], axis=1)
-            seen = prior[:, system.state, system.state] @ rows[:, :, :n].mT
-            outputs = apply(rows[:, :, :-1], z) + rows[:, :, -1]
-            parts.append((block.means[0, 1:, :n], after.mT @ after, outputs, seen.mT @ seen + R))
+            rows, R = system.theta[which, n:], system.noise_cov[which, n:, n:]
+            cov, seen = (np.empty((len(block.steps) - 1, size, size)) for size in (n, p))
+            mean = block_states(system, block, "filtered", cov)[0]
+            z = np.concatenate([block_states(system, block, "outputs", seen)[0], block.u[0]], 1)
+            outputs, entries = apply(rows[:, :, :-1], z) + rows[:, :, -1], block.index - 1
+            parts.append((mean, cov[entries], outputs, seen[entries] + R))
             total += float(block.logliks[0])
-        errors, scales = (
-            block.means[0, -1, h : system.k].tolist(),
-            block.steps[block.index[-1]].diagonal()[h:].tolist(),
-        )
-        last = sum(
-            math.log(s / math.sqrt(2 * math.pi)) - e * e / 2
-            for e, s in zip(errors, scales, strict=True)
-            if s
-        )
+        last = float(block.sample_logliks(n)[0, -1])
         whole = (
             parts[0]
             if len(parts) == 1
@@ -110,6 +102,10 @@ class KalmanStream:
         mean, cov, outputs, output_cov = (part[len(part) - count :] for part in whole)
         held = samples[0][-1:], samples[1][-1:], samples[2][-1:]
         stream = KalmanStream(
-            self.model, held, Mark(0, prior[-1], block.means[:, -2]), total - last, self.system
+            self.model,
+            held,
+            Mark(0, block.steps[entries[-1]], block.means[:, -2]),
+            total - last,
+            self.system,
         )
         return Update(mean, cov, outputs, output_cov, total), stream

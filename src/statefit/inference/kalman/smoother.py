@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from statefit.data.records import Data
-from statefit.inference.kalman.backward import Wanted, run_backward, run_forward
+from statefit.inference.kalman.backward import Filtered, Wanted, run_backward, run_forward
 from statefit.inference.kalman.batches import Batch
 from statefit.inference.kalman.forward import Mark, first_mark
 from statefit.inference.kalman.likelihood import (
@@ -16,7 +16,6 @@ from statefit.inference.kalman.likelihood import (
     prepare,
 )
 from statefit.inference.kalman.start import fit_start, mark_unbounded, undetermined
-from statefit.inference.kalman.system import System
 from statefit.inference.results import Once, States
 from statefit.models.matrices import Matrices, apply
 from statefit.numerics.arrays import Array, frozen
@@ -43,7 +42,8 @@ def smooth(matrices: Matrices, data: Data) -> list[States]:
         filtered = run_forward(ready.system, batch, origin.mark, batch.length)
         means = np.empty((len(batch.members), batch.length, ready.system.n))
         run_backward(filtered, Wanted(means=means))
-        cov, lag_cov = (Once(_covariances, ready.system, batch, origin, lag) for lag in (0, 1))
+        bare = filtered.without_records()
+        cov, lag_cov = (Once(_covariances, bare, origin, lag) for lag in (0, 1))
         logliks = batch_logliks(ready, batch) if ready.vague else filtered.logliks + start.loglik
         for member, mean, value in zip(batch.members, frozen(means), logliks.tolist(), strict=True):
             found[member] = States(mean, cov, value, lag_cov, index=data.records[member].index)
@@ -63,11 +63,11 @@ def _origin(ready: Filter, batch: Batch, start: Start) -> _Origin:
     return _Origin(first_mark(ready.system, x0, root), fitted.head, Z)
 
 
-def _covariances(system: System, batch: Batch, origin: _Origin, lag: int) -> Array:
+def _covariances(filtered: Filtered, origin: _Origin, lag: int) -> Array:
     """cov(x[t + lag], x[t]) given all the data."""
+    system, batch = filtered.system, filtered.batch
     n, step, head = system.n, origin.mark.step, origin.head - lag
     cov = np.empty((batch.length, n, n))
-    filtered = run_forward(system, batch, Mark(0, step, origin.mark.means[:0]), batch.length)
     run_backward(filtered, Wanted(lag_cov=cov) if lag else Wanted(cov=cov))
 
     def spread(changes: Array) -> Array:

@@ -109,6 +109,8 @@ def undetermined(inverse: Array) -> Array:
 
 def mark_unbounded(cov: Array, growth: Array) -> None:
     """Set to infinity the entries of `cov` that grow with the variance of a diffuse start."""
+    if not len(growth):
+        return
     size = abs(growth)
     grows = size > np.maximum(1e-16 * size.max(axis=(1, 2), keepdims=True, initial=0), 1e-24)
     cov[grows] = np.inf * growth[grows]
@@ -122,9 +124,9 @@ def fit_start(
     mark = response_mark(system, x0, root, records)
     with np.errstate(over="ignore", invalid="ignore"):
         for _, block in blocks(system, batch, mark, batch.length, longest=256):
-            errors = block.means[:, 1:, k - system.p : k].reshape(records + n, -1)
+            errors = block.means[:, 1:, n:k].reshape(records + n, -1)
             products += errors @ errors[records:].T
-            left = np.abs(block.means[records:, -1, system.state]).max()
+            left = np.abs(block.means[records:, -1, :n]).max()
             if not left > _FORGOTTEN and products.any():
                 break
     if not np.isfinite(products).all():

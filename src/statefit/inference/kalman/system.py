@@ -10,19 +10,11 @@ from statefit.numerics.simd import pad
 
 
 class System:
-    """Matrices in the kernels' padded layout. Any rows before [x; y] are further targets."""
+    """Matrices in the kernels' padded layout."""
 
     def __init__(self, theta: Array, noise_cov: Array, n: int, p: int) -> None:
         self.n, self.p, self.k = n, p, theta.shape[1]
         self.theta, self.noise_cov = theta, noise_cov
-        self.state = slice(self.k - p - n, self.k - p)
-
-    def keeping_state(self) -> "System":
-        """With a copy of the state as a further target: given y, that is the filtered state."""
-        n, count = self.n, len(self.theta)
-        copy = np.broadcast_to(np.eye(n, self.theta.shape[2]), (count, n, self.theta.shape[2]))
-        noise_cov = np.pad(self.noise_cov, ((0, 0), (n, 0), (n, 0)))
-        return System(np.concatenate([copy, self.theta], axis=1), noise_cov, n, self.p)
 
     @cached_property
     def design(self) -> Array:
@@ -32,6 +24,17 @@ class System:
     def noise(self) -> Array:
         roots = triangular_roots(self.noise_cov)
         return roots if len(roots) == len(self.theta) else roots.repeat(len(self.theta), axis=0)
+
+    @cached_property
+    def measurement(self) -> tuple[Array, Array]:
+        """`design` and `noise` of the step that keeps the state as it is."""
+        design, noise = self.design[:, : self.n].copy(), self.noise.copy()
+        design[:, :, : self.n], noise[:, :, : self.n] = np.eye(self.n), 0.0
+        return design, noise
+
+    @cached_property
+    def output_design(self) -> Array:
+        return pad(self.theta[:, self.n :, : self.n].mT)
 
     @cached_property
     def G(self) -> Array:

@@ -33,11 +33,16 @@ class Trials:
         self.bounds = np.append(0, self.lengths[::WIDTH].cumsum())
         self.slabs = padded(self.bounds[-1], p + data.n_inputs + 1, WIDTH)
         for number, (start, stop) in enumerate(pairwise(self.bounds.tolist())):
+            members = slice(number * WIDTH, (number + 1) * WIDTH)
+            records = [data.records[member] for member in self.order[members].tolist()]
             rows = np.zeros((WIDTH, stop - start, self.slabs.shape[1]))
-            for row, member in zip(rows, self.order[number * WIDTH :].tolist(), strict=False):
-                y, u = data.records[member].read()
-                np.subtract(y, self.level, out=row[: len(y), :p])
-                row[: len(y), p:-1], row[: len(y), -1] = u, 1.0
+            filled, there = (
+                rows[: len(records)],
+                np.arange(stop - start) < self.lengths[members, None],
+            )
+            filled[there, :p] = np.concatenate([record.y for record in records]) - self.level
+            filled[there, p:-1] = np.concatenate([record.u for record in records])
+            filled[there, -1] = 1.0
             self.slabs[start:stop] = rows.transpose(1, 2, 0)
         self.present = len(lengths) - np.bincount(lengths).cumsum()[:-1]
         """How many records have each sample."""
