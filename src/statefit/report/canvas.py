@@ -4,13 +4,14 @@ import functools
 import math
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from statefit.errors import ModelError
 from statefit.extras import require
+from statefit.report.layout import lay_out
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 BLUE, RED, GREEN, ORANGE = "#0072b2", "#d55e00", "#009e73", "#e69f00"
@@ -18,6 +19,7 @@ COLOURS = (BLUE, RED, GREEN, "#cc79a7", ORANGE, "#56b4e9")
 GREY, FAINT = "#8a8a8a", "#e4e4e4"
 WIDTH = 9.5
 MOST_CHANNELS = 24
+_KEYS_ACROSS = 4
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -28,6 +30,7 @@ class Canvas:
     def __init__(self, figure: Any, title: str) -> None:
         require("matplotlib", "plot", "plotting")
         self._figure, self._title = figure, title
+        self._own = figure is None or callable(figure)
         self._key: dict[str, Any] = {}
 
     def choose(
@@ -56,15 +59,10 @@ class Canvas:
     def grid(
         self, rows: int, columns: int, height: float, width: float = WIDTH, **options: Any
     ) -> Any:
-        """Axes (rows, columns), each `height` inches high. A figure that the user has laid out
-        keeps its size."""
-        if self._figure is None:
-            self._figure = require("matplotlib.pyplot", "plot", "plotting").figure(
-                layout="constrained"
-            )
-            self._figure.set_size_inches(width, rows * height + 1.1)
-        elif callable(self._figure):
-            self._figure = self._figure(figsize=(width, rows * height + 1.1), layout="constrained")
+        """Axes (rows, columns), each `height` inches high. The user's own figure keeps its size."""
+        if self._own:
+            make = self._figure or require("matplotlib.pyplot", "plot", "plotting").figure
+            self._figure = make(figsize=(width, rows * height + 1.1), layout="none")
         axes = self._figure.subplots(rows, columns, squeeze=False, **options)
         for ax in axes.flat:
             ax.spines[["top", "right"]].set_visible(False)
@@ -84,36 +82,40 @@ class Canvas:
             ax.tick_params(labelbottom=True)
         return axes[:count]
 
-    def key(self, entries: Mapping[str, Any]) -> None:
-        """Add artists to the legend, by label."""
-        self._key |= {label: artist for label, artist in entries.items() if artist is not None}
+    def key(self, label: str, artist: Any) -> None:
+        """Add an artist to the legend, unless nothing was drawn."""
+        if artist is not None:
+            self._key[label] = artist
 
     def finish(self) -> Any:
-        from matplotlib.text import Text
-
         figure = self._figure
-        figure.suptitle(self._title, x=0.01, ha="left", fontsize=11, fontweight="bold")
+        top = {"y": 1 - 0.08 / figure.get_figheight()} if self._own else {}
+        texts = [figure.suptitle(self._title, x=0.01, **top, ha="left", size=11, weight="bold")]
         if self._key:
             # A legend skips labels that begin with an underscore.
             labels = [re.sub("^_", " _", short(label)) for label in self._key]
             outside = "outside " if figure.get_constrained_layout() else ""
             options = {"loc": f"{outside}lower center", "frameon": False, "fontsize": 9}
-            legend = figure.legend(
-                list(self._key.values()), labels, ncols=min(len(labels), 4), **options
-            )
+            legend = figure.legend(list(self._key.values()), labels, ncols=_KEYS_ACROSS, **options)
             for line in legend.get_lines():
                 line.set_linewidth(1.5)
-        for text in figure.findobj(Text):
-            if text.get_text():
-                _make_plain(text)
+            texts += legend.get_texts()
+        for text in [
+            *texts,
+            *(label for ax in figure.axes for label in (ax.xaxis.label, ax.yaxis.label)),
+        ]:
+            _make_plain(text)
+        if self._own:
+            lay_out(figure, math.ceil(len(self._key) / _KEYS_ACROSS))
         return figure
 
 
-def heading(ax: Any, name: str, detail: str = "") -> None:
+def heading(ax: Any, name: str, detail: str = "", **style: Any) -> None:
     """Name a panel, within the room that its column has."""
     room = int(ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi * 15)
     text = short(name, max(room - len(detail), 12)) + detail
-    ax.set_title(text, loc="left", fontsize=9, pad=3)
+    # Without `y`, Matplotlib would measure the whole panel to place the heading.
+    _make_plain(ax.set_title(text, loc="left", fontsize=9, pad=3, y=1.0, **style))
 
 
 def xlabel(axes: Sequence[Any], text: str) -> None:
@@ -170,9 +172,8 @@ def _family_with(letter: str) -> str | None:
     from matplotlib import font_manager
 
     fonts = [font for font in font_manager.fontManager.ttflist if "Last Resort" not in font.name]
-    for font in sorted(
-        fonts, key=lambda f: (f.name != "DejaVu Sans", "Sans" not in f.name, f.name)
-    ):
+    fonts.sort(key=lambda font: (font.name != "DejaVu Sans", "Sans" not in font.name, font.name))
+    for font in fonts:
         if font.style == "normal" and font.weight == 400:
             try:
                 if font_manager.get_font(font.fname).get_char_index(ord(letter)):

@@ -66,11 +66,11 @@ def poles(fit: Any, level: float = 0.95, *, figure: Any = None) -> Any:
         ax.plot(circle.real, circle.imag, color=GREY, lw=0.9)
     for value, cov in zip(found.value, found.cov, strict=True):
         if np.isfinite(cov).all():
-            canvas.key({f"{100 * level:g}% region": _region(ax, value, cov, level, circle)})
-    canvas.key({"pole": ax.plot(found.value.real, found.value.imag, "x", color=BLUE, mew=1.3)[0]})
+            canvas.key(f"{100 * level:g}% region", _region(ax, value, cov, level, circle))
+    canvas.key("pole", ax.plot(found.value.real, found.value.imag, "x", color=BLUE, mew=1.3)[0])
     if near.any():
         canvas.key(
-            {"zero": ax.plot(roots[near].real, roots[near].imag, "o", color=RED, mfc="none")[0]}
+            "zero", ax.plot(roots[near].real, roots[near].imag, "o", color=RED, mfc="none")[0]
         )
     points = np.concatenate([found.value, roots[near], [0] if found.continuous else circle])
     reach = np.minimum(np.nan_to_num(found.real.high - found.value.real), 0.5 * size)
@@ -108,14 +108,14 @@ def _pairs(
         for j in columns
     ]
     across = len(columns)
-    return pairs, across * max(4 // across, 1) if len(rows) > 4 else len(
-        pairs
-    ) if across == 1 else across
+    if len(rows) > 4:
+        return pairs, across * max(4 // across, 1)
+    return pairs, len(pairs) if across == 1 else across
 
 
 def _estimate(canvas: Canvas, ax: Any, x: Array, found: Estimate, slack: float) -> None:
-    canvas.key({"estimate": line(ax, x, found.value, color=BLUE, lw=1.3)})
-    canvas.key({f"{100 * found.level:g}% band": band(ax, x, found.low, found.high, BLUE)})
+    canvas.key("estimate", line(ax, x, found.value, color=BLUE, lw=1.3))
+    canvas.key(f"{100 * found.level:g}% band", band(ax, x, found.low, found.high, BLUE))
     keep_in_view(ax, found.value, slack)
     plain_numbers(ax)
 
@@ -130,8 +130,7 @@ def bode(
     unit: tuple[str, float] | None = None,
     figure: Any = None,
 ) -> Any:
-    """Magnitude and phase with confidence bands, of a linear fit, a model or a
-    `FrequencyResponse`."""
+    """Magnitude and phase with their bands, of a linear fit, a model or a `FrequencyResponse`."""
     canvas = _canvas(figure, "Frequency response", fit)
     known = isinstance(fit, responses.FrequencyResponse)
     found = fit if known else responses.frequency_response(fit, frequencies, level)
@@ -141,6 +140,8 @@ def bode(
         2 * rows, columns, 2.0 if len(pairs) == 1 else 1.1, sharex=True, height_ratios=[3, 2] * rows
     )
     grid[0, 0].set_xscale("log")
+    if len(pairs) > 1:
+        grid[0, 0].minorticks_off()  # Each costs as much to draw as a curve.
     upper, lower = grid[::2].ravel(), grid[1::2].ravel()
     order = np.argsort(found.frequencies)
     order = order[found.frequencies[order] > 0]
@@ -225,30 +226,16 @@ def stabilisation(
     if found.fit.data is not None:
         frequency, height = _spectrum(found.fit.data)
         place = {"transform": ax.get_xaxis_transform(), "lw": 0}
-        canvas.key(
-            {
-                "spectrum (dB)": ax.fill_between(
-                    2 * nyquist * frequency, 0.95 * height, color=FAINT, **place
-                )
-            }
-        )
-    kinds = (
+        shade = ax.fill_between(2 * nyquist * frequency, 0.95 * height, color=FAINT, **place)
+        canvas.key("spectrum (dB)", shade)
+    partly = found.stable_frequency & ~found.stable
+    for label, which, style in (
         ("new pole", ~found.stable_frequency, {"marker": ".", "color": GREY, "ms": 3}),
-        (
-            "stable in frequency",
-            found.stable_frequency & ~found.stable,
-            {"marker": "+", "color": ORANGE},
-        ),
+        ("stable in frequency", partly, {"marker": "+", "color": ORANGE}),
         ("also in damping and shape", found.stable, {"marker": "o", "color": BLUE, "ms": 3.5}),
-    )
-    for label, which, style in kinds:
-        canvas.key(
-            {
-                label: ax.plot(
-                    unit.size * found.frequency[which], found.order[which], ls="", **style
-                )[0]
-            }
-        )
+    ):
+        [marks] = ax.plot(unit.size * found.frequency[which], found.order[which], ls="", **style)
+        canvas.key(label, marks)
     ax.set(xlim=(0, nyquist), ylim=(0, found.fit.order + 1))
     ax.set_xlabel(f"Natural frequency (cycles per {unit.name})", fontsize=9)
     ax.set_ylabel("Order", fontsize=9)
@@ -257,8 +244,7 @@ def stabilisation(
 
 
 def _spectrum(data: Data) -> tuple[Array, Array]:
-    """Cycles per sample, and the standardised outputs' mean spectrum in decibels, scaled to
-    0..1."""
+    """Cycles per sample, and the standardised outputs' mean spectrum in decibels, from 0 to 1."""
     from scipy.signal import welch
 
     summary, p = summarise(data), data.n_outputs

@@ -25,9 +25,8 @@ from statefit.report.canvas import (
 
 
 def has_order_evidence(fit: Fit) -> bool:
-    return getattr(fit, "singular_values", None) is not None or bool(
-        getattr(fit, "order_scores", None)
-    )
+    values, scores = getattr(fit, "singular_values", None), getattr(fit, "order_scores", None)
+    return values is not None or bool(scores)
 
 
 def order(fit: Any, *, figure: Any = None) -> Any:
@@ -40,38 +39,21 @@ def order(fit: Any, *, figure: Any = None) -> Any:
     axes = canvas.panels((values is not None) + bool(scores), 2, 2.6)
     if values is not None:
         values = values[: max(2 * fit.order + 4, 15)]
-        values, number = (
-            np.maximum(values, 1e-17 * values[0] + 1e-300),
-            np.arange(1, len(values) + 1),
-        )
-        for label, which, colour in (
-            ("kept", number <= fit.order, BLUE),
-            ("left out", number > fit.order, GREY),
-        ):
+        values = np.maximum(values, 1e-17 * values[0] + 1e-300)
+        number = np.arange(1, len(values) + 1)
+        kept = number <= fit.order
+        for label, which, colour in (("kept", kept, BLUE), ("left out", ~kept, GREY)):
             if which.any():
-                canvas.key(
-                    {label: axes[0].bar(number[which], values[which], color=colour, log=True)}
-                )
+                canvas.key(label, axes[0].bar(number[which], values[which], color=colour, log=True))
         heading(axes[0], "Singular values of the subspace step")
     if scores:
         ax, lowest = axes[-1], min(scores.values())
         excess = np.array(list(scores.values())) - lowest
         ax.set_yscale("symlog", linthresh=10)
-        ax.plot(
-            list(scores),
-            np.where(np.isfinite(excess), excess, np.nan),
-            "o-",
-            color=GREY,
-            ms=4,
-            lw=0.9,
-        )
-        canvas.key(
-            {
-                "chosen": ax.plot(
-                    fit.order, scores.get(fit.order, np.nan) - lowest, "o", color=RED
-                )[0]
-            }
-        )
+        finite = np.where(np.isfinite(excess), excess, np.nan)
+        ax.plot(list(scores), finite, "o-", color=GREY, ms=4, lw=0.9)
+        chosen = scores.get(fit.order, np.nan) - lowest
+        canvas.key("chosen", ax.plot(fit.order, chosen, "o", color=RED)[0])
         ax.set_ylim(-1, 2 * max(excess[np.isfinite(excess)].max(initial=0), 10))
         ax.yaxis.set_major_formatter("{x:g}")
         heading(ax, "BIC above the lowest")
@@ -91,9 +73,8 @@ def convergence(fit: Any, *, parameters: Any = None, figure: Any = None) -> Any:
     if "simulation_error" in fit.history:
         paths = [("Simulation error", fit.history["simulation_error"], np.nan, np.nan)]
     found = _paths(fit) if isinstance(fit, ParametricFit) else []
-    paths += [
-        found[k] for k in canvas.choose([one[0] for one in found], parameters, "parameters", 22)
-    ]
+    shown = canvas.choose([name for name, *_ in found], parameters, "parameters", 22)
+    paths += [found[k] for k in shown]
     # A noisy or foreign criterion has no meaningful distance to its last value.
     rising = (
         len(loglik) > 2
@@ -110,7 +91,7 @@ def convergence(fit: Any, *, parameters: Any = None, figure: Any = None) -> Any:
     for ax, (name, path, low, high) in zip([axes[0], *axes[1 + rising :]], paths, strict=True):
         ax.plot(np.where(np.isfinite(path), path, np.nan), **style)
         if np.isfinite([low, high]).all():
-            canvas.key({"final 95% interval": ax.axhspan(low, high, color=BLUE, alpha=0.15, lw=0)})
+            canvas.key("final 95% interval", ax.axhspan(low, high, color=BLUE, alpha=0.15, lw=0))
         plain_numbers(ax)
         heading(ax, name)
     if not fit.iterations:
@@ -141,17 +122,13 @@ def profile(fit: Any, of: Any = None, level: float = 0.95, *, figure: Any = None
     each = [found] if isinstance(found, profiles.Profile) else list(found.values())
     each = [each[k] for k in canvas.choose([one.name for one in each], None, "profiles")]
     errors = {} if known else dict(zip(fit.labels, fit.uncertainty.stderr, strict=True))
-    axes = canvas.panels(
-        len(each),
-        2 if len(each) == 4 else 3 if len(each) < 7 else 4,
-        2.4 if len(each) < 4 else 1.8,
-        sharey=True,
-    )
+    columns = 2 if len(each) == 4 else 3 if len(each) < 7 else 4
+    axes = canvas.panels(len(each), columns, 2.4 if len(each) < 4 else 1.8, sharey=True)
     for ax, one in zip(axes, each, strict=True):
         drop = quantile(one.level) ** 2 / 2
         height = one.loglik - one.threshold - drop
-        canvas.key({"profile": ax.plot(one.values, height, ".-", color=BLUE, lw=1.2)[0]})
-        canvas.key({f"{100 * one.level:g}% limit": ax.axhline(-drop, color=RED, lw=0.9)})
+        canvas.key("profile", ax.plot(one.values, height, ".-", color=BLUE, lw=1.2)[0])
+        canvas.key(f"{100 * one.level:g}% limit", ax.axhline(-drop, color=RED, lw=0.9))
         first, last = one.values[0], one.values[-1]
         if first > 0 and last > 100 * first:
             ax.set_xscale("log")
@@ -160,7 +137,7 @@ def profile(fit: Any, of: Any = None, level: float = 0.95, *, figure: Any = None
         if errors.get(one.name, 0) > 0:
             x = np.linspace(first, last, 100)
             parabola = -0.5 * ((x - one.value) / errors[one.name]) ** 2
-            canvas.key({"by standard error": ax.plot(x, parabola, "--", color=GREY, lw=0.9)[0]})
+            canvas.key("by standard error", ax.plot(x, parabola, "--", color=GREY, lw=0.9)[0])
         ends = [end for end in one.interval if first <= end <= last]
         ax.plot(ends, [-drop] * len(ends), "|", color=RED, ms=9)
         ax.set_ylim(-1.6 * drop, max(0.15 * drop, ax.get_ylim()[1] if height.max() > 0.1 else 0))

@@ -34,10 +34,10 @@ def residuals(
     record: int | None = None,
     figure: Any = None,
 ) -> Any:
-    """For a fit, a model or a `Validation`: each output's standardised residuals, their
-    distribution, and their correlation with their own past and with the inputs.
+    """The standardised residuals of a fit, a model or a `Validation`, and their tests.
 
-    Of more than two inputs, each output shows the two that it correlates with most.
+    Each output has its series, its distribution, and its correlations with its own past and with
+    the inputs. Of more than two inputs, each output shows the two that it correlates with most.
     """
     canvas = Canvas(figure, "Standardised one-step residuals, and their correlations")
     found = fit if isinstance(fit, Validation) else validate(fit, data, lags, level)
@@ -85,24 +85,19 @@ def _histogram(ax: Any, series: Any, errors: Array) -> None:
 def _correlation(
     canvas: Canvas, ax: Any, found: Validation, part: Correlations, i: int, j: int, name: str
 ) -> None:
-    lags, value, reach, p_value = (
-        part.lags,
-        part.value[:, i, j],
-        part.band[:, i, j],
-        part.p_value[i, j],
-    )
+    lags, p_value = part.lags, part.p_value[i, j]
+    value, reach = part.value[:, i, j], part.band[:, i, j]
     whole_ticks(ax.xaxis)
     if np.isnan(p_value):
         heading(ax, name, ": no test")
         ax.set_yticks([])
         return
-    heading(ax, name, ": p < 0.001" if p_value < 0.001 else f": p = {p_value:.2g}")
-    if p_value < found.threshold:
-        ax.set_title(ax.get_title("left"), loc="left", fontsize=9, pad=3, color=RED)
+    style = {"color": RED} if p_value < found.threshold else {}
+    heading(ax, name, ": p < 0.001" if p_value < 0.001 else f": p = {p_value:.2g}", **style)
     edges, reach = np.append(lags - 0.5, lags[-1] + 0.5), np.nan_to_num(reach)
     shade = ax.stairs(reach, edges, baseline=-reach, fill=True, color=BLUE, alpha=0.18, lw=0)
     shade.sticky_edges.y.clear()
-    canvas.key({f"{100 * found.level:g}% band": shade})
+    canvas.key(f"{100 * found.level:g}% band", shade)
     outside = np.abs(value) > reach
     kinds = (
         ("inside", part.tested & ~outside, BLUE),
@@ -111,6 +106,6 @@ def _correlation(
     )
     for label, which, colour in kinds:
         if which.any():
-            canvas.key({label: ax.vlines(lags[which], 0, value[which], colour, lw=1.2)})
+            canvas.key(label, ax.vlines(lags[which], 0, value[which], colour, lw=1.2))
     top = 1.1 * max(np.nanmax(np.abs(value)), reach.max())
     ax.set_ylim(-top, top)

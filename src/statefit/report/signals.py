@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import cycle
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from statefit.inference.results import PerRecord, Prediction, States
 from statefit.inference.verbs import check_count, smooth
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import BLUE, COLOURS, GREEN, GREY, Canvas, heading
-from statefit.report.traces import Timeline, band, keep_in_view, line
+from statefit.report.traces import Timeline, band, checked_record, keep_in_view, line
 
 _CLOSE_UP = 160
 _CROWDED = 2000
@@ -71,7 +71,7 @@ def data(
     ]
     for axes, part in _views(canvas, len(shown), timeline, ~np.isnan(shown[0][1])):
         for ax, (name, values, kind, colour) in zip(axes, shown, strict=True):
-            canvas.key({kind: line(ax, timeline.x[part], values[part], color=colour)})
+            canvas.key(kind, line(ax, timeline.x[part], values[part], color=colour))
             if part.start is None:
                 heading(ax, name)
     return canvas.finish()
@@ -80,24 +80,24 @@ def data(
 def compare(
     fits: Any,
     data: Any = None,
-    steps: int | str | None = "auto",
+    steps: int | Literal["auto"] | None = "auto",
     *,
     outputs: Any = None,
     record: int | None = None,
     figure: Any = None,
 ) -> Any:
-    """Measured outputs against those of a fit, a model or a `Comparison`, or a list or dict of
-    them.
+    """Measured outputs against those of a fit, a model or a `Comparison`, or of several.
 
-    `steps` is as for `sf.compare`. By default the model simulates if there are inputs, and
-    otherwise predicts one step ahead. Without `data`, all fits are shown on the first one's.
+    Several come as a list or a dict. `steps` is as for `sf.compare`. By default the model simulates
+    if there are inputs, and otherwise predicts one step ahead. Without `data`, all fits are shown
+    on the first one's.
     """
     found: dict[str, Comparison] = {}
     for name, one in named(fits).items():
         if not isinstance(one, Comparison):
             subject = Subject.of(one, data)
             usual = None if subject.data.n_inputs else 1
-            one = scored(subject, usual if isinstance(steps, str) and steps == "auto" else steps)  # type: ignore[arg-type]
+            one = scored(subject, usual if steps == "auto" else steps)
         if found and one.data is not data:
             raise DataError("these comparisons are of different data; plot them one at a time")
         found[name], data = one, one.data
@@ -111,9 +111,9 @@ def compare(
     for axes, part in _views(canvas, len(shown), timeline, ~np.isnan(measured[:, shown[0]])):
         x = timeline.x[part]
         for ax, i in zip(axes, shown, strict=True):
-            canvas.key({"measured ": line(ax, x, measured[part, i], color=GREY, lw=1.2)})
+            canvas.key("measured ", line(ax, x, measured[part, i], color=GREY, lw=1.2))
             for name, curve, colour in zip(found, curves, cycle(COLOURS)):
-                canvas.key({name: line(ax, x, curve[part, i], color=colour, lw=0.8, alpha=0.85)})
+                canvas.key(name, line(ax, x, curve[part, i], color=colour, lw=0.8, alpha=0.85))
             if part.start is None:
                 keep_in_view(ax, measured[:, i], 1.0)
                 scores = ", ".join(percent(c.fit_percent[i]) for c in found.values())
@@ -144,22 +144,17 @@ def states(
     else:
         subject = Subject.of(fit, data)
         data = subject.data
-        found = smooth(
-            subject.restarted, data.with_records(data.records, several=True), subject.method, 0
-        )
+        listed = data.with_records(data.records, several=True)
+        found = smooth(subject.restarted, listed, subject.method, 0)
     names = found[0].names or default_names("x", found[0].mean.shape[1])
     timeline, shown = Timeline(data, record), canvas.choose(names, states, "states")
     mean = timeline.join([one.mean for one in found])
-    low, high = (
-        timeline.join(ends) for ends in zip(*(one.interval(level) for one in found), strict=True)
-    )
+    low, high = map(timeline.join, zip(*(one.interval(level) for one in found), strict=True))
     for axes, part in _views(canvas, len(shown), timeline, ~np.isnan(mean[:, 0])):
         x = timeline.x[part]
         for ax, i in zip(axes, shown, strict=True):
-            canvas.key({"mean": line(ax, x, mean[part, i], color=BLUE, lw=0.8)})
-            canvas.key(
-                {f"{100 * level:g}% interval": band(ax, x, low[part, i], high[part, i], BLUE)}
-            )
+            canvas.key("mean", line(ax, x, mean[part, i], color=BLUE, lw=0.8))
+            canvas.key(f"{100 * level:g}% interval", band(ax, x, low[part, i], high[part, i], BLUE))
             if part.start is None:
                 keep_in_view(ax, mean[:, i], 5.0)
                 heading(ax, names[i])
@@ -196,37 +191,37 @@ def forecast(
     if isinstance(fit, Prediction | PerRecord):
         if data is None:
             raise DataError("pass the data that the forecast continues, as well as the forecast")
-        data = as_data(data)
-        Timeline(data, record)
+        data = _only(as_data(data), record)
         ahead = fit[record] if isinstance(fit, PerRecord) else fit
-        data = list(data.each())[record]
     else:
         subject = Subject.of(fit, data)
-        Timeline(subject.data, record)
-        data = list(subject.data.each())[record]
+        data = _only(subject.data, record)
         ahead = forecasting.forecast(
             subject.restarted, data, steps, u, time=time, method=subject.method, rng=0
         )
     count, past = len(ahead.mean), data.records[0]
-    known = min(
-        max(4 * count, 50) if history is None else check_count(history, "history"), len(past)
-    )
+    wanted = max(4 * count, 50) if history is None else check_count(history, "history")
+    known = min(wanted, len(past))
     timeline, part = Timeline(_continued(data, ahead, time)), slice(len(past) - known, None)
     before, after = np.split(timeline.x[part], [known])
     measured, (low, high) = past.read(part.start)[0], ahead.interval(level)
     shown = canvas.choose(data.output_names, outputs, "outputs")
     axes, interval = _stack(canvas, len(shown)), f"{100 * level:g}% interval"
     for ax, i in zip(axes, shown, strict=True):
-        canvas.key({"measured": line(ax, before, measured[:, i], color=GREY, lw=1.2)})
-        canvas.key({"forecast": line(ax, after, ahead.mean[:, i], color=BLUE, lw=1.4, ms=8)})
+        canvas.key("measured", line(ax, before, measured[:, i], color=GREY, lw=1.2))
+        canvas.key("forecast", line(ax, after, ahead.mean[:, i], color=BLUE, lw=1.4, ms=8))
         if count > 1:
-            canvas.key({interval: band(ax, after, low[:, i], high[:, i], BLUE)})
+            canvas.key(interval, band(ax, after, low[:, i], high[:, i], BLUE))
         else:
-            canvas.key({interval: ax.vlines(after, low[:, i], high[:, i], BLUE, lw=5, alpha=0.25)})
+            canvas.key(interval, ax.vlines(after, low[:, i], high[:, i], BLUE, lw=5, alpha=0.25))
         heading(ax, data.output_names[i])
     timeline.dress(axes, part)
     axes[0].set_xlim(right=after[-1] + 0.01 * (after[-1] - before[0]))
     return canvas.finish()
+
+
+def _only(data: Data, record: int) -> Data:
+    return data.with_records([data.records[checked_record(data, record)]], several=False)
 
 
 def _continued(data: Data, ahead: Prediction, time: Any) -> Data:
@@ -237,7 +232,6 @@ def _continued(data: Data, ahead: Prediction, time: Any) -> Data:
         index, time = past.index.append(ahead.index), None
     elif time is None and data.dt is None:
         raise DataError("the data are unevenly sampled; give the forecast's stamps as time=")
-    later = (
-        times[-1] + (data.dt or 1.0) * np.arange(1, len(ahead.mean) + 1) if time is None else time
-    )
-    return data.with_records([replace(past, time=np.append(times, later), index=index)])
+    if time is None:
+        time = times[-1] + (data.dt or 1.0) * np.arange(1, len(ahead.mean) + 1)
+    return data.with_records([replace(past, time=np.append(times, time), index=index)])

@@ -1,6 +1,7 @@
 """Signals against time: any length, with gaps, dates or several records."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,19 +22,13 @@ class Timeline:
 
     def __init__(self, data: Data, record: int | None = None) -> None:
         count = len(data.records)
-        if record is not None and not (
-            isinstance(record, int | np.integer) and -count <= record < count
-        ):
-            raise ModelError(f"record must be a number from 0 to {count - 1}, not {record!r}")
-        self._shown = range(count) if record is None else [record]
+        self._shown = range(count) if record is None else [checked_record(data, record)]
         records = [data.records[number] for number in self._shown]
         self._borders = np.cumsum([len(one) for one in records])[:-1]
         self.dated, self._zone = False, None
         if len(records) > 1:
             self.label = f"Sample ({count} records)"
-            self.x = np.insert(
-                np.arange(len(data), dtype=float), self._borders, self._borders - 0.5
-            )
+            self.x = np.insert(np.arange(float(len(data))), self._borders, self._borders - 0.5)
         else:
             self._read_index(data, records[0])
 
@@ -41,7 +36,7 @@ class Timeline:
         self.x, self.label = data.times(record), "Time" if data.timed else "Sample"
         self.dated = (dates := dates_of(record.index)) is not None
         if dates is not None:
-            self.x, self.label, self._zone = day_numbers(dates), "", dates.tz
+            self.x, self.label, self._zone = _day_numbers(dates), "", dates.tz
 
     def join(self, parts: Sequence[Array]) -> Array:
         """One array from those of each record, with a gap between records."""
@@ -55,7 +50,7 @@ class Timeline:
         xlabel(axes, self.label if part.start is None else self.label.partition(" (")[0])
         for ax in axes:
             plain_numbers(ax)
-            if len(x) > 1:
+            if len(x) > 1 and (ax.get_autoscalex_on() or ax.get_xlim() != (x[0], x[-1])):
                 ax.set_xlim(x[0], x[-1])
             if several:
                 ax.grid(False, axis="x")
@@ -74,7 +69,14 @@ class Timeline:
         ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, self._zone))
 
 
-def day_numbers(dates: Any) -> Array:
+def checked_record(data: Data, record: Any) -> int:
+    count = len(data.records)
+    if not (isinstance(record, int | np.integer) and -count <= record < count):
+        raise ModelError(f"record must be a number from 0 to {count - 1}, not {record!r}")
+    return int(record)
+
+
+def _day_numbers(dates: Any) -> Array:
     from matplotlib.dates import date2num
 
     return date2num((dates.tz_convert(None) if dates.tz else dates).to_numpy())
@@ -84,17 +86,18 @@ def line(ax: Any, x: Array, y: Array, **style: Any) -> Any:
     """Draw a signal of any length, which gains detail as the view is zoomed."""
     (curve,) = ax.plot([], [], **{"lw": 0.9, "marker": ".", "ms": 5, "mew": 0} | style)
 
-    def show(part: slice) -> None:
-        at, values = thinned(x[part], y[part])
+    @lru_cache(1)  # Every panel that shares the axis reports the same view.
+    def show(first: int, last: int) -> None:
+        at, values = _thinned(x[first:last], y[first:last])
         around = np.pad(np.isnan(values), 1, constant_values=True)
         # A sample between two gaps has no line to show it.
         curve.set(data=(at, values), markevery=~around[1:-1] & around[:-2] & around[2:])
 
     def follow(_: Any) -> None:
         first, last = np.searchsorted(x, sorted(ax.get_xlim()))
-        show(slice(max(first - 1, 0), last + 1))
+        show(max(int(first) - 1, 0), min(int(last) + 1, len(x)))
 
-    show(slice(None))
+    show(0, len(x))
     ax.update_datalim(curve.get_xydata())
     ax.autoscale_view()
     if len(x) > 2 * _BINS:
@@ -112,24 +115,21 @@ def band(ax: Any, x: Array, low: Array, high: Array, colour: str) -> Any:
     return ax.fill_between(x, _finite(low), _finite(high), color=colour, alpha=0.25, lw=0)
 
 
-def thinned(x: Array, y: Array) -> tuple[Array, Array]:
+def _thinned(x: Array, y: Array) -> tuple[Array, Array]:
     """The lowest and the highest value of each narrow stretch, so that no spike is lost."""
     y = _finite(y)
     if len(x) <= 2 * _BINS:
         return x, y
     starts = _bins(x)
     ends = np.append(starts[1:], len(x)) - 1
-    low, high, falling = (
-        np.fmin.reduceat(y, starts),
-        np.fmax.reduceat(y, starts),
-        y[starts] > y[ends],
-    )
-    values = np.where(falling, [high, low], [low, high])
+    low, high = np.fmin.reduceat(y, starts), np.fmax.reduceat(y, starts)
+    values = np.where(y[starts] > y[ends], [high, low], [low, high])
     return np.column_stack([x[starts], x[ends]]).ravel(), values.T.ravel()
 
 
 def _bins(x: Array) -> Array:
-    return np.unique(np.searchsorted(x, np.linspace(x[0], x[-1], _BINS, endpoint=False)))
+    starts = np.searchsorted(x, np.linspace(x[0], x[-1], _BINS, endpoint=False))
+    return starts[np.diff(starts, prepend=-1) > 0]
 
 
 def _finite(y: Array) -> Array:
@@ -142,8 +142,6 @@ def keep_in_view(ax: Any, reference: Array, slack: float) -> None:
     reference = reference[np.abs(reference) < 1e150]
     if len(reference) and (span := np.ptp(reference)) > 0:
         low, high = ax.dataLim.intervaly
-        low, high = (
-            max(low, reference.min() - slack * span),
-            min(high, reference.max() + slack * span),
-        )
+        low = max(low, reference.min() - slack * span)
+        high = min(high, reference.max() + slack * span)
         ax.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
