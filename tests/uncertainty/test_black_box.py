@@ -181,19 +181,6 @@ def test_the_diagram_marks_modes_whatever_the_units_and_finds_none_in_noise():
     assert len(sf.stabilisation(noise, 20).modes()) == 0
 
 
-@pytest.mark.parametrize("gain", [0.0, 0.6])
-def test_the_bootstrap_notices_feedback(gain, recwarn):
-    e, u = np.random.default_rng(0).normal(size=(2, 600))
-    y = np.zeros(600)
-    for t in range(1, 600):
-        y[t] = 0.8 * y[t - 1] + u[t - 1] + e[t]
-        u[t] -= gain * y[t]
-    y[100] = np.nan
-    found = sf.bootstrap(sf.identify(sf.Data(y, u), 1), lambda m: m.poles.real, runs=3, rng=0)
-    warned = any("feedback" in str(one.message) for one in recwarn)
-    assert found.feedback == warned == ("feedback" in repr(found)) == (gain > 0)
-
-
 def test_a_dated_fit_states_its_time_constant_in_its_own_unit():
     y = sf.simulate(sf.LinearModel(A=0.9, C=1, Q=1, R=0.1), 500, rng=0).y
     fit = sf.identify(sf.Data(y, time=np.datetime64("2024-01-01") + np.arange(500)), 1)

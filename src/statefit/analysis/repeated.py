@@ -3,22 +3,21 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from statefit.analysis.estimates import Estimate, Shapes, quantile
+from statefit.analysis.feedback import Loop, shows_feedback
 from statefit.analysis.intervals import Function, check_basis_free, confint, derived, evaluate
+from statefit.analysis.prediction_errors import Subject
 from statefit.analysis.spread import data_of, efficient, refit, with_delays
 from statefit.analysis.table import Tabular
 from statefit.data.records import Data
-from statefit.errors import ModelError, NumericalError, StatefitError, warn
+from statefit.errors import ModelError, NumericalError, warn
 from statefit.estimation.fit import Fit
-from statefit.estimation.linear.gaps import causally_filled
-from statefit.estimation.linear.request import Request
 from statefit.estimation.linear.result import LinearFit
-from statefit.estimation.linear.survey import Survey
-from statefit.estimation.linear.units import Units
 from statefit.estimation.newton import newton
 from statefit.estimation.parallel import Outcomes, run_jobs, seeds
 from statefit.estimation.progress import Progress
@@ -29,11 +28,6 @@ from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, Seed, frozen
 
 _MOST_RUNS = 10**6
-_FEEDBACK_SAMPLES = 100_000
-_FEEDBACK = (
-    "past outputs help to predict the inputs, a sign of feedback. The bootstrap replays the inputs"
-    " without it, so its intervals may be far off; those of derived and profile hold under feedback"
-)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -57,13 +51,14 @@ class Bootstrap(_Runs, Estimate):
     """Laid out like `value`, with a first axis for the runs."""
     bias: Any
     feedback: bool
-    """Whether the recorded inputs answered the outputs, which the simulated ones do not."""
+    """Whether the recorded inputs answered the outputs, so that the whole loop was simulated."""
 
     def _title(self) -> str:
         return f"{super(_Runs, self)._title()} from {self.runs} bootstrap runs"
 
     def _remarks(self) -> list[str]:
-        return super()._remarks() + [f"Warning: {_FEEDBACK}"] * self.feedback
+        note = "The data show feedback, so the inputs were simulated too, by a fitted controller."
+        return super()._remarks() + [note] * self.feedback
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -104,7 +99,8 @@ def bootstrap(
     """Simulate the fitted model on the same inputs, times and gaps, and refit each simulation.
 
     `function` is as for `derived`; without it, the result is for the free parameters. Runs that
-    fail or do not converge are left out, and named in `failures`.
+    fail or do not converge are left out, and named in `failures`. Under feedback the inputs answer
+    the simulated outputs as they did the measured ones; that needs a linear model and even samples.
     """
     quantile(level)
     fit = efficient(fit)
@@ -126,13 +122,14 @@ def bootstrap(
     if isinstance(model, LinearModel) and not fit.options.get("fixed"):
         check_basis_free(model, quantity, 1e-5 * np.abs(quantity(model)).max(initial=0))
 
+    feedback = shows_feedback(Subject(model, data, fit.method, fit))
+    draw = Loop(model, data).simulated if feedback else partial(_simulated, model, data)
+
     def run(seed: Seed) -> Any:
         generator = np.random.default_rng(seed)
-        simulated = _simulated(model, data, starts, generator, gaps=True)
+        simulated = _with_gaps(draw(starts, generator), data)
         return quantity(_usable(refit(fit, model, simulated, generator)).model)
 
-    if feedback := _shows_feedback(data_of(fit)):
-        warn(_FEEDBACK)
     outcomes = _repeat("bootstrap", run, runs, rng, executor, progress)
     samples, centre = np.array(list(outcomes.results.values())), shapes.flatten(value)
     low, high = np.quantile(samples, [0.5 - level / 2, 0.5 + level / 2], axis=0, method="weibull")
@@ -174,12 +171,9 @@ def study(
 
     def run(seed: Seed) -> Any:
         generator = np.random.default_rng(seed)
-        data = _simulated(model, plan, None, generator, gaps)
-        fit = (
-            newton(model, data, rng=generator, progress=False)
-            if estimate is None
-            else estimate(data)
-        )
+        data = _simulated(model, plan, None, generator)
+        data = _with_gaps(data, plan) if gaps else data
+        fit = estimate(data) if estimate else newton(model, data, rng=generator, progress=False)
         fit = _usable(fit)
         found = confint(fit, level) if function is None else derived(fit, function, level)
         return isinstance(fit.model, LinearModel), found
@@ -212,30 +206,20 @@ def study(
     )
 
 
-def _shows_feedback(data: Data) -> bool:
-    """The test asks only what comes first, so uneven samples can count as even."""
-    if not data.n_inputs:
-        return False
-    head = data[:_FEEDBACK_SAMPLES]
-    head = head.with_records(head.records, dt=1.0, timed=False)
-    try:
-        return Survey(causally_filled(head), Units.of(head), Request()).feedback
-    except StatefitError:  # too few samples to tell
-        return False
-
-
 def _joined(made: Any) -> Data:
     if not isinstance(made, list):
         return made.data
     return made[0].data.with_records([one.data.records[0] for one in made], several=True)
 
 
-def _simulated(model: Any, plan: Data, starts: Any, rng: np.random.Generator, gaps: bool) -> Data:
+def _simulated(model: Any, plan: Data, starts: Any, rng: np.random.Generator) -> Data:
     data = _joined(simulate(model, plan, x0=starts, rng=rng))
     if not all(np.isfinite(record.y).all() for record in data.records):
         raise NumericalError("the simulation overflowed; an unstable model needs its feedback")
-    if not gaps:
-        return data
+    return data
+
+
+def _with_gaps(data: Data, plan: Data) -> Data:
     pairs = zip(data.records, plan.records, strict=True)
     return data.with_records(
         [replace(new, y=frozen(np.where(np.isnan(old.y), np.nan, new.y))) for new, old in pairs]
