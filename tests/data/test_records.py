@@ -145,3 +145,15 @@ def test_stored_records_are_checked_as_they_are_read():
     assert_array_equal(record.read(1, 5)[0], VALUES[1:5])
     with pytest.raises(sf.DataError, match="NaN in input 'u1' at sample 6"):
         record.read(4)
+
+
+def test_many_records_are_copied_and_checked_like_a_few():
+    y = [np.arange(n, dtype=kind) for n, kind in enumerate("fdilBf", 2)]
+    data = sf.Data(y, [-1.0 * one for one in y])
+    y[1][0] = np.inf
+    assert [one[:, 0].tolist() for one in data.y] == [list(range(n)) for n in range(2, 8)]
+    assert not any(one.flags.writeable for one in data.y + data.u)
+    with pytest.raises(sf.DataError, match="of record 1 at sample 0"):
+        sf.Data(y)
+    with pytest.raises(sf.DataError, match="record 0 has 3 samples but u has 7"):
+        sf.Data(data.y[1:], data.u[:0:-1])

@@ -1,6 +1,5 @@
 """One pass over records in chunks: here, through an executor, or on a Dask cluster."""
 
-import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
@@ -11,6 +10,7 @@ import numpy as np
 from statefit.data.records import Record
 from statefit.errors import ModelError
 from statefit.numerics.arrays import frozen
+from statefit.numerics.threads import thread_count
 
 
 def piece(record: Record, start: int, stop: int) -> Record:
@@ -45,7 +45,7 @@ def map_pieces(
 
 def _by_threads(function: Callable[..., Any], jobs: list[tuple[Any, ...]]) -> Iterable[Any]:
     # Each thread holds a chunk, so their number bounds the memory.
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+    with ThreadPoolExecutor(min(thread_count(), 4)) as pool:
         yield from pool.map(function, *zip(*jobs, strict=True))
 
 

@@ -22,7 +22,10 @@ def is_pandas(value: Any) -> bool:
 def is_stored(value: Any) -> bool:
     """Whether this array lives outside memory, so that it must be read in chunks, never copied."""
     if isinstance(value, np.ndarray):
-        return stored.memory_map(value) is not None and not hasattr(value, "mask")
+        in_memory = value.base is None or (
+            type(value.base) is np.ndarray and value.base.base is None
+        )
+        return not (in_memory or stored.memory_map(value) is None or hasattr(value, "mask"))
     is_dask = hasattr(value, "__dask_graph__") and hasattr(value, "chunks")
     return is_dask or isinstance(value, stored.StoredColumns)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 from statefit.data import columns, stored, timing
 from statefit.errors import DataError
 from statefit.numerics.arrays import Array, frozen
+
+_FEW_RECORDS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +30,7 @@ class Record:
     """The time of the first sample, where there are no stamps."""
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != "stored"}
-        return state | {"y": stored.by_path(self.y), "u": stored.by_path(self.u)}
+        return vars(self) | {"y": stored.by_path(self.y), "u": stored.by_path(self.u)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -42,7 +44,7 @@ class Record:
     def __len__(self) -> int:
         return self.y.shape[0]
 
-    @cached_property
+    @property
     def stored(self) -> bool:
         return columns.is_stored(self.y) or columns.is_stored(self.u)
 
@@ -104,9 +106,11 @@ class Data:
         several = given_y[0] is not y
         given_u = per_record(u, "u", len(given_y))
         given_time = per_record(time, "time", len(given_y))
-        records: list[Record] = []
-        for number, parts in enumerate(zip(given_y, given_u, given_time, strict=True)):
+        many = len(given_y) > _FEW_RECORDS and time is None
+        records = _plain_records(given_y, given_u, outputs, inputs) if many else []
+        for number in range(len(records), len(given_y)):
             label = f" of record {number}" if several else ""
+            parts = given_y[number], given_u[number], given_time[number]
             records.append(_record(*parts, outputs, inputs, label, dated=dt is None))
             _check_same_channels(records[0], records[-1], label)
         stamps = [r.time for r in records if r.time is not None]
@@ -215,6 +219,27 @@ def per_record(value: Any, what: str, count: int) -> list[Any]:
     if len(items) != count:
         raise DataError(f"y has {count} records but {what} has {len(items)}; give one for each")
     return items
+
+
+def _plain_records(y: list[Any], u: list[Any], outputs: Any, inputs: Any) -> list[Record]:
+    """Many arrays, copied and checked in one pass. Empty if any needs a look of its own."""
+    arrays = y if u[0] is None else y + u
+    if not all(type(part) is np.ndarray and not columns.is_stored(part) for part in arrays):
+        return []
+    lengths = list(map(len, y))
+    if u[0] is not None and lengths != list(map(len, u)):
+        return []
+    try:
+        joined = np.concatenate(y), None if u[0] is None else np.concatenate(u)
+        whole = _record(*joined, None, outputs, inputs, "", dated=False)
+    except (TypeError, ValueError):
+        return []
+    widest = max(whole.y.shape[1], whole.u.shape[1])
+    if not min(lengths) or columns.looks_transposed((min(lengths), widest)):
+        return []
+    rest = None, None, whole.output_names, whole.input_names
+    places = map(slice, accumulate(lengths, initial=0), accumulate(lengths))
+    return [Record(whole.y[place], whole.u[place], *rest) for place in places]
 
 
 def _record(

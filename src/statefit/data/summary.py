@@ -9,7 +9,7 @@ import numpy as np
 from statefit.data.chunks import map_pieces, piece
 from statefit.data.records import Data, Record
 from statefit.errors import DataError
-from statefit.numerics.arrays import Array
+from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.signals import column_moments
 
 _CHUNK = 1 << 21
@@ -30,15 +30,9 @@ def summarise(data: Data, executor: Executor | None = None) -> Summary:
     found = _known.get(data)
     if found is None:
         size = _CHUNK // (data.n_outputs + data.n_inputs) + 1
-        jobs = [
-            (piece(record, start, start + size) if len(record) > size else record,)
-            for record in data.records
-            for start in range(0, len(record), size)
-        ]
+        jobs = [(part,) for part in _parts(data, size)]
         try:
-            parts = list(
-                map_pieces(_moments, jobs, executor) if len(jobs) > 1 else [_moments(*jobs[0])]
-            )
+            parts = [*map_pieces(_moments, jobs, executor)] if jobs[1:] else [_moments(*jobs[0])]
         except DataError:
             # A piece does not know where it lies, so read on from the start to name the sample.
             for record in data.records:
@@ -54,6 +48,18 @@ def summarise(data: Data, executor: Executor | None = None) -> Summary:
 def observed_values(data: Data) -> int:
     """Output values that are not missing."""
     return int(summarise(data).count[: data.n_outputs].sum())
+
+
+def _parts(data: Data, size: int) -> list[Record]:
+    """Of at most `size` samples. Records that fit in one part are joined."""
+    if len(data.records) > 1 and len(data) <= size and not data.stored:
+        y, u = (frozen(np.concatenate([getattr(r, name) for r in data.records])) for name in "yu")
+        return [Record(y, u, None, None, data.output_names, data.input_names)]
+    return [
+        piece(record, start, start + size) if len(record) > size else record
+        for record in data.records
+        for start in range(0, len(record), size)
+    ]
 
 
 def _moments(record: Record) -> Array:
