@@ -190,3 +190,43 @@ def test_numbers_are_rounded_correctly(read):
 def test_errors_count_lines_past_titles_and_empty_lines(read):
     with pytest.raises(sf.DataError, match="line 7, holds 'x'"):
         read("Rig 3\n\na,b\n1,2\n\n3,4\n5,x\n7,8\n", "b")
+
+
+LABVIEW = """\
+LabVIEW Measurement\t
+Writer_Version\t2
+Date\t2024/01/05
+***End_of_Header***\t
+\t
+Channels\t2\t\t
+Samples\t4\t4\t
+X0\t0.0000E+0\t0.0000E+0\t
+Delta_X\t0.5\t0.5\t
+***End_of_Header***\t\t\t
+X_Value\theat\ttemp\tComment
+0.0\t1.5\t20
+0.5\t2.5\t21\tvalve opened
+1.0\t3.5\t22
+1.5\t4.5\t23
+"""
+
+
+@pytest.mark.parametrize("decimal", ".,")
+def test_labview_files_are_read_and_further_segments_are_not_taken_for_samples(read, decimal):
+    content = LABVIEW.replace(".", decimal)
+    data = read(content, "temp", "heat", "X_Value")
+    assert (data.dt, data.y[:, 0].tolist(), data.u[0, 0]) == (0.5, [20, 21, 22, 23], 1.5)
+    with pytest.raises(sf.DataError, match="line"):
+        read(content + content.partition("\t\n\t\n")[2], "temp", "heat")
+
+
+@pytest.mark.parametrize("row", ['"{}" {} {}', '"{}",{},{}', "run{}\t{}\t{}"])
+def test_r_leaves_the_name_of_its_row_names_out(read, row):
+    header = row.partition("{}")[2].lstrip('"')[1:].format('"heat"', '"temp"')
+    data = read("\n".join([header, *(row.format(k, k / 2, 20 + k) for k in (1, 2, 3))]), "temp")
+    assert data.y[:, 0].tolist() == [21, 22, 23]
+
+
+def test_a_missing_name_that_may_be_any_column_s_is_explained(read):
+    with pytest.raises(sf.DataError, match=r"line 1 has 2 names .* row names, as R writes"):
+        read("heat temp\n1 0.5 21\n2 1.0 22\n", "temp")

@@ -139,3 +139,13 @@ def test_stamps_as_spreadsheets_and_matlab_write_them(tmp_path, stamps, dt, firs
     data = sf.read(tmp_path / "run.csv", "y", time="t")
     assert (data.dt, data.y[:, 0].tolist()) == (dt, [0.5, 1.5, 2.5, 3.5])
     assert first is None or str(data.records[0].index[0]).startswith(first)
+
+
+@pytest.mark.parametrize(("form", "first"), [("excel", 45292), ("datenum", 739252)])
+def test_serial_dates_are_days_unless_they_are_declared(read, form, first):
+    stamps = np.round(first + COUNT / 24, 8)
+    assert read(stamps).dt == 1 / 24
+    data = read(stamps, date_format=form)
+    assert data.dt == 3600 and str(data.records[0].index[25]) == "2024-01-02 01:00:00"
+    with pytest.raises(sf.DataError, match="centuries away"):
+        read(stamps + 400_000, date_format=form)

@@ -99,7 +99,7 @@ def add_reading(parser: ArgumentParser) -> None:
         help="skipped rows become gaps (default), end a record, or leave the times uneven",
     )
     add("--missing", metavar="WORD", action="append", help="a further code for a missing value")
-    add("--date-format", metavar="FORMAT", help="as in %%d/%%m/%%Y")
+    add("--date-format", metavar="FORMAT", help="as in %%d/%%m/%%Y; or excel or datenum")
     add("--delimiter", metavar="CHARACTER", help="one character, or tab or space")
     add("--decimal", choices=[".", ","], metavar="MARK", help="a point or a comma")
     add("--encoding", help="as in cp1252")

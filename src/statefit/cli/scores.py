@@ -14,6 +14,8 @@ from statefit.errors import warn
 
 _PER_STATE = 8
 """Scored values for each fitted first state, below which the start explains much of them."""
+_SERIAL_DATES = {"excel": (18_264, 54_789), "datenum": (712_224, 748_749)}
+"""From 1950 to 2050."""
 
 
 def hold_back(data: Data, share: float) -> tuple[Data, Data | None]:
@@ -40,13 +42,9 @@ def which_samples(part: Data, whole: Data, last: bool = False) -> str:
 
 
 def describe(data: Data, files: list[str], outcome: Outcome) -> None:
-    sampling = "unevenly sampled" if data.dt is None else f"{data.dt:g} apart in time"
-    if data.dt and (unit := TimeUnit.of(data)).name != "time unit":
-        sampling = f"{unit.duration(data.dt)} apart"
     records = f" in {len(data.records)} records" if len(data.records) > 1 else ""
     lines = {
-        "Data": f"{', '.join(files)}: {len(data)} samples{records}, "
-        + (sampling if data.timed else "with time counted in samples"),
+        "Data": f"{', '.join(files)}: {len(data)} samples{records}, {_sampling(data)}",
         "Inputs": ", ".join(data.input_names) or "none",
         "Outputs": ", ".join(data.output_names),
     }
@@ -58,6 +56,19 @@ def describe(data: Data, files: list[str], outcome: Outcome) -> None:
         inputs=data.input_names,
         outputs=data.output_names,
     )
+
+
+def _sampling(data: Data) -> str:
+    if not data.timed:
+        return "with time counted in samples"
+    if (unit := TimeUnit.of(data)).name != "time unit":
+        return f"{unit.duration(data.dt)} apart" if data.dt else "unevenly sampled"
+    words = f"{data.dt:g} apart in time" if data.dt else "unevenly sampled"
+    stamps = data.records[0].time
+    for form, (low, high) in _SERIAL_DATES.items():
+        if stamps is not None and low < stamps[0] and stamps[-1] < high:
+            words += f" (in days, if these are serial dates; --date-format {form} reads them so)"
+    return words
 
 
 def comparisons(model: Any, data: Data, steps: int = 1, **how: Any) -> dict[str, Comparison]:

@@ -24,6 +24,8 @@ from statefit.io.tables.table import NoSuchColumn, Options
 from statefit.models.linear import LinearModel
 from statefit.models.parameters import Parametric, unknown_name
 
+_TIMING = ("time", "dt", "date_format")
+
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
@@ -50,26 +52,23 @@ class Subject:
         else:
             found = _saved(text, args.model)
         changes = getattr(args, "set", None)
-        return (
-            dataclasses.replace(found, model=_changed(found.model, changes)) if changes else found
-        )
+        if changes:
+            return dataclasses.replace(found, model=_changed(found.model, changes))
+        return found
 
     def reading(self, args: Namespace) -> dict[str, Any]:
         """The keywords of `read`. Columns that are not chosen are those of the fit."""
         given, usual = stated(args, READING), dict(self.columns)
         if "time" in given or "dt" in given:
-            usual = {name: value for name, value in usual.items() if name not in ("time", "dt")}
+            usual = {name: value for name, value in usual.items() if name not in _TIMING}
         return usual | given
 
     def read(self, files: list[str], args: Namespace) -> Data:
         data = read_files(files, self.reading(args))
         self.check(data)
         names, usual = data.output_names, self.columns.get("outputs")
-        if (
-            usual
-            and not args.outputs
-            and names not in (tuple(usual), default_names("y", len(names)))
-        ):
+        expected = tuple(usual or names), default_names("y", len(names))
+        if not args.outputs and names not in expected:
             warn(f"the fit's columns had no names; by their numbers, the outputs are {names}")
         return data
 
@@ -126,16 +125,16 @@ def origin(fit: Any, reading: dict[str, Any], model: Any = None) -> dict[str, An
     """What a `Subject` knows of the fitted data. Columns go by name, where they had names."""
     data = fit.data if fit else None
     columns: dict[str, Any] = {k: reading[k] for k in ("time", "dt", "stamps") if k in reading}
+    if reading.get("date_format") in ("excel", "datenum"):  # Without it, time has another unit.
+        columns["date_format"] = reading["date_format"]
     for role, letter in (("output", "y"), ("input", "u")):
         names = getattr(data or model, f"{role}_names", None)
         if names and names != default_names(letter, len(names)):
             columns[f"{role}s"] = list(names)
         elif f"{role}s" in reading:
             columns[f"{role}s"] = reading[f"{role}s"]
-    dt, outputs = (
-        data.dt if data and data.timed else None,
-        getattr(data or model, "output_names", None),
-    )
+    dt = data.dt if data and data.timed else None
+    outputs = getattr(data or model, "output_names", None)
     return {"columns": columns, "dt": dt, "outputs": outputs}
 
 

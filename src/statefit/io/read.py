@@ -53,7 +53,8 @@ def read(
         stamps: Where stamps lie on a grid, skipped rows become gaps ("grid") or end a record
             ("split"). With "exact", stamps are kept as they are written.
         missing: Further words or codes, such as -999, that stand for a missing value.
-        date_format: A `strptime` format for the time column.
+        date_format: A `strptime` format for the time column, or "excel" or "datenum" for serial
+            dates, which otherwise stay numbers of days.
         delimiter, decimal, encoding: How the text is written; " " is any run of white space.
         header: The line that holds the names, counted from 1, or 0 if none does.
         skip_rows, skip_footer: How many lines to leave out at the top, and rows at the bottom.
@@ -70,10 +71,8 @@ def read(
     options = _checked(
         Options(delimiter, decimal, encoding, header, skip_rows, skip_footer, sheet, transpose)
     )
-    wanted = [None if item is None else _listed(item) for item in (outputs, inputs, time)]
-    request = Request(
-        wanted[0], wanted[1], wanted[2], dt, fill, stamps, blank_rows, date_format, words
-    )
+    outputs, inputs, time = (x if x is None else _listed(x) for x in (outputs, inputs, time))
+    request = Request(outputs, inputs, time, dt, fill, stamps, blank_rows, date_format, words)
     paths = _listed(path)
     if not paths or not all(isinstance(item, str | os.PathLike) for item in paths):
         raise DataError("give the path of a file, or a list of paths; for arrays, use Data")
@@ -124,11 +123,10 @@ def _joined(parts: list[Data], paths: list[FilePath], stamps_exact: bool) -> Dat
                     " continuous-time model, keep each file's times with stamps='exact'"
                 )
             dt = None
-        labels: dict[str, Any] = {
-            "output_names": first.output_names,
-            "input_names": first.input_names,
-        }
-        records += [replace(record, **labels) for record in part.records]
+        records += [
+            replace(record, output_names=first.output_names, input_names=first.input_names)
+            for record in part.records
+        ]
     if dt is None:
         # Without a common step, every record needs stamps, also one that stays on disk.
         times = [part.times(record) for part in parts for record in part.records]

@@ -19,6 +19,8 @@ _CLOCK = re.compile(r"(\d+ days? )?\d+:\d\d:\d\d([.,]\d+)?")
 _DAY_AND_MONTH = re.compile(r"\d\d?([-/.])\d\d?\1(\d{4}|\d\d)\b")
 _DURATION = re.compile(r"-?[\d.]+(e[+-]?\d+)? ?(ms|s|sec|min|h|hr|days?)")
 _MONTH_AND_YEAR = re.compile(r"[a-z]{3}([- ])\d\d", re.IGNORECASE)
+_SERIAL_1970 = {"excel": 25_569, "datenum": 719_529}
+_OTHER_CLOCKS = ("", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p")
 _DAY = np.timedelta64(1, "D")
 
 Place = Callable[[int], str]
@@ -29,13 +31,16 @@ def as_stamps(parts: list[Any], decimal: str | None, form: str | None, place: Pl
     column = parts[0]
     if len(parts) > 1:
         column = [" ".join(map(_text, row)) for row in zip(*parts, strict=True)]
+    numeric = cells.number(column[0], decimal or ".") is not None
     if isinstance(column, np.ndarray) and column.dtype.kind in "Mm":
         stamps = np.array(column)
-    elif form is None and cells.number(column[0], decimal or ".") is not None:
+    elif numeric and form in _SERIAL_1970:
+        stamps = _serial_dates(cells.as_numbers(column, decimal, (), place), form, place)
+    elif numeric and form is None:
         stamps = _numbers_or_digit_dates(column, decimal, place)
     else:
         texts = list(map(_text, column)) if isinstance(column, list | np.ndarray) else column
-        stamps = _from_text(texts, form, place)
+        stamps = _from_text(texts, None if form in _SERIAL_1970 else form, place)
     absent = np.flatnonzero(~np.isfinite(stamps))
     if len(absent):
         raise DataError(f"{place(absent[0])} has no time; fill it in, or remove the row")
@@ -48,6 +53,17 @@ def _text(cell: Any) -> str:
     if isinstance(cell, datetime.date):
         return cell.isoformat()
     return str(cell).removesuffix(".0")
+
+
+def _serial_dates(days: Array, form: str, place: Place) -> Array:
+    """To the millisecond, which hides the rounding of the fraction of a day."""
+    days = days - _SERIAL_1970[form]
+    if (far := np.abs(days) > 100_000).any():
+        raise DataError(
+            f"{place(int(far.argmax()))} is centuries away as a date; leave out"
+            f" date_format={form!r}, or choose the other of 'excel' and 'datenum'"
+        )
+    return np.rint(days * 86_400_000).astype("timedelta64[ms]") + np.datetime64("1970-01-01")
 
 
 def _numbers_or_digit_dates(column: Any, decimal: str | None, place: Place) -> Array:
@@ -146,13 +162,7 @@ def _both_orders(texts: list[str], match: re.Match[str]) -> list[Array]:
         day = mark.join([*order, year])
         dates = _parsed(texts, day + clock)
         # Spreadsheets leave out the time of day at midnight.
-        for form in (
-            day,
-            day + " %H:%M:%S",
-            day + " %H:%M",
-            day + " %I:%M:%S %p",
-            day + " %I:%M %p",
-        ):
+        for form in (day + ending for ending in _OTHER_CLOCKS):
             unread = np.flatnonzero(np.isnat(dates))
             if len(unread) > 0 and not np.isnat(_parsed([texts[unread[0]]], form)[0]):
                 dates[unread] = _parsed([texts[row] for row in unread], form)

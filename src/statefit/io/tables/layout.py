@@ -26,6 +26,8 @@ class Row(NamedTuple):
     line: int
     cells: Sequence[Any]
     comment: bool = False
+    labelled: bool = False
+    """Whether the first cell is in quotes, and others are not."""
 
 
 @dataclass(frozen=True)
@@ -62,18 +64,34 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
     valued = [n for n, count in enumerate(counts) if count["value"] > count["text"]]
     first = _first_data_row(rows, valued, width, options)
     above = [row for row in head if row.line < first.line]
+    short = _lacks_one_name(above, width)
+    if short and (0 not in valued or all(row.labelled for row in sample)):
+        above[-1] = Row(above[-1].line, ["", *above[-1].cells])  # R leaves its row names unnamed.
     headers = _headers(above, valued, width, options)
     used = max(map(_used, chain(sample, headers[:1])))
-    texts = [[_name(cell) for cell in [*row.cells, *[""] * width][:width]] for row in headers]
+    # A stated header may name last columns that most rows leave out, such as LabVIEW's comments.
+    named = max(width, _used(headers[0])) if options.header else width
+    texts = [[_name(cell) for cell in [*row.cells, *[""] * named][:named]] for row in headers]
     decimal = options.decimal or cells.decimal_mark([c for row in sample for c in row.cells])
     if not decimal and delimiter == ";":
         decimal = _semicolon_decimal([row for row in rows if row.line >= first.line])
     titles = [row.line for row in above if not row.comment and not headers]
     hint = f"; line {titles[-1]} does not have a name for each column" if titles else ""
+    if hint and short:
+        hint = (
+            f"; line {titles[-1]} has {width - 1} names for them. If the first column holds row"
+            " names, as R writes them, name it too, or choose the columns by number"
+        )
     names = texts[0] if texts else [""] * width
     # Blank rows right below a header may be samples, like blank rows anywhere else.
     line = above[-1].line + 1 if headers and not headers[0].comment else first.line
     return Layout(line, min(used, width), names, texts[1:], valued, decimal, hint)
+
+
+def _lacks_one_name(above: list[Row], width: int) -> bool:
+    if not above or above[-1].comment or any(len(row.cells) == width for row in above[-4:]):
+        return False
+    return width > 1 and _kinds(above[-1]) == ["text"] * (width - 1)
 
 
 def _semicolon_decimal(rows: list[Row]) -> str | None:
@@ -229,7 +247,7 @@ def check_last_row(row: Sequence[Any], line: Callable[[], int], layout: Layout) 
 
 
 def _cells(body: list[Row], position: int) -> list[Any]:
-    return [found[position] if position < len(found) else "" for _, found, _ in body]
+    return [row.cells[position] if position < len(row.cells) else "" for row in body]
 
 
 def _kinds(row: Row) -> list[str]:

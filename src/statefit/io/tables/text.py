@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -26,23 +27,19 @@ _COMMA_PAIRS = re.compile(r"\s*((-?\d+(,\d+)?(e[+-]\d+)?|nan?)(\s+|$))+", re.IGN
 _WORD = re.compile(r'"([^"]*)"|(\S+(?: [\[(][^\s\])]*[\])](?<=[^\d\s].))?)')
 _INNER_SPACE = re.compile(r"(?<=[^\s,;|]) +[^\s,;|]")
 _DATE_AND_CLOCK = re.compile(r"(?<=\d) (?=\d\d?:\d\d)")
-_HEAD_BYTES = 1 << 21
 
 
 def read_table(path: Path, options: Options) -> Table:
     least = BULK_BYTES // 50 if "pandas" in sys.modules else BULK_BYTES
     large = path.stat().st_size > least and not options.skip_footer
-    table = _read_in_bulk(path, options) if large else None
-    return table or _read_by_line(path, options)
+    return (_read_in_bulk(path, options) if large else None) or _read_by_line(path, options)
 
 
 def _read_by_line(path: Path, options: Options) -> Table:
-    lines = list(islice(_text(path.read_bytes(), options.encoding), options.skip_rows, None))
-    delimiter = options.delimiter or _delimiter(lines[:HEAD])
-    rows = list(_rows(lines, delimiter, options.skip_rows))
-    layout = find_layout(rows[:HEAD], options, delimiter)
-    doubt = _check_commas(lines[:HEAD], delimiter, layout, options)
-    return replace(table_from_rows(rows, layout, options), comma_doubt=doubt)
+    lines = _text(path.read_bytes(), options.encoding)
+    head = _Head(list(islice(lines, options.skip_rows + HEAD)), options)
+    rows = head.rows + list(_rows(lines, head.delimiter, options.skip_rows + HEAD))
+    return replace(table_from_rows(rows, head.layout, options), comma_doubt=head.comma_doubt)
 
 
 def _read_in_bulk(path: Path, options: Options) -> Table | None:
@@ -50,24 +47,37 @@ def _read_in_bulk(path: Path, options: Options) -> Table | None:
     from statefit.io.tables.bulk import table_by_pandas
 
     with path.open("rb") as file:
-        start = file.read(_HEAD_BYTES)
+        start = b"".join(islice(file, options.skip_rows + HEAD + 1))
     text = _text(start, options.encoding)
-    head = list(islice(text, options.skip_rows, options.skip_rows + HEAD))
-    if len(start) == _HEAD_BYTES and len(head) < HEAD:
-        del head[-1:]  # It may be cut short.
-    delimiter = options.delimiter or _delimiter(head)
-    rows = list(_rows(head, delimiter, options.skip_rows))
-    layout = find_layout(rows, options, delimiter)
-    doubt = _check_commas(head, delimiter, layout, options)
-    table = table_by_pandas(path, text.encoding, delimiter, layout, rows)
-    return table and replace(table, comma_doubt=doubt)
+    head = _Head(list(islice(text, options.skip_rows + HEAD)), options)
+    table = table_by_pandas(path, text.encoding, head.delimiter, head.layout, head.rows)
+    return table and replace(table, comma_doubt=head.comma_doubt)
+
+
+class _Head:
+    """What the first lines say of how a file is written."""
+
+    def __init__(self, lines: list[str], options: Options) -> None:
+        if options.header is None and (names := _labview_names(lines)) > options.skip_rows:
+            options = replace(options, skip_rows=names - 1, header=names)
+        lines = lines[options.skip_rows :]
+        self.delimiter = options.delimiter or _delimiter(lines)
+        self.rows = list(_rows(lines, self.delimiter, options.skip_rows))
+        self.layout = find_layout(self.rows, options, self.delimiter)
+        guessed_comma = self.delimiter == "," and not options.delimiter
+        self.comma_doubt = _check_commas(lines, self.layout, options) if guessed_comma else ""
+
+
+def _labview_names(lines: list[str]) -> int:
+    """The number of the line with the names in a .lvm file, and otherwise 0."""
+    if not lines or not lines[0].startswith("LabVIEW Measurement"):
+        return 0
+    return next((n for n, line in enumerate(lines, 1) if line.startswith("X_Value")), 0)
 
 
 def _text(raw: bytes, encoding: str | None) -> io.TextIOWrapper:
-    encoding = (
-        encoding
-        or chardet.detect(raw, max_bytes=len(raw) or 1, include_encodings=_ENCODINGS)["encoding"]
-    )
+    detect = partial(chardet.detect, max_bytes=len(raw) or 1, include_encodings=_ENCODINGS)
+    encoding = encoding or detect(raw)["encoding"]
     if encoding is None:
         raise DataError(
             "it is not a text table; other formats go by their endings: .xlsx, .xls, .ods,"
@@ -109,7 +119,8 @@ def _rows(lines: Iterable[str], delimiter: str, skipped: int) -> Iterator[Row]:
             fields = next(csv.reader([line], delimiter=delimiter or "\0", skipinitialspace=True))
         else:
             fields = line.split(delimiter) if delimiter else [line]
-        yield Row(number, fields, comment is not None)
+        labelled = line.startswith('"') and line.count('"') < 2 * len(fields)
+        yield Row(number, fields, comment is not None, labelled)
 
 
 def _words(line: str) -> list[str]:
@@ -119,13 +130,11 @@ def _words(line: str) -> list[str]:
     return line.split()
 
 
-def _check_commas(head: list[str], delimiter: str, layout: Layout, options: Options) -> str:
+def _check_commas(head: list[str], layout: Layout, options: Options) -> str:
     """Refuse lines such as 1,5 where the rest of the file suggests decimal commas.
 
     Where nothing speaks for either reading, return the doubt: the chosen columns may settle it.
     """
-    if options.delimiter or delimiter != ",":
-        return ""
     start = layout.first_line - 1 - options.skip_rows
     above, below = (
         [line for line in part if line.strip()] for part in (head[:start], head[start:])
