@@ -161,3 +161,25 @@ def test_a_start_that_ignores_the_scale_of_an_input():
     data = record(system, 600, np.random.default_rng(0), 0.1)
     fit = sf.newton(system, sf.Data(data.y, data.u * 1e6))
     assert fit.converged and fit.loglik > sf.loglik(system, data)
+
+
+@pytest.mark.parametrize("weights", [[1, 0], [2, -1]])
+def test_an_output_that_repeats_others_is_named_and_changes_nothing(weights):
+    _, data = workload(Size(2, 2, 2, 400, 0))
+    more = sf.Data(np.column_stack([data.y, data.y @ weights]), data.u)
+    start, plain = sf.subspace(more, 2).model, sf.identify(data, 2)
+    fits = [sf.em(start, more), sf.newton(start, more), sf.identify(more, 2)]
+    for fit in fits:
+        assert_allclose(fit.loglik, fits[0].loglik, atol=0.1)
+        assert_allclose(fit.model.poles, plain.model.poles, atol=1e-3)
+        assert "a combination of 'y1', " in fit.summary() and "'y3'" in fit.summary()
+
+
+@pytest.mark.parametrize("estimate", [sf.em, sf.newton])
+def test_a_stationary_maximum_does_not_depend_on_the_starts_input_offset(estimate):
+    system = sf.LinearModel(A=0.9, B=1.0, C=1.0, Q=0.2, R=0.2)
+    data = record(system, 300, np.random.default_rng(0))
+    best = sf.identify(data, 1, initial="stationary").loglik
+    for level in (0.0, 1.0):
+        start = system.replace(u_offset=level, y_offset=10 * level)
+        assert_allclose(estimate(start, data, initial="stationary").loglik, best, atol=0.01)

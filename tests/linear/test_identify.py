@@ -299,6 +299,17 @@ def test_delays_are_found_and_built_in():
     assert sf.compare(fit.model, data).fit_percent > 85
 
 
+def test_a_fit_with_delays_has_one_likelihood_in_every_basis():
+    data = noisy(PLANT.replace(D=1.0), 500)
+    data = sf.Data(data.y[:-30], data.u[30:])
+    fit = sf.identify(data, 2, delays=30)
+    mixed = fit.model.transformed(np.random.default_rng(0).standard_normal((32, 32)))
+    for model in (fit.model.balanced(), fit.model.modal(), mixed):
+        assert_allclose(sf.loglik(model, data), fit.loglik, atol=1e-5)
+    for move in np.vstack([np.eye(2, 32), -np.eye(2, 32)]):
+        assert sf.loglik(fit.model.replace(x0=fit.model.x0 + 0.01 * move), data) < fit.loglik
+
+
 def test_stopping_early_is_reported():
     _, data = workload(Size(4, 1, 1, 300, 0))
     fit = sf.identify(data, 4, max_iter=1)

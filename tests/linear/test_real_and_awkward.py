@@ -34,6 +34,15 @@ def test_the_unstable_ball_and_beam_is_predicted():
 
 
 @needs_data
+def test_subspace_doubts_the_instability_of_the_cd_player():
+    data = sf.read(DATA / "daisy" / "CD_player_arm.dat", inputs="1-2", outputs="3-4")
+    with pytest.warns(sf.StatefitWarning, match="likelier but unstable"):
+        fit = sf.subspace(data[:1024])
+    assert abs(fit.poles[0]) < 1 and sf.compare(fit.model, data[1024:]).fit_percent.min() > 50
+    assert abs(sf.subspace(data[:1024], stable=False).poles[0]) > 1
+
+
+@needs_data
 def test_the_gas_furnace_has_a_delay_of_three():
     data = sf.read(DATA / "gas-furnace.csv", inputs=1, outputs=2)
     assert sf.identify(data, delays="auto").delays == (3,)

@@ -11,24 +11,18 @@ from statefit.errors import ModelError, NumericalError, warn
 from statefit.estimation.linear.condensed import condensed
 from statefit.estimation.linear.constrained import climb_constrained
 from statefit.estimation.linear.equations import Equations, Expectation, Values
-from statefit.estimation.linear.maximisation import (
-    Accelerator,
-    m_step,
-    moved,
-    with_full_rank_noise,
-)
+from statefit.estimation.linear.maximisation import Accelerator, m_step, moved, with_full_rank_noise
+from statefit.estimation.linear.noise_floor import is_above_floor
 from statefit.estimation.linear.problem import Problem
 from statefit.estimation.linear.refine import beginning_with, climb_freely
 from statefit.estimation.linear.result import LinearFit
-from statefit.estimation.optimiser import INTERRUPTED, TOLERANCE, check_stopping
+from statefit.estimation.optimiser import INTERRUPTED, Stopping, check_stopping
 from statefit.estimation.progress import Progress
 from statefit.inference.verbs import check_model
 from statefit.models.linear import LinearModel
-from statefit.numerics.arrays import frozen
 from statefit.numerics.lapack import one_blas_thread
 
 _WINDOW = 8
-_NEWTON_STEPS = 500
 _NEAR_ENOUGH = 0.05
 """A gain in log-likelihood that is no reason to doubt that EM has arrived."""
 _MOST_CHECKED = 1500
@@ -57,6 +51,9 @@ def em(
     `fixed` names matrices or entries that keep their values, as in ["Q", "C[0, 0]"], or maps names
     to masks. `diagonal` is "Q", "R" or both. `correlated` says whether S is estimated; by default
     it is, unless Q or R is constrained. See `identify` for `initial`, `feedthrough` and `offsets`.
+
+    An accelerated run that ends with a weak mode, and has no entries fixed, also tries the starts
+    of `identify`. `local=True` keeps to the nearest maximum.
     """
     check_model(model)
     if not isinstance(model, LinearModel):
@@ -73,16 +70,13 @@ def em(
             converged, message = run.iterate(max_iter, tol, bar)
         except KeyboardInterrupt:
             converged, message = False, INTERRUPTED
-        labels: dict[str, Any] = {
-            "estimator": "EM",
-            "notes": problem.notes,
-            "warnings": problem.warnings,
-        }
-        labels |= {"options": problem.options, "converged": converged, "message": message}
-        fit = equations.fit(run.found, run.history, **labels)
+        fit = equations.fit(
+            run.found, run.history, estimator="EM", converged=converged, message=message
+        )
         if converged and sum(int(free.sum()) for free in equations.free) <= _MOST_CHECKED:
-            fit = _checked(fit, problem, equations, run.found, accelerate, local, bar)
-        fit = beginning_with(model, fit)
+            newton = _by_newton(fit, problem, run, local or not accelerate, bar)
+            fit = _finished(fit, newton) if accelerate else _judged(fit, newton)
+        fit = beginning_with(model, problem.described(fit))
     for warning in fit.warnings:
         warn(warning)
     return fit
@@ -145,7 +139,7 @@ class _Run:
         share = 1.0
         while evaluations and share > 1e-4:
             values = moved(self.equations, found.values, change, share)
-            if values is None:
+            if values is None or not self._is_above_floor(values):
                 share *= 0.5
                 continue
             new = self.equations.try_expect(values)
@@ -154,49 +148,39 @@ class _Run:
             share, evaluations = share * 0.3, evaluations - 1
         return None
 
+    def _is_above_floor(self, values: Values) -> bool:
+        """Each output's variance has a floor already, but a free R can vanish in any direction."""
+        equations, n = self.equations, self.equations.n
+        if equations.independent or not equations.free[1][n:, n:].all():
+            return True
+        return is_above_floor(values[0][:, :n], values[1], (1 - 1e-6) * equations.floor)
 
-def _checked(
-    fit: LinearFit,
-    problem: Problem,
-    equations: Equations,
-    found: Expectation,
-    finish: bool,
-    local: bool,
-    progress: Progress,
+
+def _by_newton(
+    fit: LinearFit, problem: Problem, run: _Run, local: bool, progress: Progress
 ) -> LinearFit:
-    """EM can stall where the noise becomes singular. Ask Newton's method whether it has."""
+    """Where Newton's method goes from EM's result. EM can stall where the noise becomes
+    singular."""
     try:
         if problem.free_basis:
-            other = climb_freely(
-                problem,
-                fit.model,
-                _NEWTON_STEPS,
-                TOLERANCE,
-                progress,
-                local=local or not finish,
-                estimator="EM",
-            )
-        else:
-            ascent, summit = climb_constrained(
-                equations, found.values, _NEWTON_STEPS, TOLERANCE, progress
-            )
-            status = {"converged": ascent.converged, "message": ascent.message}
-            other = equations.fit(summit, ascent.values, estimator="EM", **status)
+            return climb_freely(problem, fit.model, Stopping(progress=progress), local=local)
+        return climb_constrained(run.equations, run.found.values, Stopping(progress=progress))
     except NumericalError:
         return fit
-    gain = other.loglik - fit.loglik
-    if not gain > _NEAR_ENOUGH:
+
+
+def _judged(fit: LinearFit, newton: LinearFit) -> LinearFit:
+    """EM's own result, which has converged only if Newton's method gains next to nothing."""
+    if newton.interrupted:
+        return replace(fit, converged=False, message=INTERRUPTED)
+    if not (gain := newton.loglik - fit.loglik) > _NEAR_ENOUGH:
         return fit
-    if not finish:
-        message = f"EM has stalled {gain:.3g} below a maximum; use accelerate=True, or newton"
-        return replace(fit, converged=False, message=message)
-    steps = other.history["loglik"]
-    history = np.append(fit.history["loglik"], steps[steps > fit.loglik])
+    message = f"EM has stalled {gain:.3g} below a maximum; use accelerate=True, or newton"
+    return replace(fit, converged=False, message=message)
+
+
+def _finished(fit: LinearFit, newton: LinearFit) -> LinearFit:
+    if not (gain := newton.loglik - fit.loglik) > _NEAR_ENOUGH:
+        return _judged(fit, newton)
     note = f"EM stalled {gain:.3g} below the maximum; Newton's method took the last steps"
-    return replace(
-        other,
-        _history={"loglik": frozen(history)},
-        notes=(*fit.notes, *other.notes, note),
-        warnings=fit.warnings,
-        options=fit.options,
-    )
+    return replace(newton.after(fit), estimator=fit.estimator, notes=(note, *newton.notes))

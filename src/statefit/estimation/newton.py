@@ -16,8 +16,8 @@ def newton(
 
     Every model takes `max_iter`, `tol` (the gain in log-likelihood that is not worth another step),
     `focus` and `progress`. A `LinearModel` has all its entries free, and also takes `initial`,
-    `feedthrough`, `stable`, `fixed`, `diagonal` and `correlated`; see `em` and `identify`. Other
-    models have their named parameters free.
+    `feedthrough`, `offsets`, `stable`, `fixed`, `diagonal`, `correlated`, `local` and `executor`;
+    see `em` and `identify`. Other models have their named parameters free.
     """
     data = as_data(data)
     check_method(model, method)

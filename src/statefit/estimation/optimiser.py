@@ -6,13 +6,14 @@ Values are log-likelihoods, so tolerances are absolute and mean the same for eve
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from statefit.errors import ModelError, NumericalError
 from statefit.estimation.curvature import differenced, made_positive, scales, secant_update
 from statefit.estimation.progress import SILENT, Progress
-from statefit.estimation.steps import Damped, Limits
+from statefit.estimation.steps import ENTRIES, REACHED, Coordinates, Damped, Limits
 from statefit.numerics.arrays import Array
 
 TOLERANCE = 1e-4
@@ -39,12 +40,9 @@ class Point:
         """
         return None, None
 
-    def local_curvatures(self, exact: bool) -> tuple[Array | None, Array | None, Array | None]:
-        """Orthonormal directions that leave out redundant ones, and the curvatures along them.
-
-        None stands for the entries of x.
-        """
-        return None, *self.curvatures(exact)
+    def local_curvatures(self, exact: bool) -> tuple[Coordinates, Array | None, Array | None]:
+        """Coordinates that may leave out redundant directions, and the curvatures in those."""
+        return ENTRIES, *self.curvatures(exact)
 
 
 class Evaluated(Point):
@@ -70,6 +68,14 @@ class Ascent:
     @property
     def interrupted(self) -> bool:
         return self.message == INTERRUPTED
+
+
+class Stopping(NamedTuple):
+    """When a climb ends, and where it reports meanwhile: keywords of `maximise`."""
+
+    max_iter: int = 500
+    tol: float = TOLERANCE
+    progress: Progress = SILENT
 
 
 def check_stopping(max_iter: int, tol: float) -> None:
@@ -120,11 +126,13 @@ class _Search:
                 " closer to the data, or with more noise"
             )
         self.best, self.path, self.values = (x, point), [x], [point.value]
+        self.near = limits(x) if limits else None
+        """The limits at the best point."""
         self.damping, self.age = 1e-6, 0
         self.positive: Array | None = None
         self.exact: Array | None = None
         self.upward: Array | None = None
-        self.directions: Array | None = None
+        self.coordinates = ENTRIES
         self.by_differences = False
         self.wary = 0
         """Steps for which a recent failure slows the easing of the damping."""
@@ -142,11 +150,11 @@ class _Search:
             self.age, self.by_differences = 1, True
         while True:
             x, point = self.best
-            near = self.limits(x) if self.limits else None
-            model, step = self.propose(near)
+            model = self.damped(self.damping)
+            step = model.step(point.gradient, self.near)
             promise = model.gain(point.gradient, step)
             if promise < self.tol:
-                promise = self.full_promise(near, promise)
+                promise = self.full_promise(promise)
             if promise < self.tol:
                 # A secant estimate can be too steep, and knows nothing of saddle points.
                 travelled = self.values[-1] - self.values[-1 - min(self.age, len(self.values) - 1)]
@@ -166,7 +174,7 @@ class _Search:
             elif self.age:
                 self.refresh()
             elif self.damping > _MOST_DAMPING or self.lost_in_rounding(model, step):
-                promise = self.full_promise(near, promise)
+                promise = self.full_promise(promise)
                 if promise < max(self.tol, 1e-2):
                     return True, f"rounding hides the remaining gain of {promise:.1g}"
                 return False, (
@@ -201,19 +209,33 @@ class _Search:
         x, point = self.best
         # Scoring has a few steps first. It crawls where the model does not fit the data.
         exact = len(self.path) > 4 and self.gain < 10
-        previous = self.positive if self.directions is None else None
-        self.directions, information, self.exact = point.local_curvatures(exact)
+        previous = self.positive if self.coordinates is ENTRIES else None
+        self.coordinates, information, self.exact = point.local_curvatures(exact)
         self.age, self.upward = 0, None
         self.by_differences = information is None or not np.isfinite(information).all()
         if information is None or self.by_differences:
-            self.directions = self.exact = None
+            self.coordinates, self.exact = ENTRIES, None
             curvature = differenced(self.gradient_at, x, point.gradient, previous)
             information, self.upward = made_positive(curvature)
         self.positive, self.metric = information, scales(information) ** -2
+        if self.exact is not None and self.near and self.near[0].max(initial=-1) > -REACHED:
+            self.exact = self.exact + self.stiffening(*self.near)
+
+    def stiffening(self, values: Array, rows: Array) -> Array:
+        """Across a limit that holds the climb back, the objective may well curve upward.
+
+        Steps do not go that way, so adding curvature there changes only its definiteness.
+        """
+        assert self.positive is not None
+        model = Damped(self.positive, self.metric, max(self.damping, 1e-8), self.coordinates)
+        if not model.positive:
+            return np.zeros_like(self.positive)
+        across = model.pressed(self.best[1].gradient, values, rows)
+        return 100 * (across.T / (across**2 / self.metric).sum(1)) @ across
 
     def damped(self, damping: float) -> Damped:
         assert self.positive is not None
-        along = partial(Damped, metric=self.metric, directions=self.directions)
+        along = partial(Damped, metric=self.metric, coordinates=self.coordinates)
         if self.exact is not None and (model := along(self.exact, damping=damping)).positive:
             return model
         while not (model := along(self.positive, damping=damping)).positive:
@@ -222,16 +244,12 @@ class _Search:
                 return along(np.diag(self.metric), damping=self.damping)
         return model
 
-    def propose(self, near: tuple[Array, Array] | None) -> tuple[Damped, Array]:
-        model = self.damped(self.damping)
-        return model, model.step(self.best[1].gradient, near)
-
-    def full_promise(self, near: tuple[Array, Array] | None, promise: float) -> float:
+    def full_promise(self, promise: float) -> float:
         """What an undamped step would gain."""
         if self.damping <= _LEAST_DAMPING:
             return promise
         gradient, model = self.best[1].gradient, self.damped(_LEAST_DAMPING)
-        return model.gain(gradient, model.step(gradient, near))
+        return model.gain(gradient, model.step(gradient, self.near))
 
     def land(self, model: Damped, x: Array) -> tuple[Array, Point | None]:
         """The objective at x, or at the nearest point within the limits."""
@@ -274,26 +292,29 @@ class _Search:
         if stale or self.age >= (max(len(x), 4) if self.by_differences else new.lasts):
             self.refresh()
         else:
-            moved, fall = model.local(target - x), model.local(point.gradient - new.gradient)
+            moved, fall = self.coordinates.local(
+                np.array([target - x, point.gradient - new.gradient])
+            )
             self.positive = secant_update(model.curvature, moved, fall)
             self.exact = None
         return True
 
     def accept(self, x: Array, point: Point) -> None:
         self.best, self.age = (x, point), self.age + 1
+        self.near = self.limits(x) if self.limits else None
         self.path.append(x)
         self.values.append(point.value)
 
     def look_for_saddle(self) -> None:
-        directions, exact, metric = self.directions, self.exact, self.metric
+        coordinates, exact, metric = self.coordinates, self.exact, self.metric
         if exact is None:
-            directions, information, exact = self.best[1].local_curvatures(True)
+            coordinates, information, exact = self.best[1].local_curvatures(True)
             if information is None or exact is None:
                 return
             metric = scales(information) ** -2
         if not Damped(exact, metric, 1e-4).positive:
             upward = made_positive(exact)[1]
-            self.upward = upward if upward is None or directions is None else directions @ upward
+            self.upward = None if upward is None else coordinates.whole(upward)
 
     def leave_saddle(self) -> bool:
         """Search along the direction that curves upward, both ways."""

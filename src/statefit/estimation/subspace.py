@@ -12,11 +12,13 @@ from statefit.data.records import Data, as_data
 from statefit.errors import ModelError, NumericalError, warn
 from statefit.estimation.linear.condensed import condensed
 from statefit.estimation.linear.innovations import EDGE, Innovations
+from statefit.estimation.linear.order import Choice, before_instability
 from statefit.estimation.linear.predictor import Signals
 from statefit.estimation.linear.projection import innovations_form
 from statefit.estimation.linear.request import Request, check_choice
 from statefit.estimation.linear.result import LinearFit
 from statefit.estimation.linear.search import Search
+from statefit.estimation.linear.starts import Explorer
 from statefit.estimation.linear.survey import Survey
 from statefit.estimation.linear.surveying import survey
 from statefit.inference.verbs import check_count, loglik
@@ -29,17 +31,12 @@ class SubspaceFit(LinearFit):
     _survey: Survey | None = field(default=None, metadata={"saved": False})
 
     def at_order(self, order: int | None, stable: bool | None = None) -> "SubspaceFit":
-        """The model of another order, or with None of the lowest BIC, from the same
-        factorisation."""
+        """The model of another order, or with None of the best, from the same factorisation."""
         if self._survey is None or self.data is None:
             raise ModelError("the factorisation is not saved with a fit; run subspace again")
+        order = None if order is None else check_count(order, "order")
         with one_blas_thread():
-            return fit_at_order(
-                self.data,
-                self._survey,
-                None if order is None else check_count(order, "order"),
-                stable,
-            )
+            return fit_at_order(self.data, self._survey, order, check_choice(stable, "stable"))
 
 
 def subspace(
@@ -78,33 +75,20 @@ def subspace(
 
 
 def fit_at_order(data: Data, look: Survey, order: int | None, stable: bool | None) -> SubspaceFit:
-    projection = look.projection
-    chosen: dict[str, Any] = {}
-    if order is None:
-        order, scores = look.likely_order, look.order_scores
-        chosen = {
-            "order_scores": scores,
-            "order_reason": f"the lowest BIC of orders 1 to {max(scores)}",
-        }
+    projection, signals = look.projection, Signals(data, look.units)
+    search = Search(
+        signals, look.channels.inputs, "estimated", look.feedthrough, look.request.offsets
+    )
+    choice = Choice((order, 0), {}, "given") if order else _choose_order(search, look, stable)
+    order = choice.size[0]
     if order > projection.highest_order:
         raise ModelError(
-            f"these horizons and weights give at most order {projection.highest_order}, not"
-            f" {order};"
-            " raise horizon="
+            f"these horizons and weights give at most order {projection.highest_order},"
+            f" not {order}; raise horizon="
         )
     form, notes = look.start(order), look.notes
-    search = Search(
-        Signals(data, look.units),
-        look.channels.inputs,
-        "estimated",
-        look.feedthrough,
-        look.request.offsets,
-    )
-    if (
-        stable is not False
-        and spectral_radius(form.A) > 1 + 1e-8
-        and (stable or not _surely_unstable(search, form))
-    ):
+    unwanted = stable is not False and form.unstable
+    if unwanted and (stable or choice.doubts_instability or not _surely_unstable(search, form)):
         form = _stabilised(look, order)
         notes += ("the regression was regularised until its poles lay within the unit circle",)
     model, _ = look.units.model(form.system, form.noise_cov, None, "estimated", data)
@@ -119,14 +103,25 @@ def fit_at_order(data: Data, look: Survey, order: int | None, stable: bool | Non
         n_observed=int(search.signals.observed.sum()),
         _loglik=partial(loglik, model, data),
         notes=notes,
-        warnings=look.warnings(order),
+        warnings=look.warnings(order) + choice.warnings,
         options={"feedthrough": look.feedthrough, "offsets": look.request.offsets},
         feedthrough=look.feedthrough and data.n_inputs > 0,
         singular_values=projection.singular_values,
         horizon=(look.past, look.future),
         _survey=look,
-        **chosen,
+        order_scores=choice.scores,
+        order_reason=choice.reason,
     )
+
+
+def _choose_order(search: Search, look: Survey, stable: bool | None) -> Choice:
+    """By BIC, unless that brings an instability which `identify` would doubt too."""
+    order, scores = look.likely_order, look.order_scores
+    doubtful = stable is not False and look.feedback and search.affords(order)
+    doubtful = doubtful and look.start(order).unstable
+    if doubtful and (choice := before_instability(Explorer(search, look), order)):
+        return choice
+    return Choice((order, 0), scores, f"the lowest BIC of orders 1 to {max(scores)}")
 
 
 def _surely_unstable(search: Search, form: Innovations) -> bool:

@@ -19,7 +19,7 @@ from statefit.estimation.linear.search import Search, Summit
 from statefit.estimation.linear.starts import Explorer, continued, simulated_best
 from statefit.estimation.linear.survey import Survey
 from statefit.estimation.linear.surveying import survey
-from statefit.estimation.optimiser import INTERRUPTED
+from statefit.estimation.optimiser import INTERRUPTED, Stopping
 
 EXCERPT = 1_000_000
 """Samples on which choices are made, where there are many more."""
@@ -47,7 +47,8 @@ def _settle(explorer: Explorer, simulation: bool, stable: bool | None) -> tuple[
     if choice.doubts_instability:
         summit = search.settle_stability(continued(explorer.found[choice.size], search), True)
     else:
-        summit = search.settle_stability(explorer.best(choice.size), stable)
+        summit = explorer.best(choice.size)
+        summit = search.settle_stability(summit, stable, explorer.stable.get(choice.size))
     if simulation and not summit.interrupted:
         stable, steady = (
             stable is not False and not summit.unstable,
@@ -115,5 +116,5 @@ def best_fit(search: Search, look: Survey, simulation: bool, stable: bool | None
         order_reason=choice.reason,
     )
     if search.law == "shared" and not simulation:
-        return with_any_noise(fit, search.max_iter, search.tol, search.progress)
+        return with_any_noise(fit, Stopping(search.max_iter, search.tol, search.progress))
     return fit

@@ -5,7 +5,6 @@ channels).
 """
 
 import numpy as np
-import scipy.fft
 import scipy.linalg
 
 from statefit.estimation.linear.units import Units
@@ -24,7 +23,7 @@ class Bulk:
         )
         # The spectrum, weighted so that half of the frequencies stand for all.
         spectrum = np.zeros((lags + 1, channels + 1, channels + 1), complex)
-        spectrum[:, :-1, :-1] = scipy.fft.rfft(two_sided, axis=0) / (2 * lags)
+        spectrum[:, :-1, :-1] = np.fft.rfft(two_sided, axis=0) / (2 * lags)
         spectrum[0, -1, :-1], spectrum[0, :-1, -1], spectrum[0, -1, -1] = sums, sums, count
         spectrum[1:-1] *= 2
         self._spectrum, self._shift = spectrum, np.exp(1j * np.pi * np.arange(lags + 1) / lags)

@@ -21,17 +21,12 @@ _DISCOUNT = 0.98
 """Keeps the Gramian finite, and the condition effective, for poles on or past the unit circle."""
 
 
-def pays_for_chart(free: Array) -> bool:
-    """Whether the smaller curvature saves more time than making a chart takes."""
-    return int(np.count_nonzero(free)) > 100
-
-
 class Columns(NamedTuple):
     """Some columns of theta, which change by `span @ Z`."""
 
     places: Array
     span: Array
-    free: Array
+    picked: Array
     """Where the coordinates are in the flattened Z."""
 
     @classmethod
@@ -43,12 +38,13 @@ class Columns(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Chart:
+    free: Array
     groups: tuple[Columns, ...]
 
     @classmethod
     def of_entries(cls, free: Array) -> "Chart":
         """The free entries themselves, in the order of `theta[free]`."""
-        return cls((Columns.of(free),))
+        return cls(free, (Columns.of(free),))
 
     @classmethod
     def around(cls, form: Innovations, free: Array) -> "Chart | None":
@@ -72,35 +68,41 @@ class Chart:
         tied, constant = np.arange(free.shape[1]) < n, -p - 1
         tied[constant] = free[rows, constant].all()
         places = np.flatnonzero(tied)
-        return cls((Columns(places, span, np.arange(p * len(places))), Columns.of(free & ~tied)))
+        return cls(
+            free, (Columns(places, span, np.arange(p * len(places))), Columns.of(free & ~tied))
+        )
 
-    def directions(self, free: Array, size: int) -> Array:
-        """Orthonormal columns, for an x of this size that begins with `theta[free]`.
+    def local(self, vectors: Array) -> Array:
+        """For an x that begins with `theta[free]`; its further entries are coordinates too."""
+        count = np.count_nonzero(self.free)
+        theta = np.zeros((*vectors.shape[:-1], *self.free.shape))
+        theta[..., self.free] = vectors[..., :count]
+        return np.concatenate([self.slopes(theta), vectors[..., count:]], axis=-1)
 
-        They are its changes with each coordinate, and then with each of its further entries.
-        """
-        (spans, columns), (i, j) = self.coordinates(), np.nonzero(free)
-        directions = np.eye(size, size - len(i) + len(columns), len(columns) - len(i))
-        directions[: len(i), : len(columns)] = spans[i] * (j[:, None] == columns)
-        return directions
+    def whole(self, components: Array) -> Array:
+        stack, used = components.shape[:-1], 0
+        theta = np.zeros((*stack, *self.free.shape))
+        for places, span, picked in self.groups:
+            Z = np.zeros((*stack, span.shape[1] * len(places)))
+            Z[..., picked] = components[..., used : (used := used + len(picked))]
+            theta[..., places] = span @ Z.reshape(*stack, span.shape[1], len(places))
+        return np.concatenate([theta[..., self.free], components[..., used:]], axis=-1)
 
-    def coordinates(self) -> tuple[Array, Array]:
-        """For each, the change of one column of theta, and which column that is."""
+    def moves(self) -> tuple[Array, Array]:
+        """For each coordinate, the change of one column of theta, and which column that is."""
         spans, columns = [], []
         for group in self.groups:
-            i, j = np.divmod(group.free, len(group.places))
+            i, j = np.divmod(group.picked, len(group.places))
             spans.append(group.span[:, i])
             columns.append(group.places[j])
         return np.concatenate(spans, axis=1), np.concatenate(columns)
 
     def slopes(self, by_theta: Array) -> Array:
         """Gradients by the coordinates, from a stack of gradients by theta."""
-        parts = [
-            (g.span.T @ by_theta.take(g.places, -1))
-            .reshape(*by_theta.shape[:-2], -1)
-            .take(g.free, -1)
-            for g in self.groups
-        ]
+        stack, parts = by_theta.shape[:-2], []
+        for places, span, picked in self.groups:
+            by_Z = span.T @ by_theta.take(places, -1)
+            parts.append(by_Z.reshape(*stack, span.shape[1] * len(places)).take(picked, -1))
         return np.concatenate(parts, axis=-1)
 
     def straight(self, left: Array, right: Array) -> Array:
@@ -125,7 +127,7 @@ class Chart:
         def picked(g: Columns, h: Columns) -> Array:
             whole = block(g, h)
             whole = whole.reshape(whole.shape[0] * whole.shape[1], whole.shape[2] * whole.shape[3])
-            return whole.take(g.free, 0).take(h.free, 1)
+            return whole.take(g.picked, 0).take(h.picked, 1)
 
         rows = [np.concatenate([picked(g, h) for h in self.groups], axis=1) for g in self.groups]
         half = np.concatenate(rows)

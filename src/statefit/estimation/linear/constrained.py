@@ -1,7 +1,6 @@
 """Newton's method for a linear model with fixed entries or a given initial law."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -14,10 +13,11 @@ from statefit.estimation.linear.maximisation import with_full_rank_noise
 from statefit.estimation.linear.problem import Problem
 from statefit.estimation.linear.result import LinearFit
 from statefit.estimation.linear.search import MOST_PARAMETERS
-from statefit.estimation.optimiser import Ascent, Point, maximise
-from statefit.estimation.progress import SILENT, Progress
+from statefit.estimation.optimiser import Point, Stopping, maximise
+from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root
+from statefit.numerics.recursions import lyapunov
 
 _MOST_DIFFERENCES = 150
 _MOST_FOR_ANY_NOISE = 2000
@@ -42,10 +42,8 @@ class Constrained:
                 start, equations.free, self.masks, self.factored, strict=True
             )
         ]
-        self.start, self._cuts = (
-            np.concatenate(parts),
-            np.cumsum([len(part) for part in parts])[:-1],
-        )
+        self.start = np.concatenate(parts)
+        self._cuts = np.cumsum([len(part) for part in parts])[:-1]
         if len(self.start) > MOST_PARAMETERS:
             raise ModelError(
                 f"{len(self.start):,} free entries are past the limit of {MOST_PARAMETERS:,} for"
@@ -58,13 +56,10 @@ class Constrained:
         for i, part in enumerate(np.split(x, self._cuts)):
             raw = np.zeros_like(self._base[i])
             raw[self.masks[i]] = part
-            made = (
-                raw @ raw.T + self._floor[i]
-                if self.factored[i]
-                else raw + np.tril(raw, -1).T
-                if i % 2
-                else raw
-            )
+            if self.factored[i]:
+                made = raw @ raw.T + self._floor[i]
+            else:
+                made = raw + np.tril(raw, -1).T if i % 2 else raw
             values.append(np.where(self.equations.free[i], made, self._base[i]))
             raws.append(raw)
         return values, raws
@@ -137,23 +132,22 @@ def _entry_information(weight: Array, mask: Array, count: float) -> Array:
     )
 
 
-def climb_constrained(
-    equations: Equations, start: Values, max_iter: int, tol: float, progress: Progress = SILENT
-) -> tuple[Ascent, Expectation]:
+def climb_constrained(equations: Equations, start: Values, stopping: Stopping) -> LinearFit:
     objective = Constrained(equations, start)
-    ascent = maximise(
-        objective,
-        objective.start,
-        max_iter=max_iter,
-        tol=tol,
-        limits=objective.limits,
-        progress=progress,
-    )
-    point: Any = ascent.point
-    return ascent, point.found
+    ascent = maximise(objective, objective.start, limits=objective.limits, **stopping._asdict())
+    assert isinstance(ascent.point, ConstrainedPoint)
+    status = {"converged": ascent.converged, "message": ascent.message}
+    return equations.fit(ascent.point.found, ascent.values, estimator="Newton's method", **status)
 
 
-def with_any_noise(fit: LinearFit, max_iter: int, tol: float, progress: Progress) -> LinearFit:
+def _is_well_spread(model: LinearModel) -> bool:
+    """Whether the spread P0 of the first state shows in the outputs in every direction."""
+    white = inverse_root(model.innovation_cov) @ model.C
+    seen = lyapunov(0.99 * (model.A - model.K @ model.C).T, white.T @ white)
+    return seen is not None and bool(np.linalg.eigvals(model.P0 @ seen).real.min() > 0.05)
+
+
+def with_any_noise(fit: LinearFit, stopping: Stopping) -> LinearFit:
     """Records may start from a state that is known better than any later one, as from rest.
 
     A shared law then needs process noise that the outputs do not reveal, which no innovations form
@@ -162,16 +156,14 @@ def with_any_noise(fit: LinearFit, max_iter: int, tol: float, progress: Progress
     assert fit.data is not None
     if not fit.converged or abs(fit.poles[0]) >= EDGE - 1e-8:
         return fit
+    if _is_well_spread(fit.model):
+        return fit  # all models nearby then have an innovations form
     equations = Problem.of(fit.model, fit.data, **fit.options).equations()
     start = with_full_rank_noise(equations)
     if start is None or sum(int(free.sum()) for free in equations.free) > _MOST_FOR_ANY_NOISE:
         return fit
-    ascent, found = climb_constrained(equations, start, max_iter, tol, progress)
-    if not found.loglik > fit.loglik + 0.01:
+    other = climb_constrained(equations, start, stopping).after(fit)
+    if not other.loglik > fit.loglik + 0.01:
         return fit
-    history = [*fit.history["loglik"], *(value for value in ascent.values if value > fit.loglik)]
-    other = equations.fit(
-        found, history, estimator="", converged=ascent.converged, message=ascent.message
-    )
     changed = ("model", "converged", "message", "_loglik", "_history", "initial_states")
     return replace(fit, **{name: getattr(other, name) for name in changed})

@@ -91,9 +91,8 @@ def _inverse_information(search: Search, form: Innovations) -> Array:
     objective = search.objective(form, free)
     point = objective(objective.start)
     redundant = n * n + form.drifts**2 + len(form.A) * bool(free[0, -form.sizes[2] - 1])
-    directions, information, _ = point.local_curvatures(False)
-    if information is None or directions is None:
-        directions = np.eye(len(objective.start))
+    coordinates, information, _ = point.local_curvatures(False)
+    directions = coordinates.local(np.eye(len(objective.start)))
     redundant -= directions.shape[0] - directions.shape[1]
     if information is None or (
         not search.signals.complete and len(information) <= _MOST_DIFFERENCES

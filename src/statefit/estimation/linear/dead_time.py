@@ -3,8 +3,11 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+from scipy.linalg import block_diag
+
 from statefit.data.records import Data
-from statefit.data.summary import observed_values
+from statefit.data.summary import observed_values, summarise
 from statefit.estimation.linear.best import EXCERPT
 from statefit.estimation.linear.delays import delayed, find_delays, with_delay_states
 from statefit.estimation.linear.gaps import causally_filled, has_gaps
@@ -13,7 +16,11 @@ from statefit.estimation.linear.request import Request
 from statefit.estimation.linear.result import LinearFit
 from statefit.estimation.linear.search import Search
 from statefit.estimation.linear.surveying import survey
+from statefit.inference.kalman.likelihood import gradient
 from statefit.inference.verbs import loglik
+from statefit.models.linear import LinearModel
+from statefit.numerics.arrays import Array
+from statefit.numerics.factors import inverse_root
 
 
 def estimate_delays(data: Data, request: Request) -> tuple[int, ...]:
@@ -51,8 +58,28 @@ def estimate_delays(data: Data, request: Request) -> tuple[int, ...]:
     return best
 
 
+def _with_first_state(
+    model: LinearModel, P0: Array, data: Data, lags: tuple[int, ...]
+) -> LinearModel:
+    """With a fitted x0 for the system's own states, and earlier inputs that vary like later ones.
+
+    Fitted too, those inputs could be enormous: the outputs barely show some of their combinations.
+    """
+    summary, n, p = summarise(data), len(P0), data.n_outputs
+    spread = np.diag(np.repeat(summary.std[p:] ** 2, lags))
+    x0 = np.append(np.zeros(n), np.repeat(summary.mean[p:] - model.u_offset, lags))
+    model = model.replace(x0=x0, P0=block_diag(P0, spread))
+    # The likelihood is quadratic in x0, with a curvature that its slope by P0 gives away.
+    slopes = gradient(model.matrices(data), data)
+    Z = inverse_root((np.outer(slopes.x0, slopes.x0) - 2 * slopes.P0)[:n, :n])
+    return model.replace(x0=np.append(Z.T @ Z @ slopes.x0[:n], x0[n:]))
+
+
 def with_delays(fit: LinearFit, data: Data, lags: tuple[int, ...]) -> LinearFit:
     model = with_delay_states(fit.model, lags)
+    unknown = sum(lags) * len(data.records)
+    if len(data.records) == 1 and not isinstance(fit.model.P0, str):
+        model, unknown = _with_first_state(model, fit.model.P0, data, lags), 0
     listed = ", ".join(
         f"{name!r} by {lag}" for name, lag in zip(data.input_names, lags, strict=True)
     )
@@ -61,7 +88,7 @@ def with_delays(fit: LinearFit, data: Data, lags: tuple[int, ...]) -> LinearFit:
         model=model,
         data=data,
         n_observed=observed_values(data),
-        n_params=fit.n_params + sum(lags) * len(data.records),
+        n_params=fit.n_params + unknown,
         _loglik=partial(loglik, model, data),
         initial_states=None,
         notes=(*fit.notes, f"inputs are delayed, in samples: {listed}"),

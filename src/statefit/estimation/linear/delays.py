@@ -103,9 +103,10 @@ def with_delay_states(model: LinearModel, delays: tuple[int, ...]) -> LinearMode
 def core_model(model: LinearModel, delays: tuple[int, ...]) -> LinearModel:
     n, waits = model.order - sum(delays), np.array(delays) > 0
     oldest = n + _oldest(delays)
+    start = {"x0": np.zeros(n), "P0": model.P0 if isinstance(model.P0, str) else "estimated"}
     parts = {"A": model.A[:n, :n], "C": model.C[:, :n], "Q": model.Q[:n, :n], "S": model.S[:n]}
     parts |= {
         "B": np.where(waits, model.A[:n, oldest], model.B[:n]),
         "D": np.where(waits, model.C[:, oldest], model.D),
     }
-    return LinearModel.unchecked(**model.fields() | parts | {"x0": model.x0[:n]})
+    return LinearModel.unchecked(**model.fields() | parts | start)

@@ -13,22 +13,23 @@ from statefit.estimation.linear.surveying import survey
 from statefit.estimation.optimiser import INTERRUPTED
 from statefit.inference.kalman.likelihood import gradient
 from statefit.numerics.factors import inverse_root
-from statefit.numerics.recursions import lyapunov
+from statefit.numerics.recursions import lyapunov, spectral_radius
 
-_WEAK = 500.0
-"""Evidence below which a mode may be misplaced. Modes fitted to noise alone reach about 200."""
 _WORTH_LEAVING = 0.05
 _SAMPLES = 5_000
+_FADING = 0.95
+"""Bounds the memory of a predictor with a pole on the unit circle."""
 
 
 def escaped(search: Search, summit: Summit, stable: bool | None) -> Summit:
     """The maximum that `identify` finds, if this one has a weak mode and that one is higher."""
     form = summit.form
-    if not summit.converged or form.drifts or _weakest_evidence(search, form) > _WEAK:
+    if not summit.converged or form.drifts or not _has_weak_mode(search, form):
         return summit
     request = Request(form.order, feedthrough=search.feedthrough, offsets=search.offsets)
     try:
-        _, other = best_summit(search, survey(search.data, request, search.units), False, stable)
+        look = survey(search.data, request, search.units)
+        _, other = best_summit(replace(search, thorough=False), look, False, stable)
         if search.law == "diffuse" and not other.interrupted:
             other = search.refit(search.at_scale_of(form, other.form), False, stable)
     except (DataError, ModelError, NumericalError):
@@ -48,11 +49,11 @@ def escaped(search: Search, summit: Summit, stable: bool | None) -> Summit:
     return replace(other, values=values, notes=(*other.notes, note))
 
 
-def _weakest_evidence(search: Search, form: Innovations) -> float:
-    """The sum of squares, in innovations, that the least useful state adds to the predictions.
+def _has_weak_mode(search: Search, form: Innovations) -> bool:
+    """Whether some state adds little more to the predictions than one fitted to noise would.
 
-    It is about twice the log-likelihood that the state gains. A predictor pole near the unit circle
-    would inflate it, so only the next few dozen predictions count.
+    The sum of squares that it adds, in innovations, is about twice its gain in log-likelihood for
+    each step that the predictor remembers. With gaps, fewer pairs of samples bear on it.
     """
     n, data = form.order, search.data
     sample = data.with_records(data.records[: _SAMPLES // 100])[:_SAMPLES]
@@ -60,8 +61,11 @@ def _weakest_evidence(search: Search, form: Innovations) -> float:
     gram = search.units.standard_gradient(gradient(matrices, sample))[2]
     explained = inverse_root(gram[n:, n:]) @ gram[n:, :n]
     white = inverse_root(form.cov, 0.0) @ form.C
-    seen = lyapunov(0.95 * form.F.T, white.T @ white)
+    seen = lyapunov(_FADING * form.F.T, white.T @ white)
     if seen is None or not np.isfinite(gram).all():
-        return 0.0
+        return True
     sizes = np.linalg.eigvals((gram[:n, :n] - explained.T @ explained) @ seen).real
-    return float(sizes.min() * data.n_samples / sample.n_samples)
+    pairs = (search.signals.observed.mean() / data.n_samples) ** 2
+    memory = 1 / (1 - (_FADING * spectral_radius(form.F)) ** 2)
+    evidence = sizes.min() * pairs * data.n_samples / sample.n_samples
+    return bool(evidence < 2.5 * search.chance_gain * memory)

@@ -11,13 +11,14 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from statefit.errors import ModelError
-from statefit.estimation.linear.chart import Chart, pays_for_chart
+from statefit.estimation.linear.chart import Chart
 from statefit.estimation.linear.condensed import condensed_gradient
 from statefit.estimation.linear.gaps import with_outputs
 from statefit.estimation.linear.initial import Volume, shared_law
 from statefit.estimation.linear.innovations import Innovations
 from statefit.estimation.linear.predictor import Predictor, Signals
 from statefit.estimation.optimiser import Point
+from statefit.estimation.steps import ENTRIES, Coordinates
 from statefit.inference.kalman.likelihood import gradient
 from statefit.inference.kalman.smoother import expected_outputs
 from statefit.numerics.arrays import Array
@@ -129,11 +130,9 @@ class ExactPoint(Point):
             return form.transformed(objective.volume.stretch(form.A, form.C) * np.eye(len(form.A)))
         return replace(form, shared=self._law) if objective.law == "shared" else form
 
-    def local_curvatures(self, exact: bool) -> tuple[Array | None, Array | None, Array | None]:
-        free = self._objective.free
-        chart = Chart.around(self._form, free) if pays_for_chart(free) else None
-        directions = None if chart is None else chart.directions(free, len(self.gradient))
-        return directions, *self.curvatures(exact, chart)
+    def local_curvatures(self, exact: bool) -> tuple[Coordinates, Array | None, Array | None]:
+        chart = Chart.around(self._form, self._objective.free)
+        return chart or ENTRIES, *self.curvatures(exact, chart)
 
     def curvatures(
         self, exact: bool, chart: Chart | None = None

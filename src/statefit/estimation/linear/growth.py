@@ -1,6 +1,7 @@
 """Starts for a larger model: a smaller fit, with a mode added where its errors point to one."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -10,7 +11,12 @@ from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root
 
 _SAMPLES = 1 << 15
+_LAGS = 2048
+_FREQUENCIES = 256
 _REAL_POLES = (0.999, 0.99, 0.96, 0.85, 0.6, 0.2, -0.3, -0.7, -0.93)
+_SLOW_PAIRS = (0.998 + 0.005j, 0.99 + 0.003j, 0.99 + 0.04j)
+"""Too slow to show as peaks. They also stand for two slow real poles, which may only help
+together."""
 
 
 class Errors:
@@ -33,37 +39,43 @@ class Errors:
         u = np.concatenate(inputs)
         self._white, self._causes = white, np.hstack([white, u @ inverse_root(u.T @ u / len(u)).T])
 
-    def _correlations(self, lags: int) -> Array:
+    @cached_property
+    def _correlations(self) -> Array:
         """(lags, outputs, causes): of the errors with what came 1, 2, ... samples earlier."""
+        lags = min(len(self._white), _LAGS)
         size = 1 << (len(self._white) + lags).bit_length()
-        errors, causes = (np.fft.rfft(part, size, axis=0) for part in (self._white, self._causes))
-        return np.fft.irfft(errors[:, :, None] * causes[:, None].conj(), size, axis=0)[1 : lags + 1]
+        errors = np.fft.rfft(self._white, size, axis=0)
+        causes = np.fft.rfft(self._causes, size, axis=0).conj()
+        each = (np.fft.irfft(one[:, None] * causes, size, axis=0)[1 : lags + 1] for one in errors.T)
+        return np.stack(list(each), axis=1)
 
     def with_real_pole(self) -> list[Innovations]:
         """The most promising first."""
-        lags = min(len(self._white), 2048)
-        poles = np.array(_REAL_POLES)[:, None]
-        weights = poles ** np.arange(lags) * np.sqrt(1 - poles**2)
-        directions, sizes, _ = np.linalg.svd(np.tensordot(weights, self._correlations(lags), 1))
-        return [self._with(poles[i, None], directions[i, :, :1]) for i in np.argsort(-sizes[:, 0])]
+        return self._with_each(np.array(_REAL_POLES))
 
     def with_pole_pair(self) -> list[Innovations]:
-        correlations, found = self._correlations(256), []
+        """At the peaks of the correlations' spectrum, and slow; the most promising first."""
+        poles, near = list(_SLOW_PAIRS), self._correlations[:_FREQUENCIES]
         for radius, count in ((0.97, 2), (0.85, 2), (0.6, 1)):
-            spectrum = np.fft.rfft(correlations * radius ** np.arange(256)[:, None, None], axis=0)
-            directions, sizes, _ = np.linalg.svd(spectrum)
-            size = sizes[:, 0] * np.sqrt(1 - radius**2)
+            faded = near * radius ** np.arange(len(near))[:, None, None]
+            size = np.linalg.norm(np.fft.rfft(faded, _FREQUENCIES, axis=0), 2, axis=(1, 2))
             peaks = 1 + np.flatnonzero((size[1:-1] >= size[:-2]) & (size[1:-1] >= size[2:]))
-            for i in sorted(peaks, key=lambda i: -size[i])[:count]:
-                pole, shape = radius * np.exp(2j * np.pi * i / 256), directions[i, :, 0]
-                block = np.array([[pole.real, -pole.imag], [pole.imag, pole.real]])
-                found.append(
-                    (size[i], self._with(block, np.column_stack([shape.real, -shape.imag])))
-                )
-        return [form for _, form in sorted(found, key=lambda pair: -pair[0])]
+            highest = peaks[np.argsort(-size[peaks])[:count]]
+            poles += list(radius * np.exp(2j * np.pi * highest / _FREQUENCIES))
+        return self._with_each(np.array(poles))
 
-    def _with(self, block: Array, shape: Array) -> Innovations:
-        return self.form.with_states(block, self._colour @ shape)
+    def _with_each(self, poles: Array) -> list[Innovations]:
+        """Each mode shows in the direction in which it would explain most of the errors."""
+        responses = poles.conj()[:, None] ** np.arange(len(self._correlations))
+        responses *= np.sqrt(1 - abs(poles[:, None]) ** 2)
+        directions, sizes, _ = np.linalg.svd(np.tensordot(responses, self._correlations, 1))
+        forms = []
+        for i in np.argsort(-sizes[:, 0]):
+            pole, shape, states = poles[i], directions[i, :, 0], 2 if poles[i].imag else 1
+            A = np.array([[pole.real, -pole.imag], [pole.imag, pole.real]])[:states, :states]
+            C = np.column_stack([shape.real, -shape.imag])[:, :states]
+            forms.append(self.form.with_states(A, self._colour @ C))
+        return forms
 
     @property
     def wander(self) -> float:

@@ -125,6 +125,10 @@ class Innovations:
         """A without the drifts."""
         return self.theta[: self.order, : self.order]
 
+    @property
+    def unstable(self) -> bool:
+        return spectral_radius(self.plant) > 1 + 1e-8
+
     def with_states(
         self, A: Array, C: Array, K: Array | None = None, drifts: int = 0
     ) -> "Innovations":

@@ -49,7 +49,7 @@ def by_likelihood(explorer: Explorer, stable: bool | None) -> Choice:
     while not explorer.interrupted:
         if not doubted and best in explorer.found and explorer.found[best].unstable:
             doubted = True
-            if choice := _before_instability(explorer, best[0]):
+            if choice := before_instability(explorer, best[0]):
                 return choice
         fresh = next((size for size in _neighbours(explorer, best) if size not in tried), None)
         if fresh is None:
@@ -86,7 +86,7 @@ def _start(explorer: Explorer, size: Size, best: Size) -> Innovations:
     return explorer.errors(fewer.with_forgetting()).with_drift()
 
 
-def _before_instability(explorer: Explorer, order: int) -> Choice | None:
+def before_instability(explorer: Explorer, order: int) -> Choice | None:
     """Under feedback, tell a plant's own unstable pole from one that misfit brings.
 
     A real one dominates, and shows at low orders. A feedthrough or a nonlinearity that the model

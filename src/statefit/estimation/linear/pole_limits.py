@@ -48,11 +48,13 @@ def _near_edge(F: Array) -> list[Limit]:
     near = [i for i, pole in enumerate(poles) if abs(pole) > _NEAR and pole.imag >= 0]
     found: list[Limit] = []
     for side in (1, -1) if near else ():
-        twins = sorted(range(len(F)), key=lambda i: abs(poles[i] - side))[:2]
-        a, b = poles[twins[0]], poles[twins[-1]]
-        if len(twins) == 2 and abs(b - side) < 1 - _NEAR and a.imag == -b.imag:
-            found += _twin_limits(F, left[:, twins], right[:, twins], side * EDGE)
-            near = [i for i in near if i not in twins]
+        close = [i for i in range(len(F)) if abs(poles[i] - side) < 1 - _NEAR]
+        group = sorted(close, key=lambda i: abs(poles[i] - side))[:3]
+        group = group[:2] if sum(poles[i].imag for i in group) else group
+        if len(group) > 1:
+            limits = _group_limits(side * F, left[:, group], right[:, group])
+            found += [(value, side * slope) for value, slope in limits]
+            near = [i for i in near if i not in group]
     for i in near:
         pole, w, v = poles[i], left[:, i], right[:, i]
         if pole.imag:
@@ -62,19 +64,25 @@ def _near_edge(F: Array) -> list[Limit]:
     return found
 
 
-def _twin_limits(F: Array, left: Array, right: Array, edge: float) -> list[Limit]:
-    """Jury's conditions on two poles near 1 or -1, given their eigenvectors.
+def _group_limits(F: Array, left: Array, right: Array) -> list[Limit]:
+    """Hurwitz's conditions on two or three poles near 1, given their eigenvectors.
 
-    Where two poles meet, their moduli have infinite slopes. The determinants of the 2 x 2 block
-    that holds them, and of that block less `edge`, stay smooth.
+    Where poles meet, their moduli have infinite slopes, but the coefficients of their polynomial
+    stay smooth. It is taken in s = (z - EDGE) / (z + EDGE), by Faddeev and LeVerrier's recursion.
     """
-    W, V = np.linalg.qr(left)[0].T, np.linalg.qr(right)[0]
-    W = np.linalg.solve(W @ V, W)
-    limits = []
-    for shift, sign, bound in ((0.0, 1.0, edge**2), (edge, -1.0, 0.0)):
-        (a, b), (c, d) = (W @ F @ V).tolist()
-        a, d = a - shift, d - shift
-        slope = sign * W.T @ np.array([[d, -c], [-b, a]]) @ V.T
-        size = np.linalg.norm(slope) + 1e-300
-        limits.append(((sign * (a * d - b * c) - bound) / size, slope / size))
-    return limits
+    W, V = np.linalg.qr(np.array([left, right]))[0]
+    W, identity = np.linalg.solve(W.T @ V, W.T), np.eye(V.shape[1])
+    inverse = np.linalg.inv(W @ F @ V + EDGE * identity)
+    S, W, V = identity - 2 * EDGE * inverse, 2 * EDGE * inverse @ W, V @ inverse
+    limits, adjugate = [], identity
+    for power in range(1, len(S) + 1):
+        product = S @ adjugate
+        limits.append((product.trace() / power, (V @ adjugate @ W).T))
+        adjugate = product - limits[-1][0] * identity
+    if len(S) == 3:
+        (a, by_a), (b, by_b), (c, by_c) = limits
+        limits.append((-a * b - c, -a * by_b - b * by_a - by_c))
+    sizes = [np.linalg.norm(slope) + 1e-300 for _, slope in limits]
+    return [
+        (value / size, slope / size) for (value, slope), size in zip(limits, sizes, strict=True)
+    ]

@@ -15,14 +15,16 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.data.summary import summarise
-from statefit.estimation.linear.chart import Chart, pays_for_chart
+from statefit.estimation.linear.chart import Chart
 from statefit.estimation.linear.condensed import Condensed, condensed
 from statefit.estimation.linear.innovations import Innovations
 from statefit.estimation.linear.sensitivity import Sensitivity, information_by_sample
 from statefit.estimation.linear.units import Units, variance_floor
 from statefit.estimation.optimiser import Point
+from statefit.estimation.steps import ENTRIES, Coordinates
 from statefit.numerics.arrays import FIXED, Array
 from statefit.numerics.factors import inverse_root
+from statefit.numerics.lapack import upper_root
 from statefit.numerics.recursions import run_recursion, spectral_radius
 from statefit.numerics.simd import pad, padded, padded_width
 
@@ -250,11 +252,11 @@ class PredictorPoint(Point):
             by_theta += self._bulk.sums(self._rho, self._xi)
         return np.concatenate([by_theta[self._objective.free], by_starts.ravel()])
 
-    def local_curvatures(self, exact: bool) -> tuple[Array | None, Array | None, Array | None]:
-        free = self._objective.free
-        chart = Chart.around(self.form, free) if exact or pays_for_chart(free) else None
-        directions = None if chart is None else chart.directions(free, len(self.gradient))
-        return directions, *self.curvatures(exact, chart)
+    def local_curvatures(self, exact: bool) -> tuple[Coordinates, Array | None, Array | None]:
+        # Scoring needs no chart, and on a small model making one would take longer than it saves.
+        pays = exact or self._objective.count > 100
+        chart = Chart.around(self.form, self._objective.free) if pays else None
+        return chart or ENTRIES, *self.curvatures(exact, chart)
 
     def curvatures(
         self,
@@ -282,7 +284,7 @@ class PredictorPoint(Point):
         if self._bulk:
             sums.add_bulk(self._bulk, self._xi, self._rho)
         information, rest = sums.curvatures(chart, starts, self._objective.diagonal, signals.floor)
-        if self._never_forgets(len(information)):
+        if self._needs_sum_by_sample(information):
             records = [
                 np.concatenate([self._rows(stretch, None)[0] for stretch in run.again(number)])
                 for number in range(len(self.form.starts))
@@ -290,13 +292,14 @@ class PredictorPoint(Point):
             information = information_by_sample(self.form, weight, records, chart, starts)
         return information, None if rest is None else information + rest
 
-    def _never_forgets(self, coordinates: int) -> bool:
-        """Whether the information needs a sum over samples, and that is affordable."""
+    def _needs_sum_by_sample(self, information: Array) -> bool:
+        """Whether a predictor that never forgets has spoiled it, and the cure is affordable."""
         signals = self._objective.signals
         return (
             not self.at_floor
-            and signals.data.n_samples * len(self.form.cov) * coordinates < _KEPT
+            and signals.data.n_samples * len(self.form.cov) * len(information) < _KEPT
             and spectral_radius(self._run.F) > max(1 - 0.1 / signals.longest, 0.999)
+            and upper_root(information - np.diag(1e-8 * information.diagonal())) is None
         )
 
     def _rows(self, stretch: Stretch, r: Array | None) -> tuple[Array, Array | None]:

@@ -12,7 +12,9 @@ from statefit.estimation.linear import gaps
 from statefit.estimation.linear.equations import Equations
 from statefit.estimation.linear.experiment import find_channels
 from statefit.estimation.linear.initial import choose_law
+from statefit.estimation.linear.noise_floor import FREE_OF_NOISE, model_floor_notes
 from statefit.estimation.linear.request import Request, check_choice
+from statefit.estimation.linear.result import LinearFit
 from statefit.estimation.linear.structure import Structure
 from statefit.estimation.linear.survey import Survey
 from statefit.estimation.linear.units import Units
@@ -60,7 +62,9 @@ class Problem:
         law = choose_law(initial, data, model.order, model)
         structure = replace(structure, model=_at_data_scale(structure, data))
         if not structure.held["y_offset"].any():
-            structure = replace(structure, model=_at_data_level(structure.model, data, law))
+            start = _at_data_level(structure.model, data, law)
+            start = _at_mean_input(start, data) if law == "stationary" else start
+            structure = replace(structure, model=start)
         units = Units.of(data)
         notes: tuple[str, ...] = ()
         inputs, warnings = _useful_inputs(data, units, offsets)
@@ -97,6 +101,15 @@ class Problem:
         held = self.structure.held["y_offset"]
         return not self.structure.constrained and self.law != "given" and held.all() == held.any()
 
+    def described(self, fit: LinearFit) -> LinearFit:
+        """The fit with this problem's choices, and a word on any variance that is at its floor."""
+        notes = (*self.notes, *fit.notes)
+        if not any(FREE_OF_NOISE in note for note in notes):
+            notes += model_floor_notes(fit.model, self.data)
+        return replace(
+            fit, notes=notes, warnings=self.warnings, options=fit.options or self.options
+        )
+
     def equations(self) -> Equations:
         return Equations(self.structure, self.data, self.law, self.feedthrough, self.inputs)
 
@@ -123,8 +136,7 @@ def _at_data_level(model: LinearModel, data: Data, law: str) -> LinearModel:
     up."""
     summary, p = summarise(data), model.n_outputs
     y_mean, u_mean, drive = summary.mean[:p], summary.mean[p:], summary.mean[p:] - model.u_offset
-    rest = np.linalg.lstsq(np.eye(model.order) - model.A, model.B @ drive)[0]
-    miss = y_mean - model.y_offset - model.C @ rest - model.D @ drive
+    miss = y_mean - _steady_output(model, u_mean)
     if (abs(miss) <= summary.std[:p]).all() and (abs(drive) <= 3 * summary.std[p:]).all():
         return model
     shifted = model.replace(y_offset=model.y_offset + miss)
@@ -140,6 +152,18 @@ def _at_data_level(model: LinearModel, data: Data, law: str) -> LinearModel:
             return -np.inf
 
     return max((model, model.replace(u_offset=u_mean, y_offset=y_mean), shifted), key=value)
+
+
+def _at_mean_input(model: LinearModel, data: Data) -> LinearModel:
+    """The same response around the inputs' mean, at which a stationary state is taken to rest."""
+    u_mean = summarise(data).mean[model.n_outputs :]
+    return model.replace(u_offset=u_mean, y_offset=_steady_output(model, u_mean))
+
+
+def _steady_output(model: LinearModel, u: Array) -> Array:
+    drive = u - model.u_offset
+    rest = np.linalg.lstsq(np.eye(model.order) - model.A, model.B @ drive)[0]
+    return model.y_offset + model.C @ rest + model.D @ drive
 
 
 def _useful_inputs(data: Data, units: Units, offsets: bool) -> tuple[Array, tuple[str, ...]]:

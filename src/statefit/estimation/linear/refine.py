@@ -21,8 +21,8 @@ from statefit.estimation.linear.request import check_choice
 from statefit.estimation.linear.result import LinearFit
 from statefit.estimation.linear.search import Search, check_focus
 from statefit.estimation.linear.units import Units
-from statefit.estimation.optimiser import TOLERANCE
-from statefit.estimation.progress import SILENT, Progress
+from statefit.estimation.optimiser import TOLERANCE, Stopping
+from statefit.estimation.progress import Progress
 from statefit.inference.kalman.likelihood import gradient
 from statefit.inference.verbs import loglik
 from statefit.models.linear import LinearModel
@@ -50,22 +50,16 @@ def refine(
     progress: bool | None = None,
     executor: Executor | None = None,
 ) -> LinearFit:
+    """`newton` for a `LinearModel`; `drifts` comes from the options of a fit by `identify`."""
     simulation, stable = check_focus(focus), check_choice(stable, "stable")
     condensed(data, executor)
     with one_blas_thread(), Progress("newton", progress) as bar:
         problem = Problem.of(
             model, data, initial, feedthrough, offsets, fixed, diagonal, correlated, drifts
         )
-        labels = {
-            "estimator": "Newton's method",
-            "notes": problem.notes,
-            "warnings": problem.warnings,
-        }
+        start, stopping = problem.structure.model, Stopping(max_iter, tol, bar)
         if problem.free_basis:
-            start = problem.structure.model
-            fit = climb_freely(
-                problem, start, max_iter, tol, bar, stable, simulation, local, **labels
-            )
+            fit = climb_freely(problem, start, stopping, stable, simulation, local)
         elif simulation or stable:
             raise ModelError(
                 "focus='simulation' and stable=True need all entries free; state a model with"
@@ -73,11 +67,8 @@ def refine(
             )
         else:
             equations = problem.equations()
-            ascent, found = climb_constrained(
-                equations, _likelier_start(equations), max_iter, tol, bar
-            )
-            status = {"converged": ascent.converged, "message": ascent.message}
-            fit = equations.fit(found, ascent.values, options=problem.options, **status, **labels)
+            fit = climb_constrained(equations, _likelier_start(equations), stopping)
+        fit = problem.described(fit)
         fit = fit if simulation else beginning_with(model, fit)
     for warning in fit.warnings:
         warn(warning)
@@ -94,27 +85,23 @@ def _likelier_start(equations: Equations) -> Values:
 def climb_freely(
     problem: Problem,
     model: LinearModel,
-    max_iter: int,
-    tol: float,
-    progress: Progress = SILENT,
+    stopping: Stopping,
     stable: bool | None = False,
     simulation: bool = False,
     local: bool = False,
-    **labels: Any,
 ) -> LinearFit:
-    """Over the innovations form. The result is in about the basis of the start."""
+    """Over the innovations form. The nearest maximum is in about the basis of the start."""
     search, form = searching(problem, model)
-    search = replace(search, max_iter=max_iter, tol=tol, progress=progress, thorough=True)
+    search = replace(search, thorough=True, **stopping._asdict())
     T = whitening(form) if problem.law != "diffuse" else np.eye(model.order)
     form = _with_noise_level(search, form.transformed(T))
     summit = search.refit(form, simulation, stable)
     if not local and not simulation:
         summit = escaped(search, summit, stable)
-    fit = search.fit(
-        replace(summit, form=summit.form.transformed(np.linalg.inv(T))), model.u_offset, **labels
-    )
+    summit = replace(summit, form=summit.form.transformed(np.linalg.inv(T)))
+    fit = search.fit(summit, model.u_offset, estimator="Newton's method")
     if problem.law == "shared" and not simulation:
-        fit = with_any_noise(fit, max_iter, tol, progress)
+        fit = with_any_noise(fit, stopping)
     if problem.data.timed:
         return fit
     return replace(fit, model=LinearModel.unchecked(**fit.model.fields() | {"dt": model.dt}))
@@ -132,6 +119,7 @@ def _with_noise_level(search: Search, form: Innovations) -> Innovations:
 
 
 def searching(problem: Problem, model: LinearModel) -> tuple[Search, Innovations]:
+    """The problem's likelihood over innovations forms, and the model as one of those."""
     data, law, offsets = problem.data, problem.law, not problem.structure.held["y_offset"].any()
     # Without a constant drive, the centres must be the model's own offsets.
     units = Units.of(

@@ -1,7 +1,7 @@
 """The result of fitting a fully parametrised linear model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from statefit.data.time_unit import TimeUnit
 from statefit.estimation.fit import Fit
 from statefit.estimation.linear.delays import core_model, delayed
 from statefit.models.linear import LinearModel
-from statefit.numerics.arrays import Array
+from statefit.numerics.arrays import Array, frozen
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -46,6 +46,12 @@ class LinearFit(Fit):
         if not self.delays or not any(self.delays):
             return self.model, self.data
         return core_model(self.model, self.delays), delayed(self.data, self.delays)
+
+    def after(self, earlier: "LinearFit") -> "LinearFit":
+        """With a history that begins with that of an earlier, lower fit."""
+        steps = self.history["loglik"]
+        history = np.append(earlier.history["loglik"], steps[steps > earlier.loglik])
+        return replace(self, _history={"loglik": frozen(history)})
 
     def _details(self) -> list[str]:
         unit = TimeUnit.of(self.data, self.model)

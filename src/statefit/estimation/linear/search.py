@@ -12,6 +12,7 @@ from statefit.errors import ModelError, NumericalError
 from statefit.estimation.linear.exact import ExactLikelihood
 from statefit.estimation.linear.initial import Volume
 from statefit.estimation.linear.innovations import EDGE, Innovations
+from statefit.estimation.linear.noise_floor import floor_notes
 from statefit.estimation.linear.pole_limits import pole_limits
 from statefit.estimation.linear.predictor import Predictor, Signals, best_starts
 from statefit.estimation.linear.result import LinearFit
@@ -57,7 +58,7 @@ class Summit:
 
     @property
     def unstable(self) -> bool:
-        return spectral_radius(self.form.plant) > 1 + 1e-8
+        return self.form.unstable
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +84,11 @@ class Search:
     @property
     def units(self) -> Units:
         return self.signals.units
+
+    @property
+    def chance_gain(self) -> float:
+        """A gain in log-likelihood that a further state seldom makes by fitting noise."""
+        return 2 * self.data.n_outputs + self.data.n_inputs + 10
 
     def affords(self, n: int) -> bool:
         m, p = self.data.n_inputs, self.data.n_outputs
@@ -174,19 +180,22 @@ class Search:
             thorough=self.thorough,
         )
         point: Any = ascent.point
-        note = (
-            "the data are nearly free of noise; the innovation variance stops at"
-            f" {self.signals.floor:.0e} of the output's"
-        )
-        notes = (note,) if point.at_floor else ()
+        notes = floor_notes(point.form.cov, self.signals.floor, self.data) if point.at_floor else ()
         return Summit(point.form, ascent.values, ascent.converged, ascent.message, notes)
 
-    def settle_stability(self, summit: Summit, stable: bool | None) -> Summit:
-        """Keep an unstable model only if it is much likelier than the best one that is not."""
+    def settle_stability(
+        self, summit: Summit, stable: bool | None, rival: Summit | None = None
+    ) -> Summit:
+        """Keep an unstable model only if it is much likelier than the best one that is not.
+
+        That is sought from this one, and from a stable `rival` that another start has led to.
+        """
         if stable is False or summit.interrupted or not summit.unstable:
             return summit
         try:
             held = self.climb(summit.form, stable=True)
+            if rival and rival.value > held.value and not held.interrupted:
+                held = self.climb(rival.form, stable=True)
         except NumericalError:
             if stable:
                 raise

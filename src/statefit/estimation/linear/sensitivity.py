@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-import scipy.fft
 
 from statefit.estimation.linear.bulk import Bulk
 from statefit.estimation.linear.chart import Chart
@@ -174,22 +173,29 @@ def information_by_sample(
     digits. This costs more, and subtracts nothing.
     """
     n, _, p = form.sizes
-    white, (spans, columns) = root(weight), chart.coordinates()
+    white, (spans, columns) = root(weight), chart.moves()
     seen, power = white @ form.C, form.F
     while len(seen) < max(map(len, records)) * p:
         seen, power = np.vstack([seen, seen @ power]), power @ power
     responses = np.vstack([white @ spans[n:], seen @ (spans[:n] - form.K @ spans[n:])])
+    responses = responses.reshape(-1, p, len(columns)).T
     by_theta, crosses, by_starts = np.zeros((len(columns),) * 2), [], []
     for xi in records:
-        size, rows = scipy.fft.next_fast_len(2 * len(xi), real=True), len(xi) * p
-        moves = scipy.fft.rfft(responses[:rows].reshape(len(xi), p, -1), size, axis=0)
-        moves *= scipy.fft.rfft(xi, size, axis=0)[:, None, columns]
-        moves = scipy.fft.irfft(moves, size, axis=0)[: len(xi)].reshape(rows, -1)
-        by_theta += moves.T @ moves
+        length, size = len(xi), _fft_size(2 * len(xi))
+        spectra = np.fft.rfft(responses[:, :, :length], size)
+        spectra *= np.fft.rfft(xi.T, size)[columns, None]
+        moves = np.fft.irfft(spectra, size)[:, :, :length].reshape(len(columns), -1)
+        by_theta += moves @ moves.T
         if starts:
-            crosses.append(seen[:rows].T @ moves)
-            by_starts.append(seen[:rows].T @ seen[:rows])
+            shown = seen[: length * p].reshape(length, p, n).T.reshape(n, -1)
+            crosses.append(shown @ moves.T)
+            by_starts.append(shown @ shown.T)
     return _bordered(by_theta, crosses, by_starts)
+
+
+def _fft_size(least: int) -> int:
+    """The next number of the form 2^k, 3 2^k or 5 2^k."""
+    return min(factor << (-(-least // factor) - 1).bit_length() for factor in (1, 3, 5))
 
 
 def _bordered(by_theta: Array, crosses: list[Array], by_starts: list[Array]) -> Array:

@@ -29,6 +29,8 @@ class Explorer:
         # Enough to tell maxima apart.
         self.scout = replace(search, tol=max(search.tol, 0.02), max_iter=min(search.max_iter, 40))
         self.found: dict[Size, Summit] = {}
+        self.stable: dict[Size, Summit] = {}
+        """The same among stable models."""
         self._arrivals: dict[Size, int] = {}
         self.interrupted = False
 
@@ -47,6 +49,10 @@ class Explorer:
         self._arrivals[size] = 1 if lead > 0.1 else self._arrivals[size] + (lead > -0.1)
         if lead > 1e-3:
             self.found[size] = summit
+        if not summit.unstable and (
+            size not in self.stable or summit.value > self.stable[size].value
+        ):
+            self.stable[size] = summit
 
     def errors(self, form: Innovations) -> Errors:
         return Errors(self.survey.sample, form)
@@ -67,29 +73,57 @@ class Explorer:
             if order <= projection.highest_order:
                 yield survey.start(order, projection)
 
+    def _fit_smaller(self, size: Size, fewer: int, like: Innovations | None) -> Summit | None:
+        smaller = (size[0] - fewer, size[1])
+        if smaller[0] > 0 and smaller not in self.found:
+            start = self.survey.start(smaller[0])
+            self.attempt(start.with_drifts_of(like or start))
+        return self.found.get(smaller)
+
     def _grown(self, size: Size, like: Innovations | None) -> Iterator[list[Innovations]]:
         """A weak mode is easily misplaced. Drop it, and try it wherever the errors suggest."""
-        for fewer in (1, 2):
-            smaller = (size[0] - fewer, size[1])
-            if smaller[0] > 0 and smaller not in self.found:
-                start = self.survey.start(smaller[0])
-                self.attempt(start.with_drifts_of(like or start))
-            if smaller in self.found:
-                errors = self.errors(self.found[smaller].form)
-                yield errors.with_real_pole() if fewer == 1 else errors.with_pole_pair()
+        if smaller := self._fit_smaller(size, 1, like):
+            yield self.errors(smaller.form).with_real_pole()
+        if smaller := self._fit_smaller(size, 2, like):
+            yield self.errors(smaller.form).with_pole_pair()
 
     def is_clear(self, size: Size) -> bool:
         """Whether other starts would not pay."""
         summit = self.found.get(size)
         return summit is not None and summit.converged and self.survey.singles_out(size[0])
 
-    def _is_settled(self, size: Size) -> bool:
-        """Whether several starts agree on a fit whose last state gains far more than chance
+    def _is_settled(self, size: Size, margin: float) -> bool:
+        """Whether several starts agree, and the last state gains `margin` times what chance
         would."""
-        smaller, data = self.found.get((size[0] - 1, size[1])), self.search.data
+        smaller = self.found.get((size[0] - 1, size[1]))
         if smaller is None or self._arrivals.get(size, 0) < 4:
             return False
-        return self.found[size].value - smaller.value > 2 * data.n_outputs + data.n_inputs + 10
+        return self.found[size].value - smaller.value > margin * self.search.chance_gain
+
+    def _try_other_starts(self, size: Size) -> None:
+        """Other projections agree quickly where all modes are strong; grown starts climb for
+        long."""
+        order, data = size[0], self.search.data
+        like, width = (
+            self.found[size].form if size in self.found else None,
+            order + data.n_inputs + data.n_outputs,
+        )
+        entries = (order + data.n_outputs) * width
+        work = len(data) * order * width**2 + entries**3 / 3
+        each = 1 + max(int(_WORK / work), int(work < 10 * _WORK))
+        if each > 1:
+            self._fit_smaller(size, 1, like)
+        for form in islice(self._other_projections(order), each):
+            self.attempt(form.with_drifts_of(like or form))
+            if self._is_settled(size, 2):
+                return
+        groups = [group[:each] for group in self._grown(size, like)] if each > 1 else []
+        for turn in zip_longest(*groups):
+            arrivals = self._arrivals.get(size, 0)
+            for form in filter(None, turn):
+                self.attempt(form)
+            if self._arrivals.get(size, 0) > arrivals and self._is_settled(size, 1):
+                return
 
     def best(self, size: Size) -> Summit:
         """Converged, and from several starts unless the first is plainly right."""
@@ -101,18 +135,7 @@ class Explorer:
             if self.is_clear(size):
                 return self.found[size]
         if not self.is_clear(size):
-            like = self.found[size].form if size in self.found else None
-            data, channels = self.search.data, len(self.search.units.scale)
-            entries = (order + data.n_outputs) * (order + channels)
-            work = len(data) * order * (order + channels) ** 2 + entries**3 / 3
-            each = max(int(_WORK / work), int(work < 10 * _WORK))
-            others = (f.with_drifts_of(like or f) for f in self._other_projections(order))
-            groups = [*(self._grown(size, like) if each else ()), list(islice(others, each + 1))]
-            for turn in zip_longest(*(group[: each + 1] for group in groups)):
-                for form in filter(None, turn):
-                    self.attempt(form)
-                if self._is_settled(size):
-                    break
+            self._try_other_starts(size)
         if size not in self.found:
             raise NumericalError(
                 f"no start of order {order} has a finite likelihood; try a lower order"

@@ -2,6 +2,7 @@
 methods."""
 
 import math
+from bisect import bisect_left
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -81,15 +82,15 @@ class Survey:
         wanted = max(
             min(_USUAL_WINDOW // (2 * channels), 60, math.isqrt(len(data))), 2 * self.shortest
         )
-        self.longest = wanted = min(wanted, max(WIDEST_WINDOW // (2 * channels), self.shortest))
+        wanted = min(wanted, max(WIDEST_WINDOW // (2 * channels), self.shortest))
 
         def roomy(horizon: int) -> bool:
             length = (request.past or horizon) + (request.future or horizon)
             spare = 1.25 if horizon <= self.shortest + 1 else 2.5
             return window_count(data, length) >= max(spare * length * channels + 2, 0.3 * len(data))
 
-        while self.longest > self.shortest and not roomy(self.longest):
-            self.longest -= 1
+        longer = range(self.shortest + 1, wanted + 1)
+        self.longest = self.shortest + bisect_left(longer, True, key=lambda h: not roomy(h))
         length = (request.past or self.longest) + (request.future or self.longest)
         self._windows = Windows.of(data, self.units, length)
         self.channels = find_channels(self._windows, request.offsets)
