@@ -8,8 +8,10 @@ import statefit as sf
 from statefit.compiler import lane_math
 from statefit.compiler.calling import call
 from statefit.compiler.draws import Draws
+from statefit.compiler.graph import ordered
 from statefit.compiler.lanes import Lanes, new_control, new_rows
 from statefit.compiler.lowering import Compiled
+from statefit.compiler.rolling import rolled
 from statefit.compiler.tracing import symbols
 from statefit.numerics.jit import kernel
 
@@ -65,6 +67,31 @@ def test_many_functions_are_called_instead_of_written_out():
     np.testing.assert_allclose(on_lanes(many(symbols("x", 1)[0]), x[None])[0], many(x), atol=1e-13)
 
 
+def test_long_sums_of_like_terms_become_loops():
+    rng = np.random.default_rng(0)
+    C, given = rng.normal(size=(70, 2)), rng.normal(size=(2, 37))
+
+    def sums(x):
+        rates = np.exp(C @ x)
+        shares = rates / rates.sum()
+        mixed = x[0] - np.sum(rates[::2] * C[::2, 0] - np.sin(rates[1::2]))
+        return [rates.sum(), np.sum(shares * np.log(shares)), mixed, rates[3]]
+
+    values = sums(symbols("x", 2))
+    varying = {expr.key for expr in ordered(values)}
+    assert len(ordered(rolled(values, varying))) < len(ordered(values)) / 10
+    expected = np.transpose([sums(x) for x in given.T])
+    np.testing.assert_allclose(on_lanes(values, given)[0], expected, rtol=1e-11)
+
+
+def test_counts_at_the_ends_of_their_range():
+    draws, x = Draws(), symbols("x", 2)
+    given = np.array([[0, 5, 5, -1, 2.5, np.nan, np.inf], [0.3, 0, 1, 0.5, 0.5, 0.5, 0.5]])
+    binomial, poisson = on_lanes([draws.binomial(*x), draws.poisson(x[0])], given, draws)[0]
+    np.testing.assert_equal(binomial, [0, 0, 5, *[np.nan] * 4])
+    np.testing.assert_equal(poisson[[0, 3, 5, 6]], [0, *[np.nan] * 3])
+
+
 def test_vector_power_tables_and_totals():
     grid = np.meshgrid([-2.5, -1, 0, 0.3, 1, 7, np.nan], [-3, -0.7, 0, 2, 5, 1.3])
     a, b = given = np.reshape(grid, (2, -1))
@@ -98,6 +125,8 @@ LAWS = {
     "binomial": (lambda: sf.Binomial(9, 0.3), stats.binom(9, 0.3)),
     "large binomial": (lambda: sf.Binomial(1000, 0.02), stats.binom(1000, 0.02)),
     "split binomial": (lambda: sf.Binomial(400, 0.85), stats.binom(400, 0.85)),
+    "huge poisson": (lambda: sf.Poisson(5000.0), stats.poisson(5000)),
+    "huge binomial": (lambda: sf.Binomial(4000, 0.6), stats.binom(4000, 0.6)),
     "middling poisson": (lambda: sf.Poisson(33.0), stats.poisson(33)),
     "logistic": (logistic, stats.logistic()),
     "beta": (beta, stats.beta(2, 3)),

@@ -12,6 +12,7 @@ from typing import Any
 from statefit.compiler.graph import Value, apply, node, select
 
 BIT_OPERATIONS = ("power_of_two", "mantissa", "exponent")
+LONGEST_WALK = 600  # the mass of zero must not underflow
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
 # The first two parts are short, so that their multiples are exact.
 _HALF_PI = (1.5707963109016418, 1.5893254712295857e-08, 6.123233995736766e-17)
@@ -127,6 +128,39 @@ def normal_pair(first: Value, second: Value) -> tuple[Value, Value]:
     return radius * sine, radius * cosine
 
 
+def _walk_from(log_mass: Value, valid: Value, first: Value, fall: Value) -> list[Value]:
+    far = select(valid, log_mass < -float(LONGEST_WALK), 0.0)
+    return [far, select(valid, exp(log_mass), 1.0), first, fall]
+
+
+def _poisson_walk(rate: Value) -> list[Value]:
+    valid = (rate >= 0.0) & (rate < math.inf)
+    return [*_walk_from(-rate, valid, rate, 0.0), select(valid, 0.0, math.nan), 1.0]
+
+
+def _binomial_walk(n: Value, p: Value) -> list[Value]:
+    """It counts whichever is rarer, successes or failures."""
+    valid = (n >= 0.0) & (n < math.inf) & (apply("floor", n) == n) & (p >= 0.0) & (p <= 1.0)
+    flipped = p > 0.5
+    rare = select(flipped, 1.0 - p, p)
+    odds, origin = rare / (1.0 - rare), select(valid, select(flipped, n, 0.0), math.nan)
+    start = _walk_from(n * log1p(-rare), valid, n * odds, odds)
+    return [*start, origin, select(flipped, -1.0, 1.0)]
+
+
+def walk(count: Value, u: Value, mass: Value, k: Value, share: Value, *law: Value) -> list[Value]:
+    """A step to the u-quantile, from the `mass` of k. Gives these three anew, and if it moved."""
+    first, fall = law
+    moves = u > mass
+    return [select(moves, k + 1.0, count), u - mass, mass * ((first - k * fall) * share), moves]
+
+
+WALKS: dict[str, Callable[..., Any]] = {
+    "draw_poisson": _poisson_walk,
+    "draw_binomial": _binomial_walk,
+}
+"""Each gives whether a count is too far to walk to, the mass of zero, the two numbers that `walk`
+takes, and the origin and the direction of the count."""
 EXPANSIONS: dict[str, Callable[..., Any]] = {
     **{f.__name__: f for f in (exp, expm1, log, log1p, arctan, tanh, lgamma)},
     "power": power,

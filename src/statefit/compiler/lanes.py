@@ -14,6 +14,7 @@ from statefit.compiler.arrays import objects
 from statefit.compiler.draws import Draws
 from statefit.compiler.graph import Expr, Value, apply, ordered, rewrite
 from statefit.compiler.lowering import Emitter, machine_code
+from statefit.compiler.rolling import Loop, rolled
 from statefit.compiler.vectors import VectorEmitter, signed
 from statefit.numerics.arrays import Array
 from statefit.numerics.variates import GOLDEN
@@ -65,15 +66,13 @@ class Lanes:
         own = *rows, draws.uniforms, draws.normals
         varying = {s.key for array in own for s in array if type(s) is Expr}
         ends = np.cumsum([len(a) for a in results])[:-1]
-        results = np.split(objects(_expanded(values, varying)), ends)
+        results = np.split(objects(rolled(_without_divisions(values, varying), varying)), ends)
         self._engine = machine_code(_Function(shared, rows, draws).source(results))
         self.address: int = self._engine.get_function_address("run")
 
 
-def _expanded(values: Array, varying: set[str]) -> list[Value]:
-    """With the elementary functions of whatever varies written out, if they are few."""
-    calls = sum(expr.op in lane_math.EXPANSIONS for expr in ordered(values))
-    expansions = lane_math.EXPANSIONS if calls <= _MOST_INLINED else {}
+def _without_divisions(values: Array, varying: set[str]) -> list[Value]:
+    """With products for divisions by what all particles share. Completes the set `varying`."""
 
     def varies(value: Value) -> bool:
         return type(value) is Expr and value.key in varying
@@ -83,7 +82,7 @@ def _expanded(values: Array, varying: set[str]) -> list[Value]:
             return apply(op, *args)
         if op == "divide" and not varies(args[1]):
             op, args = "multiply", (args[0], apply("divide", 1.0, args[1]))
-        result = expansions[op](*args) if op in expansions else apply(op, *args)
+        result = apply(op, *args)
         if type(result) is Expr:
             varying.add(result.key)
         return result
@@ -110,21 +109,24 @@ class _Function:
         count, self.width, counter = [emit(f"load i64, ptr {field}") for field in fields]
         order = ordered(value for array in results for value in array)
         self._hoist(order, results, pointers)
+        own = [expr for expr in order if expr.key not in self.scalar.registers]
+        code.inlining = sum(expr.op in lane_math.EXPANSIONS for expr in own) <= _MOST_INLINED
         stride = GOLDEN * (len(self.uniforms) + len(self.normals))
         used = emit(f"mul i64 {self.width}, {signed(stride)}")
         code.lines.append(f"store i64 {emit(f'add i64 {counter}, {used}')}, ptr {fields[2]}")
         counter, last = code.spread(counter, "i64"), code.spread(count, "i64")
 
         starts = [0.0] * len(sums) + [-np.inf] * len(maxima)
-        code.lines += ["br label %loop", "loop:", "%at = phi i64 [0, %entry], [%next, %loop]"]
+        code.lines += ["br label %loop", "loop:", "%at = phi i64 [0, %entry], [%next, %end]"]
         for k, start in enumerate(starts):
-            phi = f"phi {code.real} [{code.constant(start)}, %entry], [%total{k}, %loop]"
+            phi = f"phi {code.real} [{code.constant(start)}, %entry], [%total{k}, %end]"
             code.lines.append(f"%before{k} = {phi}")
         lanes = "<" + ", ".join(f"i64 {lane}" for lane in range(LANES)) + ">"
         particle = code.words("add", code.spread("%at", "i64"), lanes)
         state = code.words("add", code.words("mul", particle, signed(stride)), counter)
         self._draw(state)
         self._map(order, outputs, pointers[len(self.shared) :])
+        code.lines += ["br label %end", "end:"]
         live = emit(f"icmp slt {code.word} {particle}, {last}")
         for k, value in enumerate([*sums, *maxima]):
             self._accumulate(k, code.operand(value), live, k < len(sums))
@@ -137,20 +139,45 @@ class _Function:
 
     def _hoist(self, order: list[Expr], results: list[Array], pointers: list[str]) -> None:
         """Compute what all particles share, and spread over the lanes what the loop reads."""
-        known, needed = self.scalar.registers, {expr.key for expr in order}
-        for pointer, array in zip(pointers, self.shared, strict=False):
-            for index, symbol in enumerate(array):
-                if type(symbol) is Expr and symbol.key in needed:
-                    known[symbol.key] = self.scalar.load(pointer, index)
+        known = self.scalar.registers
+        self._load_shared(self.scalar, order, pointers)
         read = [value for array in results for value in array]
         for expr in order:
             if expr.op != "symbol" and all(a.key in known for a in expr.args if type(a) is Expr):
                 self.scalar.compute([expr])
             else:
                 read += expr.args
+        for expr in order:
+            if expr.op == "loop":
+                self.code.tables[expr.key] = self._table(expr.args[0], pointers[: len(self.shared)])
         for value in read:
             if type(value) is Expr and value.key in known and value.key not in self.code.registers:
                 self.code.registers[value.key] = self.code.spread(known[value.key])
+
+    def _load_shared(self, code: Emitter, order: list[Expr], pointers: list[str]) -> None:
+        needed = {expr.key for expr in order}
+        for pointer, array in zip(pointers, self.shared, strict=False):
+            for index, symbol in enumerate(array):
+                if type(symbol) is Expr and symbol.key in needed:
+                    code.registers[symbol.key] = code.load(pointer, index)
+
+    def _table(self, loop: Loop, pointers: list[str]) -> str:
+        """A function of its own fills it. That is long and runs once, so it is not optimised."""
+        code, entries = Emitter(), [value for row in loop.table for value in row]
+        code.declarations, name = self.scalar.declarations, f"@fill{len(self.code.tables)}"
+        arguments = [f"%shared{k}" for k in range(len(pointers))]
+        self._load_shared(code, ordered(entries), arguments)
+        for index, value in enumerate(entries):
+            code.compute(ordered([value], code.registers))
+            code.store(value, "%table", index)
+        table = self.scalar.instruction(f"alloca double, i64 {len(entries)}")
+        taken, given = (
+            ", ptr ".join(both) for both in (["%table", *arguments], [table, *pointers])
+        )
+        head = f"define internal void {name}(ptr {taken}) nounwind noinline optnone {{"
+        code.declarations[name] = "\n".join([head, *code.lines, "ret void }"])
+        self.scalar.lines.append(f"call void {name}(ptr {given})")
+        return table
 
     def _draw(self, state: str) -> None:
         code = self.code

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from statefit.compiler import lane_math
-from statefit.compiler.graph import Value, node, ordered
+from statefit.compiler.graph import Expr, Value, node, ordered
 from statefit.compiler.lowering import INTRINSICS, Emitter
+from statefit.compiler.rolling import Loop
 from statefit.numerics.variates import MIXERS
 
 _ONE, _FRACTION, _TWO_TO_52 = 0x3FF << 52, (1 << 52) - 1, 0x433 << 52
@@ -22,6 +23,11 @@ class VectorEmitter(Emitter):
     def __init__(self, scalar: Emitter, lanes: int) -> None:
         super().__init__()
         self.scalar, self.lines, self.declarations = scalar, scalar.lines, scalar.declarations
+        self.inlining = True
+        """Whether elementary functions are written out in place, or called."""
+        self.tables: dict[str, str] = {}
+        """Where the table of each `Loop` lies, by key. The caller fills them."""
+        self._sums: dict[str, list[str]] = {}
         self.lanes, self.suffix = lanes, f"v{lanes}f64"
         self.real, self.word, self.truth_type = (
             f"<{lanes} x {t}>" for t in ("double", "i64", "i1")
@@ -112,13 +118,81 @@ class VectorEmitter(Emitter):
             return super().library_call(op, operands)
         if op in lane_math.BIT_OPERATIONS:
             return self._on_bits(op, operands[0])
+        if op in lane_math.EXPANSIONS and self.inlining:
+            return self._expanded(op, *operands)
 
         def body(code: VectorEmitter, *given: str) -> str:
-            if expansion := lane_math.EXPANSIONS.get(op):
-                return code._formula(lambda *args: [expansion(*args)], list(given))[0]
-            return code._by_lane(lambda parts: code.scalar.library_call(op, parts), list(given))
+            if op in lane_math.EXPANSIONS:
+                return code._expanded(op, *given)
+            return code._counted(op, *given) if op in lane_math.WALKS else code._called(op, *given)
 
         return self.subroutine(f"of_{op}", self.real, operands, body)
+
+    def _expanded(self, op: str, *operands: str) -> str:
+        return self._formula(lambda *args: [lane_math.EXPANSIONS[op](*args)], list(operands))[0]
+
+    def _called(self, op: str, *operands: str) -> str:
+        return self._by_lane(lambda parts: self.scalar.library_call(op, parts), list(operands))
+
+    def _in_any_lane(self, flags: str) -> str:
+        truths = self.instruction(f"fcmp une {self.real} {flags}, zeroinitializer")
+        bits = self.instruction(f"bitcast {self.truth_type} {truths} to i{self.lanes}")
+        return self.instruction(f"icmp ne i{self.lanes} {bits}, 0")
+
+    def repeat(self, starts: list[str], body: Callable[..., tuple[list[str], str]]) -> list[str]:
+        """A loop over vectors. `body(number, *values)` gives the next values, and whether to go
+        on."""
+        name, first = f"r{len(self.lines)}", len(self.lines) + 4
+        self.lines += [f"br label %{name}.in", f"{name}.in:", f"br label %{name}", f"{name}:"]
+        number, *values = [self.instruction("") for _ in range(1 + len(starts))]
+        following = self.instruction(f"add i64 {number}, 1")
+        ends, more = body(number, *values)
+        kinds = ["i64"] + [self.real] * len(starts)
+        for k, row in enumerate(zip(kinds, ["0", *starts], [following, *ends], strict=True)):
+            self.lines[first + k] += f"phi {row[0]} [{row[1]}, %{name}.in], [{row[2]}, %{name}]"
+        self.lines += [f"br i1 {more}, label %{name}, label %{name}.out", f"{name}.out:"]
+        return ends
+
+    def _counted(self, op: str, *operands: str) -> str:
+        """The body of a function that draws counts: all lanes walk at once, unless one is far."""
+        far, mass, first, fall, origin, sign = self._formula(lane_math.WALKS[op], [*operands[:-1]])
+        self.lines += [f"br i1 {self._in_any_lane(far)}, label %far, label %near", "far:"]
+        self.lines += [f"ret {self.real} {self._called(op, *operands)}", "near:"]
+
+        def step(number: str, *state: str) -> tuple[list[str], str]:
+            k = self.instruction(f"sitofp i64 {number} to double")
+            following = self.instruction(f"fadd double {k}, 1.0")
+            share = self.spread(self.instruction(f"fdiv double 1.0, {following}"))
+            given = [*state, self.spread(k), share, first, fall]
+            *ends, walking = self._formula(lane_math.walk, given)
+            within = self.instruction(f"icmp ult i64 {number}, {2 * lane_math.LONGEST_WALK}")
+            return ends, self.instruction(f"and i1 {within}, {self._in_any_lane(walking)}")
+
+        count = self.repeat([self.constant(0.0), operands[-1], mass], step)[0]
+        return self._formula(lambda a, b, c: [a + b * c], [origin, sign, count])[0]
+
+    def _operation(self, expr: Expr) -> str:
+        if expr.op == "loop":
+            self._sums[expr.key] = self._summed(expr.args[0], self.tables[expr.key])
+            return ""
+        if expr.op == "sum":
+            return self._sums[expr.args[0].key][expr.args[1]]
+        return super()._operation(expr)
+
+    def _summed(self, loop: Loop, table: str) -> list[str]:
+        def step(number: str, *totals: str) -> tuple[list[str], str]:
+            code = VectorEmitter(self.scalar, self.lanes)
+            code.registers = dict(self.registers)
+            row = f"getelementptr [{len(loop.slots)} x double], ptr {table}, i64 {number}"
+            row = self.instruction(row)
+            for k, slot in enumerate(loop.slots):
+                code.registers[slot.key] = self.spread(self.scalar.load(row, k))
+            code.compute(ordered(loop.terms, code.registers))
+            pairs = zip(totals, map(code.operand, loop.terms), strict=True)
+            sums = [self.instruction(f"fadd contract {self.real} {a}, {b}") for a, b in pairs]
+            return sums, self.instruction(f"icmp ult i64 {number}, {len(loop.table) - 1}")
+
+        return self.repeat([self.constant(0.0)] * len(loop.terms), step)
 
     def _on_bits(self, op: str, reals: str) -> str:
         # Adding 2**52 to a small whole number leaves that number in the lowest bits.

@@ -87,7 +87,7 @@ def _checked(
 
 
 def _misled(start: Any, data: Data, value: float) -> bool:
-    """Whether the outputs are not Gaussian, and the EKF's fit has a lower `value` than its start."""
+    """Whether the outputs are not Gaussian, and the fit's `value` is below its start's."""
     gaussian = start.traced_for(data).observation.gaussian_noise
     return not gaussian and value < _rough_loglik(start, data)
 

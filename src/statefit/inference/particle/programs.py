@@ -36,21 +36,19 @@ class Forward:
     """
 
     def __init__(self, traced: TracedModel, proposal: str, varied: Varied | None = None) -> None:
-        self._proposal, self._varied = proposal, varied
+        self._varied = varied
         ways = () if varied is None else (False, True)[: 1 + varied.pathwise]
         self._terms = [traced.program(ScoreTerms, varied, pathwise) for pathwise in ways]
         self._tangents = [symbol for way in self._terms for symbol in way.tangents.flat]
         self.carried = traced.n_states + len(self._tangents)
         self.rows = self.carried + (0 if varied is None else traced.n_states + varied.n_terms)
         self.search_rows = 0
-        steps = [Step(traced, first, proposal == "lookahead") for first in (True, False)]
-        self.code = Code((*self._step(steps[0]), *self._step(steps[1]), _weighing()))
+        first, later = (traced.program(_guided, first, proposal) for first in (True, False))
+        self.code = Code((*self._step(*first), *self._step(*later), _weighing()))
 
-    def _step(self, step: Step) -> tuple[Lanes | None, Lanes]:
+    def _step(self, step: Step, guide: Guide | None) -> tuple[Lanes | None, Lanes]:
         rng, old = Draws(), symbols("log_weight", 1)
         carried = [*self._tangents, *step.before]
-        guide = Guide(step) if self._proposal != "bootstrap" and step.law.continuous else None
-        guide = guide if guide and guide.affordable else None
         noise, ratio = guide.draw(rng) if guide else (step.law.sample_noise(rng), 0.0)
         state = step.law.from_noise(noise)
         fit = step.at(step.log_likelihood + step.log_twist(step.x), state)
@@ -74,7 +72,13 @@ class Forward:
             maxima=[weight],
             draws=rng,
         )
-        return guide.search_code(carried) if guide else None, move
+        return guide.search_code(len(self._tangents)) if guide else None, move
+
+
+def _guided(traced: TracedModel, first: bool, proposal: str) -> tuple[Step, Guide | None]:
+    step = Step(traced, first, proposal == "lookahead")
+    guide = Guide(step) if proposal != "bootstrap" and step.law.continuous else None
+    return step, guide if guide and guide.affordable else None
 
 
 @functools.cache

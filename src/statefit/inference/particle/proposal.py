@@ -29,7 +29,7 @@ _BLIND, _WIDE, _WIDTH = 0.05, 0.1, 3.0
 _MOST_PRODUCTS = 20_000
 
 
-def compressed(rows: Any) -> Any:
+def _compressed(rows: Any) -> Any:
     """Rows with the same Gram matrix: none that is zero, and no more than there are columns."""
     rows = rows[[not all(map(is_zero, row)) for row in objects(rows)]]
     if len(rows) > rows.shape[1]:
@@ -45,7 +45,7 @@ class _Root:
 
     def __init__(self, rows: Any, spreads: Any) -> None:
         self._spreads, self._factors = spreads, list[tuple[Any, Value]]()
-        for row in compressed(rows):
+        for row in rows:
             row = self.transposed_times(row)
             self._factors.append((row, apply("sqrt", 1.0 + row @ row)))
         lengths = sum(apply("log", length) for _, length in self._factors)
@@ -85,14 +85,19 @@ class Guide:
         self._objective = fit + step.law.noise_shape(noise)[0]
         self._rows = step.at(step.information_root(), state) @ jacobian(state, noise)
         self.search = symbols("search", 0 if self.exact else 2 * len(noise) + 2)
+        self._searches: dict[int, Lanes] = {}
 
     @property
     def affordable(self) -> bool:
         entries = sum(not is_zero(entry) for entry in self._rows.flat)
         return entries * min(self._rows.shape) <= _MOST_PRODUCTS
 
+    @functools.cached_property
+    def _compressed_rows(self) -> Any:
+        return _compressed(self._rows)
+
     def _root_at(self, noise: Any) -> _Root:
-        rows = substitute(self._rows, (self.step.noise, noise))
+        rows = substitute(self._compressed_rows, (self.step.noise, noise))
         return _Root(rows if self.exact else _finite(rows), self.step.law.noise_shape(noise)[1])
 
     def _newton(self, noise: Any) -> tuple[Value, Any, Value]:
@@ -103,10 +108,14 @@ class Guide:
         white = root.transposed_times(traced_array(slope) if self.exact else _finite(slope))
         return value, root.times(white), 0.5 * (white @ white)
 
-    def search_code(self, carried: Any) -> Lanes | None:
+    def search_code(self, skipped: int) -> Lanes | None:
+        """For particles whose states follow `skipped` other rows; None if the guide is exact."""
+        if not self.exact and skipped not in self._searches:
+            self._searches[skipped] = self._round([*np.zeros(skipped), *self.step.before])
+        return self._searches.get(skipped)
+
+    def _round(self, carried: Any) -> Lanes:
         """One round of Newton's method, in which a move that does not climb is cut to a quarter."""
-        if self.exact:
-            return None
         size, attempt = len(self.step.noise), symbols("attempt", 1)
         old = np.where(attempt[0], self.search, 0.0)
         trial = old[:size] + old[size:-2]

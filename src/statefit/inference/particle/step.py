@@ -1,5 +1,6 @@
 """One step of a model as expressions: from the state before a sample to the output at it."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ class Step:
         self.noise = symbols("noise", self.law.noise_size)
         self.observation_noise = symbols("error", self.observation.noise_size)
 
-    @property
+    @cached_property
     def log_likelihood(self) -> Value:
         """The log-density of the observed outputs, given `x`."""
         density = self.observation.log_density(self.y, self.observed)
