@@ -39,6 +39,7 @@ GRIDS = {
     "points": (dates("min", "%d.%m.%Y %H:%M"), 60),
     "bare midnight": (dates("h", "%d/%m/%Y %H:%M").str.removesuffix(" 00:00"), 3600),
     "month names": (dates("D", "%d-%b-%Y"), 86400),
+    "spaced month names": (dates("6h", "%d %b %Y %H:%M:%S"), 21600),
     "digits": (dates("D", "%Y%m%d"), 86400),
     "clock": (dates("s", "%H:%M:%S"), 1),
     "months": (dates("MS", "%Y-%m"), MONTH),

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from statefit.analysis.estimates import Estimate
-from statefit.analysis.spread import System, system_of
+from statefit.analysis.spread import System, joined_matrices, system_of
 from statefit.analysis.table import Tabular
 from statefit.data.time_unit import TimeUnit
 from statefit.errors import ModelError
@@ -92,8 +92,8 @@ def gain(fit: Any, level: float = 0.95) -> Estimate:
     except np.linalg.LinAlgError:
         raise ModelError("the model has an integrator, so its gain is not finite") from None
     value = (system.C @ factors[0] + system.D)[0]
-    stderr = system.spread.stderr(_transfer_changes(system, *factors)[:, 0], value)
-    return Estimate.around(value, stderr, level)
+    changes = _transfer_changes(_by_columns(system), *factors)[0].T
+    return Estimate.around(value, system.spread.stderr(changes, value), level)
 
 
 def frequency_response(fit: Any, frequencies: Any = None, level: float = 0.95) -> FrequencyResponse:
@@ -104,7 +104,7 @@ def frequency_response(fit: Any, frequencies: Any = None, level: float = 0.95) -
         raise ModelError("frequencies must be a list of finite numbers, in cycles per unit time")
     points = 2j * np.pi * grid if system.continuous else np.exp(2j * np.pi * grid * system.dt)
     value = np.empty((len(grid), *system.D.shape), complex)
-    stderr = np.full((*value.shape, 2), np.nan)
+    stderr = np.full((2, *value.shape), np.nan)
     for part in _blocks(len(grid), system.A.size + system.B.size + system.C.size):
         try:
             reached, seen = _resolved(system, points[part])
@@ -112,10 +112,9 @@ def frequency_response(fit: Any, frequencies: Any = None, level: float = 0.95) -
             raise ModelError("one of the frequencies lies on a pole; leave it out") from None
         value[part] = system.C @ reached + system.D
         if system.uncertain:
-            stderr[part] = _relative_stderr(system, reached, seen, value[part])
+            stderr[:, part] = _relative_stderr(system, reached, seen, value[part])
     if any(system.delays):
         value *= points[:, None, None] ** -np.array(system.delays)
-    stderr = np.moveaxis(stderr, -1, 0)
     size_of, factor = np.abs(value), Estimate.around(np.zeros(value.shape), stderr[0], level)
     with np.errstate(over="ignore"):
         parts = (1.0, stderr[0], np.exp(factor.low), np.exp(factor.high))
@@ -161,24 +160,31 @@ def _substituted(T: Array, points: Array, right: Array) -> Array:
     return x
 
 
-def _transfer_changes(system: System, reached: Array, seen: Array) -> Array:
-    """(moves, points, outputs, inputs): of C inv(s I - A) B + D."""
-    moves = system.moves
-    pushed = np.tensordot(moves["A"], reached, (2, 1)).transpose(2, 1, 0, 3)
-    pushed = pushed + moves["B"].transpose(1, 0, 2)
-    count, n, _, m = pushed.shape
-    changes = (seen @ pushed.reshape(count, n, -1)).reshape(count, len(system.C), -1, m)
-    direct = np.tensordot(moves["C"], reached, (2, 1)).transpose(0, 2, 1, 3)
-    return changes.transpose(2, 0, 1, 3) + direct + moves["D"][:, None]
+def _by_columns(system: System) -> Array:
+    """The moves of [[A, B], [C, D]], with the shape (columns, rows, moves)."""
+    return np.ascontiguousarray(joined_matrices(system.moves).T)
+
+
+def _transfer_changes(moves: Array, reached: Array, seen: Array) -> Array:
+    """(points, inputs, outputs, moves): of C inv(s I - A) B + D, for moves `_by_columns`."""
+    points, n, m = reached.shape
+    pushed = reached.mT.reshape(-1, n) @ moves[:n].reshape(n, -1)
+    pushed = pushed.reshape(points, m, *moves.shape[1:])
+    pushed += moves[n:]
+    changes = seen[:, None] @ pushed[:, :, :n]
+    changes += pushed[:, :, n:]
+    return changes
 
 
 def _relative_stderr(system: System, reached: Array, seen: Array, value: Array) -> Array:
-    """Of the logarithm of the response; a last axis parts the magnitude from the phase."""
-    stderr, inverse = np.empty((*value.shape, 2)), 1 / np.where(value != 0, value, 1.0)
-    for part in _blocks(len(value), len(system.moves["A"]) * (system.B.size + system.D.size)):
-        changes = _transfer_changes(system, reached[part], seen[part])
-        relative = np.multiply(changes, inverse[part], order="C")
-        stderr[part] = system.spread.stderr(relative[..., None].view(float), 1.0)
+    """Of the logarithm of the response: first of its magnitude, then of its phase."""
+    moves, stderr = _by_columns(system).astype(complex), np.empty((2, *value.shape))
+    inverse = 1 / np.where(value != 0, value, 1.0).mT[..., None]
+    for part in _blocks(len(value), 8 * moves[len(system.A) :].size):
+        changes = _transfer_changes(moves, reached[part], seen[part])
+        changes *= inverse[part]
+        relative = changes.transpose(3, 0, 2, 1)
+        stderr[:, part] = [system.spread.stderr(x, 1.0) for x in (relative.real, relative.imag)]
     return stderr
 
 
@@ -241,12 +247,8 @@ def _time_response(
 def _time_stderr(system: System, x: Array, u: Array, value: Array) -> Array:
     """From the states (samples, inputs, states) that the input `u` brings about on each input."""
     (_, m, n), count, stderr = x.shape, len(system.moves["A"]), np.empty(value.shape)
-    drives, outputs = (
-        np.concatenate([system.moves[name] for name in pair], 2)
-        .transpose(2, 0, 1)
-        .reshape(n + m, -1)
-        for pair in ("AB", "CD")
-    )
+    by_columns = _by_columns(system).mT
+    drives, outputs = (part.reshape(n + m, -1) for part in np.split(by_columns, [n], 2))
     signals, A = np.concatenate([x, u[:, None, None] * np.eye(m)], 2), system.A.T.copy()
     carried = np.zeros((m * count, n))
     for part in _blocks(len(x), count * (system.B.size + system.D.size)):

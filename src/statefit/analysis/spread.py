@@ -195,14 +195,14 @@ def system_of(
 
     def joined(theta: Array | None = None) -> Array:
         if isinstance(model, LinearModel):
-            return _joined(vars(model))
+            return joined_matrices(vars(model))
         return model.dynamics(theta, step if sampled else None)
 
     if isinstance(fit, ParametricFit):
         moves, spread = by_parameters(fit, joined), Spread.of(fit)
     elif fit is not None:
         found = black_box_spread(fit)
-        model, moves, spread = found.model, _joined(found.moves), Spread()
+        model, moves, spread = found.model, joined_matrices(found.moves), Spread()
     else:
         moves = np.zeros((1, model.order + model.n_outputs, model.order + model.n_inputs))
     outputs = model.output_names or default_names("y", model.n_outputs)
@@ -221,7 +221,8 @@ def system_of(
     )
 
 
-def _joined(parts: dict[str, Array]) -> Array:
+def joined_matrices(parts: dict[str, Array]) -> Array:
+    """[[A, B], [C, D]], also of stacks."""
     rows = [np.concatenate([parts[left], parts[right]], -1) for left, right in ("AB", "CD")]
     return np.concatenate(rows, -2)
 

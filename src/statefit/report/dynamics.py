@@ -27,7 +27,7 @@ from statefit.report.canvas import (
     whole_ticks,
     xlabel,
 )
-from statefit.report.traces import band, keep_in_view, line
+from statefit.report.traces import band, keep_in_view, line, span
 
 _FAR = 3.0
 """Zeros this many times further out than every pole would shrink the rest to a dot."""
@@ -150,6 +150,7 @@ def bode(
     with np.errstate(divide="ignore"):
         value, low, high = (20 * np.log10(part) for part in (size.value, size.low, size.high))
     decibels = Estimate(value, size.stderr, low, high, level=size.level)
+    span(upper, x)
     for top, bottom, (i, j, name) in zip(upper, lower, pairs, strict=False):
         _estimate(canvas, top, x, decibels[order, i, j], 0.7)
         _estimate(canvas, bottom, x, found.phase[order, i, j], 0.7)
@@ -161,7 +162,6 @@ def bode(
         bottom.set_ylabel("Phase (degrees)" if len(pairs) == 1 else "degrees", fontsize=9)
     for ax in lower[len(pairs) - columns : len(pairs)]:
         ax.tick_params(labelbottom=True)
-    grid[0, 0].set_xmargin(0)
     xlabel(lower[: len(pairs)], f"Cycles per {unit.name}")
     return canvas.finish()
 
@@ -202,11 +202,11 @@ def _in_time(
     unit = _unit(source, unit)
     pairs, columns = _pairs(canvas, found, outputs, inputs, 60)
     axes = canvas.panels(len(pairs), columns, 2.6 if len(pairs) == 1 else 1.5, sharex=True)
+    span(axes, found.time / unit.size)
     for ax, (i, j, name) in zip(axes, pairs, strict=True):
         ax.axhline(0, color=GREY, lw=0.7)
         _estimate(canvas, ax, found.time / unit.size, found[:, i, j], 5.0)
         heading(ax, name)
-        ax.set_xmargin(0)
     xlabel(axes, "Time" if unit.name == "time unit" else f"Time ({unit.name}s)")
     return canvas.finish()
 

@@ -18,7 +18,7 @@ from statefit.inference.results import PerRecord, Prediction, States
 from statefit.inference.verbs import check_count, smooth
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import BLUE, COLOURS, GREEN, GREY, Canvas, heading
-from statefit.report.traces import Timeline, band, checked_record, keep_in_view, line
+from statefit.report.traces import Timeline, band, checked_record, keep_in_view, line, span
 
 _CLOSE_UP = 160
 _CROWDED = 2000
@@ -45,6 +45,7 @@ def _views(
         views = [(axes[::2], slice(None)), (axes[1::2], slice(middle, middle + length))]
         canvas.remark("each with a close-up")
     for panels, part in views:
+        span(panels, timeline.x[part])
         yield panels, part
         timeline.dress(panels, part)
 

@@ -48,10 +48,9 @@ class Timeline:
     def dress(self, axes: Sequence[Any], part: slice = slice(None)) -> None:
         x, several = self.x[part], part.start is None and 0 < len(self._borders) <= _MOST_BORDERS
         xlabel(axes, self.label if part.start is None else self.label.partition(" (")[0])
+        span(axes, x)
         for ax in axes:
             plain_numbers(ax)
-            if len(x) > 1 and (ax.get_autoscalex_on() or ax.get_xlim() != (x[0], x[-1])):
-                ax.set_xlim(x[0], x[-1])
             if several:
                 ax.grid(False, axis="x")
                 place = {"transform": ax.get_xaxis_transform(), "zorder": 3}
@@ -82,6 +81,13 @@ def _day_numbers(dates: Any) -> Array:
     return date2num((dates.tz_convert(None) if dates.tz else dates).to_numpy())
 
 
+def span(axes: Sequence[Any], x: Array) -> None:
+    """Show all of `x`. Do it first: panels that share an axis scale it anew for every curve."""
+    for ax in axes if len(x) > 1 else ():
+        if ax.get_autoscalex_on() or ax.get_xlim() != (x[0], x[-1]):
+            ax.set_xlim(x[0], x[-1])
+
+
 def line(ax: Any, x: Array, y: Array, **style: Any) -> Any:
     """Draw a signal of any length, which gains detail as the view is zoomed."""
     (curve,) = ax.plot([], [], **{"lw": 0.9, "marker": ".", "ms": 5, "mew": 0} | style)
@@ -99,7 +105,6 @@ def line(ax: Any, x: Array, y: Array, **style: Any) -> Any:
 
     show(0, len(x))
     ax.update_datalim(curve.get_xydata())
-    ax.autoscale_view()
     if len(x) > 2 * _BINS:
         ax.callbacks.connect("xlim_changed", follow)
     return curve
@@ -140,8 +145,8 @@ def _finite(y: Array) -> Array:
 def keep_in_view(ax: Any, reference: Array, slack: float) -> None:
     """Limit the view to `slack` times the reference's range beyond it, whatever else diverges."""
     reference = reference[np.abs(reference) < 1e150]
-    if len(reference) and (span := np.ptp(reference)) > 0:
+    if len(reference) and (reach := np.ptp(reference)) > 0:
         low, high = ax.dataLim.intervaly
-        low = max(low, reference.min() - slack * span)
-        high = min(high, reference.max() + slack * span)
+        low = max(low, reference.min() - slack * reach)
+        high = min(high, reference.max() + slack * reach)
         ax.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))

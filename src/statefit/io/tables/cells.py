@@ -23,9 +23,10 @@ _GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}([, ]\d{3})+(\.\d*)?"),
     ",": re.compile(r"[+-]?[1-9]\d{0,2}([. ]\d{3})+(,\d*)?"),
 }
+MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _DATE = re.compile(
     r"\d{1,4}([-/.])\w{1,9}\1\d{1,4}|\d+:\d\d|\d{4}[-/ ]?[qm]?\d\d?$|\d{8}t\d"
-    r"|(\w+,? |\d+-)?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-., ]+\d"
+    rf"|(\w+,? |\d+-)?({MONTHS})[a-z]*[-., ]+\d"
 )
 
 Kind = Literal["blank", "missing", "value", "text"]

@@ -13,6 +13,7 @@ from pathlib import Path
 import chardet
 
 from statefit.errors import DataError
+from statefit.io.tables.cells import MONTHS
 from statefit.io.tables.layout import HEAD, Layout, Row, find_layout, table_from_rows
 from statefit.io.tables.table import Options, Table
 
@@ -26,7 +27,7 @@ _COMMENT = re.compile(r"\s*(#(?!N/?A|NV|[A-Z/0]+[!?])|%|//|```|sep=.$)[#%\s]*")
 _COMMA_PAIRS = re.compile(r"\s*((-?\d+(,\d+)?(e[+-]\d+)?|nan?)(\s+|$))+", re.IGNORECASE)
 _WORD = re.compile(r'"([^"]*)"|(\S+(?: [\[(][^\s\])]*[\])](?<=[^\d\s].))?)')
 _INNER_SPACE = re.compile(r"(?<=[^\s,;|]) +[^\s,;|]")
-_DATE_AND_CLOCK = re.compile(r"(?<=\d) (?=\d\d?:\d\d)")
+_SPACED_DATE = re.compile(rf"(\d )?({MONTHS})[a-z]* |(?<=\d) (?=\d\d?:\d\d|[ap]m\b)", re.IGNORECASE)
 
 
 def read_table(path: Path, options: Options) -> Table:
@@ -94,13 +95,13 @@ def _delimiter(head: list[str]) -> str:
     # The later half is clear of titles.
     text = "\n".join(sample[len(sample) // 2 :][-30:])
     candidates = [mark for mark in ",;\t|" if mark in text]
-    if " " in text and _INNER_SPACE.search(_DATE_AND_CLOCK.sub("", text) if candidates else text):
+    if " " in text and _INNER_SPACE.search(_SPACED_DATE.sub("0", text) if candidates else text):
         candidates.append(" ")
-    if len(candidates) < 2 and '"' not in text:
+    if len(candidates) < (1 if '"' in text else 2):
         return "".join(candidates)
     import clevercsv
 
-    dialect = clevercsv.Sniffer().sniff(text, list(",;\t| "))
+    dialect = clevercsv.Sniffer().sniff(text, candidates)
     if dialect is None:
         raise DataError("its delimiter is unclear; state it, as in delimiter=';'")
     return dialect.delimiter or ""
