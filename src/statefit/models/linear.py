@@ -112,7 +112,7 @@ class LinearModel:
             output_names=_names(output_names, "output_names", p),
             input_names=_names(input_names, "input_names", m),
         )
-        if self.S.any():
+        if S is not None and self.S.any():
             check_semidefinite(self.noise_cov, "[[Q, S], [S', R]]", "make S smaller")
 
     @classmethod

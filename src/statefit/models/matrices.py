@@ -59,7 +59,7 @@ def apply(matrices: Array, vectors: Array) -> Array:
 
 def as_matrix(value: Any, name: str, rows: int | None, columns: int | None) -> Array:
     """A read-only float copy. None is zero, and a vector takes the shape that fits."""
-    if value is None or (rows and columns and np.ndim(value) == 0 and value == 0):
+    if value is None:
         return frozen(np.zeros((rows or 0, columns or 0)))
     try:
         if np.iscomplexobj(value):
@@ -68,6 +68,8 @@ def as_matrix(value: Any, name: str, rows: int | None, columns: int | None) -> A
     except (TypeError, ValueError):
         raise ModelError(f"{name} must be an array of real numbers, not {value!r}") from None
     given = matrix.shape
+    if rows and columns and not given and matrix == 0:
+        return as_matrix(None, name, rows, columns)
     if matrix.ndim < 2:
         size = matrix.size
         as_column = columns == 1 or (columns is None and rows == size)
@@ -75,13 +77,10 @@ def as_matrix(value: Any, name: str, rows: int | None, columns: int | None) -> A
             matrix = matrix.reshape(rows or 0, columns or 0)
         else:
             matrix = matrix.reshape((size, 1) if as_column else (1, size))
-    wanted = (rows, columns)
-    if matrix.ndim != 2 or any(
-        w not in (None, s) for w, s in zip(wanted, matrix.shape, strict=True)
-    ):
-        shape = ", ".join("any" if size is None else str(size) for size in wanted)
+    if matrix.ndim != 2 or rows not in (None, len(matrix)) or columns not in (None, matrix.shape[1]):
+        shape = ", ".join("any" if size is None else str(size) for size in (rows, columns))
         raise ModelError(f"{name} has shape {given}, but the other matrices call for ({shape})")
-    if not np.isfinite(matrix).all():
+    if np.count_nonzero(np.isfinite(matrix)) < matrix.size:
         raise ModelError(f"{name} holds NaN or infinity; every entry must be finite")
     return frozen(matrix)
 
@@ -92,22 +91,21 @@ def as_covariance(value: Any, name: str, size: int) -> Array:
         variances = [value] * size if np.ndim(value) == 0 else value
         value = np.diag(as_matrix(variances, name, size, 1)[:, 0])
     matrix = as_matrix(value, name, size, size)
-    deviation = np.sqrt(np.abs(matrix.diagonal()))
-    if (
-        np.abs(matrix - matrix.T)
-        > 1e-6 * np.outer(deviation, deviation) + 1e-14 * deviation.max() ** 2
-    ).any():
-        raise ModelError(f"{name} is not symmetric; pass a covariance, not a factor of one")
-    matrix = 0.5 * (matrix + matrix.T)
+    if np.count_nonzero(matrix != matrix.T):
+        deviation = np.sqrt(np.abs(matrix.diagonal()))
+        rounding = 1e-6 * np.outer(deviation, deviation) + 1e-14 * deviation.max() ** 2
+        if (np.abs(matrix - matrix.T) > rounding).any():
+            raise ModelError(f"{name} is not symmetric; pass a covariance, not a factor of one")
+        matrix = frozen(0.5 * (matrix + matrix.T))
     check_semidefinite(matrix, name, "a covariance has no negative variance in any direction")
-    return frozen(matrix)
+    return matrix
 
 
 def check_semidefinite(matrix: Array, name: str, advice: str) -> None:
     variances = matrix.diagonal()
-    largest = np.abs(variances).max()
-    if np.count_nonzero(matrix) == np.count_nonzero(variances) and variances.min() >= 0:
+    if np.count_nonzero(matrix) == np.count_nonzero(variances > 0):
         return
+    largest = np.abs(variances).max()
     scale = np.sqrt(np.where(variances > 0, variances, 1e-6 * largest or 1e-300))
     if np.linalg.eigvalsh(matrix / scale / scale[:, None])[0] < -1e-8:
         raise ModelError(f"{name} is not positive semidefinite; {advice}")

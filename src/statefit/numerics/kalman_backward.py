@@ -187,11 +187,13 @@ def adjoint_covariance_pass(
 @subroutine
 def _repeat(out: Array, last: int, count: int, matrix: Array, symmetric: bool) -> None:
     """With `symmetric`, only the upper triangle of the matrix is read."""
-    n = out.shape[1]
+    n, first = out.shape[1], out[last]
     for i in range(n):
         for j in range(n):
-            out[last, i, j] = read(matrix, j, i) if symmetric and j < i else read(matrix, i, j)
+            first[i, j] = read(matrix, i, j)
+        for j in range(i if symmetric else 0):
+            first[i, j] = read(matrix, j, i)
     for t in range(last - count + 1, last):
         for i in range(n):
             for j in range(n):
-                out[t, i, j] = read(out[last], i, j)
+                out[t, i, j] = read(first, i, j)

@@ -1,6 +1,6 @@
 """Kernels side by side. They release the interpreter's lock, so threads suffice."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -39,18 +39,3 @@ def side_by_side(
     for helper in helpers:
         helper.result()
     return [results[number] for number in range(len(jobs))]
-
-
-def one_ahead(
-    function: Callable[[Job], Result], jobs: Sequence[Job], safe: bool
-) -> Iterator[Result]:
-    """The results in order. If `safe`, each is worked out while the one before is in use."""
-    if thread_count() < 2 or not safe:
-        yield from map(function, jobs)
-        return
-    with ThreadPoolExecutor(1) as pool:
-        pending = pool.submit(function, jobs[0])
-        for job in jobs[1:]:
-            done, pending = pending, pool.submit(function, job)
-            yield done.result()
-        yield pending.result()

@@ -1,12 +1,12 @@
 """The adjoint of the filter, run block by block. It gives the smoother, the score and EM's sums."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from statefit.inference.kalman.batches import Batch
 from statefit.inference.kalman.forward import Block, Mark, advance, blocks
-from statefit.inference.kalman.halves import over_blocks
+from statefit.inference.kalman.halves import WARM_UP, over_blocks
 from statefit.inference.kalman.system import System
 from statefit.numerics.arrays import FIXED, Array
 from statefit.numerics.kalman_backward import (
@@ -15,7 +15,7 @@ from statefit.numerics.kalman_backward import (
     prepare_pass,
 )
 from statefit.numerics.simd import padded
-from statefit.numerics.threads import one_ahead
+from statefit.numerics.threads import side_by_side
 
 _NOTHING = np.zeros((0, 0, 0))
 _NO_SUMS = (_NOTHING, _NOTHING, _NOTHING)
@@ -37,6 +37,13 @@ class Sums:
         self._sizes = n, k, q
         self.of_means = (padded(count, k, q), by_noise, padded(count, q, q))
         self.of_covariances = (padded(count, k, n), by_noise, np.zeros((count, n, n)))
+
+    def add(self, other: "Sums") -> None:
+        for ours, theirs in zip(self._parts(), other._parts(), strict=True):
+            ours += theirs
+
+    def _parts(self) -> tuple[Array, ...]:
+        return *self.of_means, *self.of_covariances[::2]
 
     def totals(self) -> tuple[Array, Array, Array]:
         """The gradients by theta and by the noise covariance, and the sum of E[z z']. Call once."""
@@ -71,11 +78,6 @@ class Filtered:
     stretches: list[Stretch]
     logliks: Array
 
-    def recall(self, stretch: Stretch) -> tuple[Block, Table]:
-        mark, stop, block = stretch
-        block = block or advance(self.system, self.batch, mark, stop, self.real)
-        return block, adjoint_table(self.system, block)
-
     def without_records(self) -> "Filtered":
         """Enough to undo the covariances, in little memory."""
         marks = [(Mark(m.t, m.step, m.means[:0]), stop, None) for m, stop, _ in self.stretches]
@@ -99,28 +101,69 @@ def run_forward(system: System, batch: Batch, mark: Mark, stop: int, real: bool 
 
 
 def run_backward(filtered: Filtered, wanted: Wanted) -> tuple[Array, Array]:
-    """Returns r (records, n) and N (n, n) at the first sample; N only where it was needed."""
-    system, sums = filtered.system, wanted.sums
-    n, k, q = system.n, system.k, system.theta.shape[2]
-    records = len(filtered.stretches[0][0].means)
-    real = records if filtered.real else 0
-    r, N, next_cov = padded(records, 2, n), padded(n, n), padded(n, n)
-    rho, z = padded(32, k), padded(32, q)
-    covariances = filtered.real and any(x is not None for x in (sums, wanted.cov, wanted.lag_cov))
-    long = filtered.batch.whole and len(filtered.stretches) > 3
-    for block, table in one_ahead(filtered.recall, filtered.stretches[::-1], long):
-        window, span = block.window, slice(block.start, block.stop)
-        if sums is not None or wanted.means is not None:
-            adjoint_mean_pass(
-                *(r, *table, block.means, real, window.u, span.start - window.first, rho, z),
-                _NO_SUMS if sums is None else sums.of_means,
-                _NOTHING if wanted.means is None else wanted.means,
-                span.start,
-            )
-        if covariances:
-            carry_covariances(N, table, records, next_cov, wanted, span)
-        next_cov = table[2][1]
-    return r[:, 0, :n], N[:, :n]
+    """Returns r (records, n) and N (n, n) at the first sample; N only where it was needed.
+
+    The adjoint forgets its end as the filter does its start, so a long run is split as in `halves`.
+    """
+    stretches, late = filtered.stretches, _Adjoint(filtered, wanted)
+    if len(stretches) < 6 or not filtered.batch.whole:
+        return late.undo(stretches, wanted)
+    starts = np.array([mark.t for mark, _, _ in stretches])
+    middle = starts.searchsorted((stretches[-1][1] - WARM_UP) // 2)
+    warm = starts.searchsorted(starts[min(middle, len(starts) - 1)] + WARM_UP)
+    if not 0 < middle < warm < len(stretches):
+        return late.undo(stretches, wanted)
+    early = _Adjoint(filtered, wanted)
+    apart = replace(wanted, sums=wanted.sums and Sums(filtered.system))
+
+    def half(first: bool) -> tuple[Array, Array]:
+        if not first:
+            return late.undo(stretches[middle:], wanted)
+        guess = early.undo(stretches[middle:warm], Wanted())
+        early.undo(stretches[:middle], apart)
+        return guess
+
+    (r, N), (r_guess, N_guess) = side_by_side(half, [False, True])
+    scale = np.sqrt(abs(N.diagonal()))
+    same_r = abs(r - r_guess) <= 1e-12 * (abs(r) + scale)
+    if not (same_r.all() and (abs(N - N_guess) <= 1e-12 * np.outer(scale, scale)).all()):
+        return late.undo(stretches[:middle], wanted)
+    if wanted.sums and apart.sums:
+        wanted.sums.add(apart.sums)
+    return early.undo([], wanted)
+
+
+class _Adjoint:
+    """r and N, on their way back from an end where both are zero."""
+
+    def __init__(self, filtered: Filtered, wanted: Wanted) -> None:
+        self._filtered, n = filtered, filtered.system.n
+        self._r = padded(len(filtered.stretches[0][0].means), 2, n)
+        self._N, self._next_cov = padded(n, n), padded(n, n)
+        self._means = wanted.sums is not None or wanted.means is not None
+        spreads = (wanted.sums, wanted.cov, wanted.lag_cov)
+        self._covariances = filtered.real and any(part is not None for part in spreads)
+
+    def undo(self, stretches: list[Stretch], wanted: Wanted) -> tuple[Array, Array]:
+        """Returns copies of r and N where the stretches begin."""
+        filtered, system, r = self._filtered, self._filtered.system, self._r
+        real = len(r) if filtered.real else 0
+        rho, z = padded(32, system.k), padded(32, system.theta.shape[2])
+        for mark, stop, kept in reversed(stretches):
+            block = kept or advance(system, filtered.batch, mark, stop, filtered.real)
+            table, window = adjoint_table(system, block), block.window
+            if self._means:
+                adjoint_mean_pass(
+                    *(r, *table, block.means, real, window.u, mark.t - window.first, rho, z),
+                    _NO_SUMS if wanted.sums is None else wanted.sums.of_means,
+                    _NOTHING if wanted.means is None else wanted.means,
+                    mark.t,
+                )
+            if self._covariances:
+                span = slice(mark.t, stop)
+                carry_covariances(self._N, table, len(r), self._next_cov, wanted, span)
+            self._next_cov = table[2][1]
+        return r[:, 0, : system.n].copy(), self._N[:, : system.n].copy()
 
 
 def adjoint_table(system: System, block: Block) -> Table:

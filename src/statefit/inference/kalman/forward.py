@@ -69,11 +69,12 @@ def first_mark(system: System, x0: Array, root: Array) -> Mark:
     return Mark(0, step, means)
 
 
-def advance(system: System, batch: Batch, mark: Mark, stop: int, real: bool = True) -> Block:
+def advance(system: System, batch: Batch, mark: Mark, stop: int, real: bool = True, entries: int = 32) -> Block:
     """Filter one block, ending at `stop` or earlier.
 
     The mark's first means belong to the batch's records, unless `real` is false. The others have no
-    data, and give the filter's response to its initial state.
+    data, and give the filter's response to its initial state. The table has room for at least
+    `entries` distinct steps.
     """
     k, start, window = system.k, mark.t, batch.window(mark.t)
     system = window.system or system
@@ -81,7 +82,7 @@ def advance(system: System, batch: Batch, mark: Mark, stop: int, real: bool = Tr
     length = min(
         stop - start, window.y.shape[1] - offset, max(_MEANS // (width * records + 1), 128)
     )
-    steps = padded(min(length, max(_TABLE // (k * width), 192)) + 1, k, k, make=np.empty)
+    steps = padded(min(length, max(_TABLE // (k * width), entries)) + 1, k, k, make=np.empty)
     steps[0] = mark.step
     index, which = np.empty(length, np.int64), window.which[offset : offset + length]
     gaps, work = window.y[0, offset : offset + length], padded(k + 2, k)

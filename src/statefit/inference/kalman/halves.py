@@ -14,7 +14,7 @@ from statefit.inference.kalman.forward import Block, Mark, advance, blocks
 from statefit.inference.kalman.system import System
 from statefit.numerics.threads import side_by_side
 
-_WARM_UP = 400
+WARM_UP = 400
 _WORTHWHILE = 40_000
 """Samples times targets that repay a thread."""
 
@@ -36,17 +36,17 @@ def over_blocks(
         return found, block.after()
 
     end = batch.length
-    if end - mark.t < 4 * _WARM_UP or (end - mark.t) * system.k < _WORTHWHILE or not batch.whole:
+    if end - mark.t < 4 * WARM_UP or (end - mark.t) * system.k < _WORTHWHILE or not batch.whole:
         return [visit(*each) for each in blocks(system, batch, mark, end)]
-    block = advance(system, batch, mark, mark.t + _WARM_UP)
-    head, early, middle = visit(mark, block), block.after(), (block.stop + end + _WARM_UP) // 2
+    block = advance(system, batch, mark, mark.t + WARM_UP)
+    head, early, middle = visit(mark, block), block.after(), (block.stop + end + WARM_UP) // 2
     if len(block.steps) < 0.5 * len(block.index):
         return [head, *run(early, end)[0]]
 
     def half(second: bool) -> tuple[list[Found], Mark]:
         if not second:
             return run(early, middle)
-        warm = run(Mark(middle - _WARM_UP, early.step, early.means), middle, keep=False)[1]
+        warm = run(Mark(middle - WARM_UP, early.step, early.means), middle, keep=False)[1]
         return run(warm, end)[0], warm
 
     (first, reached), (second, warm) = side_by_side(half, [False, True])

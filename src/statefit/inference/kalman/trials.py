@@ -19,6 +19,7 @@ from statefit.numerics.simd import padded
 from statefit.numerics.threads import side_by_side
 
 _LONGEST = 4096
+_ENTRIES = 256
 _SHARE = 1 << 23
 """Multiplications that repay a thread."""
 
@@ -100,8 +101,7 @@ class TrialFilter:
         y, u = (frozen(np.zeros((1, longest, size))) for size in (system.p, 0))
         no_records = first_mark(system, np.zeros((0, n)), root)
         block = advance(
-            system, Batch([], longest, FIXED, Window(y, u, 0, FIXED)), no_records, longest
-        )
+            system, Batch([], longest, FIXED, Window(y, u, 0, FIXED)), no_records, longest, entries=_ENTRIES)
         whitening = np.einsum("tii->ti", block.steps[1:, n:, n : system.k])
         if block.stop < longest or not whitening.all():
             return None
