@@ -9,12 +9,13 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
+from filterpy.kalman import KalmanFilter
 from statsmodels.tsa.statespace import kalman_filter
 
 import statefit as sf
 from benchmarks import peers
-from benchmarks.timing import best_time, shown
-from benchmarks.workloads import random_system, record
+from benchmarks.timing import best_time, header, row, shown
+from benchmarks.workloads import Size, random_system, record, workload
 
 
 class Case(NamedTuple):
@@ -122,6 +123,27 @@ def time_case(name, case, jobs):
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
+def time_online(states, outputs, missing):
+    system, data = workload(Size(states, 1, outputs, 500, 0), 1)
+    y, u = np.array(data.y), np.array(data.u)
+    y[np.random.default_rng(0).random(len(y)) < missing] = np.nan
+    ours, theirs = sf.OnlineFilter(system), KalmanFilter(states, outputs, 1)
+    theirs.F, theirs.B, theirs.H, theirs.Q, theirs.R = (getattr(system, key) for key in "ABCQR")
+    theirs.x = np.zeros(states)
+    measured = [None if np.isnan(z[0]) else z for z in y - u @ system.D.T]
+    times = (
+        best_time(lambda: list(map(ours.step, y, u)), 0.1),
+        best_time(
+            lambda: [
+                (theirs.update(z), theirs.predict(v)) for z, v in zip(measured, u, strict=True)
+            ],
+            0.1,
+        ),
+    )
+    job = f"OnlineFilter.step, {states} states, {missing:.0%} gaps"
+    row(job, times[0] / len(y), "FilterPy", times[1] / len(y), 2)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(OURS))
@@ -132,7 +154,10 @@ def main():
     for name, case in CASES.items():
         if any(part in name for part in arguments.only):
             time_case(name, case, arguments.jobs)
-    print("\nOur time, and its ratio to statsmodels', or with * to dynamax's.")
+    print("\nOur time, and its ratio to statsmodels', or with * to dynamax's.\n")
+    header()
+    for sizes in ((2, 1, 0), (8, 3, 0), (8, 3, 0.3), (50, 4, 0), (50, 4, 0.3)):
+        time_online(*sizes)
 
 
 if __name__ == "__main__":

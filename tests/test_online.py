@@ -102,3 +102,21 @@ def test_a_bad_sample_loses_nothing():
         with pytest.raises(sf.DataError, match=message):
             online.step(y, u)
     assert_allclose(online.update(data.y[5:], data.u[5:]).loglik, sf.loglik(model, data))
+
+
+@pytest.mark.parametrize(("order", "outputs", "rank"), [(1, 1, None), (9, 3, None), (3, 11, 4)])
+def test_single_samples_agree_with_the_batch_filter(order, outputs, rank):
+    rng = np.random.default_rng(order)
+    model = random_model(rng, order, 2, outputs, noise_rank=rank, P0="matrix")
+    data, online = random_data(rng, model, 400), sf.OnlineFilter(model)
+    gaps = rng.random(data.y.shape) < np.where(np.arange(400) % 300 < 30, 0.3, 0)[:, None]
+    data = sf.Data(np.where(gaps, np.nan, data.y), data.u)
+    y, u = np.empty(outputs), np.empty(2)
+    updates = []
+    for y[:], u[:] in zip(data.y, data.u, strict=True):  # as from a buffer that is used again
+        updates.append(online.step(y, u))
+    states, ahead = sf.filter(model, data), sf.predict(model, data)
+    batch = states.mean, states.cov, ahead.mean, ahead.cov
+    for ours, theirs in zip(zip(*updates, strict=True), batch, strict=False):
+        assert_allclose(ours, theirs, rtol=1e-8, atol=1e-9)
+    assert_allclose(online.loglik, states.loglik, rtol=1e-10)

@@ -294,3 +294,15 @@ def test_many_complete_records_run_side_by_side(P0, outputs, inputs, monkeypatch
     finite_difference_check(model, data, rng)
     monkeypatch.setattr(likelihood, "as_trials", lambda data: None)
     close(fast.gram, likelihood.gradient(model.matrices(data), data).gram)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_more_outputs_than_noises_give_the_simulated_states(seed):
+    rng = np.random.default_rng(seed)
+    model = random_model(rng, 3, 1, 9, noise_rank=1 + seed % 3, P0="matrix")
+    run = sf.simulate(model, rng.standard_normal(3000), rng=rng)
+    gaps = rng.random(run.y.shape) < 0.1 * (seed > 2)
+    data = sf.Data(np.where(gaps, np.nan, run.y), run.data.u)
+    for states in (sf.filter(model, data), sf.smooth(model, data)):
+        close(states.mean[5:], run.x[5:], 1e-7), close(states.cov[5:], 0.0)
+        assert np.isfinite(states.loglik)

@@ -8,11 +8,13 @@ from statefit.data import columns
 from statefit.data.records import default_names
 from statefit.data.timing import checked_dt
 from statefit.errors import DataError
-from statefit.inference.kalman.online import KalmanStream
+from statefit.inference.kalman.online import FixedStream, KalmanStream
 from statefit.inference.results import Prediction, Update
 from statefit.inference.verbs import Method, check_count, check_method
 from statefit.models.matrices import is_linear
 from statefit.numerics.arrays import Array
+
+_PLAIN = frozenset([np.ndarray, list, tuple, float, int, np.float64, np.float32, np.int64])
 
 
 class Stream(Protocol):
@@ -47,6 +49,20 @@ class OnlineFilter:
 
     def step(self, y: Any, u: Any = None, *, time: float | None = None) -> Update:
         """One sample: a value for each output and input. The result has no time axis."""
+        if time is None and type(self._stream) is FixedStream:
+            outputs, inputs = _plain_row(y, self._sizes[0]), _plain_row(u, self._sizes[1])
+            if (
+                outputs is not None
+                and inputs is not None
+                and (quick := self._stream.step(outputs, inputs))
+            ):
+                found, self._stream = quick
+                self.samples, self.loglik, self._time = (
+                    self.samples + 1,
+                    found.loglik,
+                    self._time + self._dt,
+                )
+                return found
         rows = [None if part is None else _as_row(part) for part in (y, u)]
         found = self.update(*rows, time=None if time is None else [time])
         return Update(
@@ -96,6 +112,21 @@ class OnlineFilter:
         if len(times) != count or not (np.diff(times, prepend=self._time) > 0).all():
             raise DataError(f"give {count} increasing times, all later than the last sample's")
         return u, times
+
+
+def _plain_row(values: Any, size: int) -> Array | None:
+    """None for anything but so many real numbers without names, as that needs `update`'s checks."""
+    if values is None:
+        values = ()
+    if type(values) not in _PLAIN:
+        return None
+    try:
+        row = np.array(values, ndmin=2)
+    except ValueError:
+        return None
+    if row.shape != (1, size) or row.dtype.kind not in "fiu":
+        return None
+    return row.astype(float, copy=False)
 
 
 def _as_row(values: Any) -> Any:

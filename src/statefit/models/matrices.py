@@ -77,7 +77,8 @@ def as_matrix(value: Any, name: str, rows: int | None, columns: int | None) -> A
             matrix = matrix.reshape(rows or 0, columns or 0)
         else:
             matrix = matrix.reshape((size, 1) if as_column else (1, size))
-    if matrix.ndim != 2 or rows not in (None, len(matrix)) or columns not in (None, matrix.shape[1]):
+    fits = matrix.ndim == 2 and rows in (None, len(matrix)) and columns in (None, matrix.shape[1])
+    if not fits:
         shape = ", ".join("any" if size is None else str(size) for size in (rows, columns))
         raise ModelError(f"{name} has shape {given}, but the other matrices call for ({shape})")
     if np.count_nonzero(np.isfinite(matrix)) < matrix.size:

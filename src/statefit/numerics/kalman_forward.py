@@ -11,7 +11,7 @@ t (empty if there is only one).
 import math
 
 from statefit.numerics.arrays import Array
-from statefit.numerics.jit import kernel, subroutine
+from statefit.numerics.jit import inlined, kernel, subroutine
 from statefit.numerics.kalman_step import condition, observe
 from statefit.numerics.products import add_product, combine, multiply
 from statefit.numerics.simd import LANES, fma, load, read, spread, store
@@ -21,7 +21,7 @@ SETTLED = 2e-14
 
 
 @subroutine
-def _has_settled(old: Array, new: Array, n: int, work: Array) -> bool:
+def has_settled(old: Array, new: Array, n: int, work: Array) -> bool:
     """Whether two steps leave the state the same covariance, next to what y explained of it."""
     change = work[1 : n + 1]
     multiply(change, new[:n, :n].T, new[:n])
@@ -72,7 +72,7 @@ def covariance_pass(
             value, used = condition(new, old[:n, :n], theta[i], noise[i], y[t], work)
             value += 0.5 * math.log(2 * math.pi) * used
             close = same and abs(value - constant) <= 50 * SETTLED * (p + abs(value))
-            settled = close and _has_settled(old, new, n, work)
+            settled = close and has_settled(old, new, n, work)
             constant = value
             for j in range(p):
                 used += math.isnan(read(y, t, j))
@@ -104,33 +104,52 @@ def mean_pass(
     Record r is `y[r, start:]`. Records past the first `count` have no data and no constant term:
     they give the filter's response to its initial state.
     """
-    p, m = y.shape[2], u.shape[2]
-    width = steps.shape[2]
-    for c in range(width):
+    for c in range(steps.shape[2]):
         work[0, c] = 1.0 if c < n else 0.0
     for r in range(len(means)):
         total = 0.0
         real = r < count
         out, outputs, inputs = means[r], y[r if real else 0], u[r if real else 0]
-        level, drives = (1.0, m) if real else (0.0, 0)
+        level = 1.0 if real else 0.0
         for t in range(len(index)):
-            matrix = theta[which[t] if len(which) else 0]
-            from_inputs, gain = matrix[n:], steps[index[t], n:]
-            for c in range(0, width, LANES):
-                value = fma(level, load(matrix, n + m, c), 0.0)
-                value = combine(value, inputs, start + t, 0, drives, from_inputs, c)
-                store(out, t + 1, c, combine(value, out, t, 0, n, matrix, c))
-            for j in range(p):
-                measured = read(outputs, start + t, j)
-                innovation = level * measured - read(out, t + 1, n + j)
-                work[1, j] = 0.0 if math.isnan(measured) else innovation
-            for c in range(0, width, LANES):
-                value = fma(load(work, 0, c), load(out, t + 1, c), 0.0)
-                store(out, t + 1, c, combine(value, work, 1, 0, p, gain, c))
-            for j in range(p):
-                total += read(out, t + 1, n + j) ** 2
+            matrix, gain = theta[which[t] if len(which) else 0], steps[index[t], n:]
+            predict_targets(out, t + 1, out, t, n, matrix, inputs, start + t, level)
+            total += correct_targets(out, t + 1, n, gain, outputs, start + t, level, work)
         if real:
             logliks[r] -= 0.5 * total
+
+
+@inlined
+def predict_targets(
+    out: Array, row: int, x: Array, last: int, n: int, design: Array, u: Array, t: int, level: float
+) -> None:
+    """out[row] = G x[last] + level (H u[t] + c), for a level of 1 or 0."""
+    m, from_inputs = u.shape[1], design[n:]
+    for c in range(0, out.shape[1], LANES):
+        value = fma(level, load(design, n + m, c), 0.0)
+        value = combine(value, u, t, 0, m if level else 0, from_inputs, c)
+        store(out, row, c, combine(value, x, last, 0, n, design, c))
+
+
+@inlined
+def correct_targets(
+    out: Array, row: int, n: int, gain: Array, y: Array, t: int, level: float, work: Array
+) -> float:
+    """Turn the predicted out[row] into [next; e], given level y[t]; returns sum(e**2).
+
+    `work[0]` must be one in the first n columns and zero in the others.
+    """
+    p, total = y.shape[1], 0.0
+    for j in range(p):
+        measured = read(y, t, j)
+        innovation = level * measured - read(out, row, n + j)
+        work[1, j] = 0.0 if math.isnan(measured) else innovation
+    for c in range(0, out.shape[1], LANES):
+        value = fma(load(work, 0, c), load(out, row, c), 0.0)
+        store(out, row, c, combine(value, work, 1, 0, p, gain, c))
+    for j in range(p):
+        total += read(out, row, n + j) ** 2
+    return total
 
 
 @kernel

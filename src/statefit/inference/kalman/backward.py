@@ -109,7 +109,7 @@ def run_backward(filtered: Filtered, wanted: Wanted) -> tuple[Array, Array]:
     if len(stretches) < 6 or not filtered.batch.whole:
         return late.undo(stretches, wanted)
     starts = np.array([mark.t for mark, _, _ in stretches])
-    middle = starts.searchsorted((stretches[-1][1] - WARM_UP) // 2)
+    middle = int(starts.searchsorted((stretches[-1][1] - WARM_UP) // 2))
     warm = starts.searchsorted(starts[min(middle, len(starts) - 1)] + WARM_UP)
     if not 0 < middle < warm < len(stretches):
         return late.undo(stretches, wanted)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from statefit.inference.kalman.batches import Batch, Window
+from statefit.inference.kalman.redundant import with_stable_gains
 from statefit.inference.kalman.system import System
 from statefit.numerics.arrays import Array
 from statefit.numerics.kalman_forward import covariance_pass, mean_pass
@@ -69,7 +70,9 @@ def first_mark(system: System, x0: Array, root: Array) -> Mark:
     return Mark(0, step, means)
 
 
-def advance(system: System, batch: Batch, mark: Mark, stop: int, real: bool = True, entries: int = 32) -> Block:
+def advance(
+    system: System, batch: Batch, mark: Mark, stop: int, real: bool = True, entries: int = 32
+) -> Block:
     """Filter one block, ending at `stop` or earlier.
 
     The mark's first means belong to the batch's records, unless `real` is false. The others have no
@@ -89,7 +92,9 @@ def advance(system: System, batch: Batch, mark: Mark, stop: int, real: bool = Tr
     length, last, constant, singular = covariance_pass(
         steps, index, system.n, system.design, system.noise, which, gaps, work
     )
-    index = index[:length]
+    steps, index = steps[: last + 1], index[:length]
+    if singular:
+        steps, index = with_stable_gains(system, steps, index, which, gaps[:length])
     means = padded(records, length + 1, k, make=np.empty)
     means[:, 0] = mark.means
     count = min(len(window.y), records) if real else 0
@@ -99,7 +104,7 @@ def advance(system: System, batch: Batch, mark: Mark, stop: int, real: bool = Tr
     mean_pass(means, count, *model, window.y, window.u, offset, work, logliks)
     if count and window.remainder is not None:
         logliks += window.remainder[:, offset : offset + length].sum(1)
-    block = Block(start, steps[: last + 1], index, which, means, window, logliks)
+    block = Block(start, steps, index, which, means, window, logliks)
     if singular and count:
         logliks[_contradicted(system, block, count)] = -np.inf
     return block

@@ -1,21 +1,24 @@
 """The Kalman filter, resumed as samples arrive."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from statefit.data.records import Data
 from statefit.inference.kalman import filtering
 from statefit.inference.kalman.batches import Batch, Window, batches
-from statefit.inference.kalman.forward import Mark, blocks, first_mark
-from statefit.inference.kalman.likelihood import prepare
+from statefit.inference.kalman.forward import Block, Mark, blocks, first_mark
 from statefit.inference.kalman.system import System
 from statefit.inference.kalman.track import block_states
 from statefit.inference.results import Update
 from statefit.models.matrices import Matrices, apply
 from statefit.numerics.arrays import FIXED, Array, frozen
 from statefit.numerics.factors import root
+from statefit.numerics.kalman_sample import sample_pass
+from statefit.numerics.simd import padded
 
 Samples = tuple[Array, Array, Array]
 """Outputs, inputs and times."""
@@ -26,6 +29,7 @@ class KalmanStream:
     """Between updates, the filter waits just before the last sample.
 
     The step from that sample may depend on the next one's time and input, so it is taken again.
+    Where it cannot, a `FixedStream` takes over.
     """
 
     model: Any
@@ -34,78 +38,103 @@ class KalmanStream:
     mark: Mark | None = None
     before: float = 0.0
     """The log-likelihood of what came before them."""
-    system: System | None = None
-    """Kept where the matrices depend on nothing that arrives."""
 
-    def advance(self, y: Array, u: Array, times: Array) -> "tuple[Update, KalmanStream]":
-        count = len(y)
+    def advance(
+        self, y: Array, u: Array, times: Array
+    ) -> "tuple[Update, KalmanStream | FixedStream]":
+        count, samples = len(y), (y, u, times)
         if self.held:
-            y, u, times = (
-                np.concatenate(pair) for pair in zip(self.held, (y, u, times), strict=True)
-            )
-        if self.system:
-            system, window = self.system, Window(frozen(y[None]), frozen(u[None]), 0, FIXED)
-            return self._resume(system, Batch([0], len(y), FIXED, window), (y, u, times), count)
+            y, u, times = map(np.concatenate, zip(self.held, samples, strict=True))
         continuous = getattr(self.model, "continuous", False)
         data = Data(y, u, time=times if continuous else None)
-        matrices = self.model.matrices(data)
-        if self.mark is None:
-            return self._begin(matrices, data, (y, u, times), count)
-        n, _, p = matrices.sizes
-        system = System(matrices.theta, matrices.noise_cov, n, p)
-        stream = self if continuous else replace(self, system=system)
-        return stream._resume(system, batches(data, matrices)[0], (y, u, times), count)
-
-    def _begin(
-        self, matrices: Matrices, data: Data, samples: Samples, count: int
-    ) -> "tuple[Update, KalmanStream]":
-        """By the batch filter, until the state has a proper law."""
+        matrices, held = self.model.matrices(data), (y[-1:].copy(), u[-1:].copy(), times[-1:])
         if isinstance(matrices.P0, str) and matrices.P0 == "estimated":
             matrices = replace(matrices, P0="diffuse")  # a fitted x0 would need the future
-        states, ahead = (
-            filtering.filter_states(matrices, data)[0],
-            filtering.predict(matrices, data, 1)[0],
-        )
-        new = slice(-count, None)
-        update = Update(
-            states.mean[new], states.cov[new], ahead.mean[new], ahead.cov[new], states.loglik
-        )
+        n, _, p = matrices.sizes
+        system = System(matrices.theta, matrices.noise_cov, n, p)
+        if self.mark is None:
+            return self._begin(matrices, system, data, (y.copy(), u.copy(), times), count)
+        update, block = _resume(system, batches(data, matrices)[0], self.mark, self.before, count)
+        if not continuous:
+            return update, FixedStream.of(system, block.after(), update.loglik)
+        mark = Mark(0, block.steps[block.index[-1] - 1], block.means[:, -2])
+        before = update.loglik - float(block.sample_logliks(n)[0, -1])
+        return update, KalmanStream(self.model, held, mark, before)
+
+    def _begin(
+        self, matrices: Matrices, system: System, data: Data, samples: Samples, count: int
+    ) -> "tuple[Update, KalmanStream]":
+        """By the batch filter, until the state has a proper law."""
+        (states,) = filtering.filter_states(matrices, data)
+        (ahead,) = filtering.predict(matrices, data, 1)
+        update = _last((states.mean, states.cov, ahead.mean, ahead.cov), count, states.loglik)
         mean, cov = filtering.last_prediction(matrices, data)
         if not np.isfinite(cov).all():
             return update, replace(self, held=samples)
-        system = prepare(matrices, data, collapse=False)[0].system
         y, u, times = (part[-1:] for part in samples)
         stream = replace(self, held=(y, u, times), mark=first_mark(system, mean[None], root(cov)))
         last = stream.advance(y[:0], u[:0], times[:0])[0].loglik
         return update, replace(stream, before=states.loglik - last)
 
-    def _resume(
-        self, system: System, batch: Batch, samples: Samples, count: int
-    ) -> "tuple[Update, KalmanStream]":
-        assert self.mark is not None
-        n, p, total, parts = system.n, system.p, self.before, []
-        for _, block in blocks(system, batch, self.mark, batch.length):
-            which = block.which[: len(block.index)] if len(block.which) else slice(None)
-            rows, R = system.theta[which, n:], system.noise_cov[which, n:, n:]
-            cov, seen = (np.empty((len(block.steps) - 1, size, size)) for size in (n, p))
-            mean = block_states(system, block, "filtered", cov)[0]
-            z = np.concatenate([block_states(system, block, "outputs", seen)[0], block.u[0]], 1)
-            outputs, entries = apply(rows[:, :, :-1], z) + rows[:, :, -1], block.index - 1
-            parts.append((mean, cov[entries], outputs, seen[entries] + R))
-            total += float(block.logliks[0])
-        last = float(block.sample_logliks(n)[0, -1])
-        whole = (
-            parts[0]
-            if len(parts) == 1
-            else [np.concatenate(part) for part in zip(*parts, strict=True)]
+
+class FixedStream(NamedTuple):
+    """The filter of matrices that depend on nothing that arrives, after the last sample."""
+
+    system: System
+    matrices: Array
+    work: Array
+    state: Array
+    loglik: float
+
+    @classmethod
+    def of(cls, system: System, mark: Mark, loglik: float) -> "FixedStream":
+        k, q = system.theta.shape[1:]
+        matrices = padded(4, max(k, q), k)
+        for out, part in zip(
+            matrices, (system.design, system.noise, *system.measurement), strict=True
+        ):
+            out[: part.shape[1]] = part[0]
+        state = padded(3, k + 1, k)
+        state[0, :k], state[0, k] = mark.step, mark.means[0]
+        return cls(system, matrices, padded(k + 2, k), state, loglik)
+
+    def advance(self, y: Array, u: Array, times: Array) -> "tuple[Update, FixedStream]":
+        window = Window(frozen(np.array([y])), frozen(np.array([u])), 0, FIXED)
+        mark, batch = (
+            Mark(0, self.state[0, :-1], self.state[0, -1:]),
+            Batch([0], len(y), FIXED, window),
         )
-        mean, cov, outputs, output_cov = (part[len(part) - count :] for part in whole)
-        held = samples[0][-1:], samples[1][-1:], samples[2][-1:]
-        stream = KalmanStream(
-            self.model,
-            held,
-            Mark(0, block.steps[entries[-1]], block.means[:, -2]),
-            total - last,
-            self.system,
-        )
-        return Update(mean, cov, outputs, output_cov, total), stream
+        update, block = _resume(self.system, batch, mark, self.loglik, len(y))
+        return update, self.of(self.system, block.after(), update.loglik)
+
+    def step(self, y: Array, u: Array) -> "tuple[Update, FixedStream] | None":
+        """For one writeable row of each. None unless the sample is an ordinary one."""
+        system, matrices, work, state, loglik = self
+        n, k, new = system.n, system.k, state.copy()
+        if math.isnan(loglik := loglik + sample_pass(new, state, matrices, y, u, work)):
+            return None
+        found = new[1].copy()  # the caller may write to it
+        update = Update(found[k, :n], found[:n, :n], found[k, n:k], found[n:k, n:k], loglik)
+        return update, FixedStream(system, matrices, work, new, loglik)
+
+
+def _resume(
+    system: System, batch: Batch, mark: Mark, total: float, count: int
+) -> tuple[Update, Block]:
+    """The update for the batch's last `count` samples, and the last block."""
+    n, p, parts = system.n, system.p, []
+    for _, block in blocks(system, batch, mark, batch.length):
+        which = block.which[: len(block.index)] if len(block.which) else slice(None)
+        rows, R = system.theta[which, n:], system.noise_cov[which, n:, n:]
+        cov, seen = (np.empty((len(block.steps) - 1, size, size)) for size in (n, p))
+        mean = block_states(system, block, "filtered", cov)[0]
+        z = np.concatenate([block_states(system, block, "outputs", seen)[0], block.u[0]], 1)
+        outputs, entries = apply(rows[:, :, :-1], z) + rows[:, :, -1], block.index - 1
+        parts.append((mean, cov[entries], outputs, seen[entries] + R))
+        total += float(block.logliks[0])
+    return _last(map(np.concatenate, zip(*parts, strict=True)), count, total), block
+
+
+def _last(moments: Iterable[Array], count: int, loglik: float) -> Update:
+    mean, cov, predicted, predicted_cov = (part[len(part) - count :] for part in moments)
+    return Update(mean, cov, predicted, predicted_cov, loglik)

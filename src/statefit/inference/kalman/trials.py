@@ -100,8 +100,8 @@ class TrialFilter:
         longest, n = len(trials.present), system.n
         y, u = (frozen(np.zeros((1, longest, size))) for size in (system.p, 0))
         no_records = first_mark(system, np.zeros((0, n)), root)
-        block = advance(
-            system, Batch([], longest, FIXED, Window(y, u, 0, FIXED)), no_records, longest, entries=_ENTRIES)
+        blank = Batch([], longest, FIXED, Window(y, u, 0, FIXED))
+        block = advance(system, blank, no_records, longest, entries=_ENTRIES)
         whitening = np.einsum("tii->ti", block.steps[1:, n:, n : system.k])
         if block.stop < longest or not whitening.all():
             return None
