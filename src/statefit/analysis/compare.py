@@ -52,9 +52,15 @@ class Comparison:
     def __repr__(self) -> str:
         kind = "simulation" if self.steps is None else f"{self.steps}-step prediction"
         scores = zip(self.data.output_names, self.fit_percent, strict=True)
-        return (
-            f"Comparison({kind}: " + ", ".join(f"{name} {fit:.2f}%" for name, fit in scores) + ")"
-        )
+        listed = ", ".join(f"{name} {fit:.2f}%" for name, fit in scores)
+        return f"Comparison({kind}: {listed})"
+
+
+def percent(score: float, decimals: int = 1) -> str:
+    """A `fit_percent` as it is shown."""
+    if np.isnan(score):
+        return "no score"
+    return "diverges" if score < -1000 else f"{score:.{decimals}f}%"
 
 
 def compare(

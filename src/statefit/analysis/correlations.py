@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from statefit.analysis.joined import WHITE, Joined, lagged
-from statefit.analysis.prediction_errors import Slopes
+from statefit.analysis.slopes import Slopes
 from statefit.numerics.arrays import Array, frozen
 
 _LEAST_SHARE = 0.03

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from statefit.analysis.prediction_errors import Subject
+from statefit.analysis.subject import Subject
 from statefit.data.records import Data
 from statefit.errors import ModelError
 from statefit.inference.simulation import simulate
@@ -64,7 +64,7 @@ class Loop:
         (n, m, p), self._model, self._data = matrices.sizes, model, data
         self._theta, self._noise = matrices.theta[0], root(matrices.noise_cov[0])
         (A, B), (C, D) = (np.hsplit(rows[:, :-1], [n]) for rows in np.vsplit(self._theta, [n]))
-        predicted = predict(Subject(model, data, None, None).restarted, _listed(data))
+        predicted = predict(Subject(model, data, None, None).restarted, data.as_list())
         outputs = (record.read()[0] for record in data.records)
         self._y = [
             np.where(np.isnan(y), one.mean, y) for y, one in zip(outputs, predicted, strict=True)
@@ -88,7 +88,7 @@ class Loop:
     def simulated(self, starts: Array | None, rng: np.random.Generator) -> Data:
         """Outputs without gaps, and the inputs that answer them."""
         n, records = len(self._theta) - self._data.n_outputs, []
-        firsts = simulate(self._model, _listed(self._data)[:1], x0=starts, rng=rng).x
+        firsts = simulate(self._model, self._data.as_list()[:1], x0=starts, rng=rng).x
         for record, y, first in zip(self._data.records, self._y, firsts, strict=True):
             u = record.read()[1]
             known = u @ self._theta[:, n:-1].T + self._theta[:, -1]
@@ -100,10 +100,6 @@ class Loop:
             u = u + z @ self._to_u.T + miss @ self._present.T
             records.append(replace(record, y=frozen(z @ self._to_y.T + known[:, n:]), u=frozen(u)))
         return self._data.with_records(records)
-
-
-def _listed(data: Data) -> Data:
-    return data.with_records(data.records, several=True)
 
 
 def _controller(data: Data, outputs: list[Array], present: bool) -> tuple[Array, Array, Array]:

@@ -6,14 +6,8 @@ from typing import Any
 import numpy as np
 
 from statefit.analysis.estimates import Estimate, Shapes, quantile
-from statefit.analysis.spread import (
-    Spread,
-    black_box_spread,
-    by_parameters,
-    check_fit,
-    efficient,
-    with_delays,
-)
+from statefit.analysis.fits import check_fit, efficient, with_delays
+from statefit.analysis.spread import Spread, black_box_spread, by_parameters
 from statefit.errors import ModelError, warn
 from statefit.estimation.fit import Fit
 from statefit.estimation.parametric_fit import ParametricFit
@@ -97,25 +91,15 @@ def derived(fit: Fit, function: Function, level: float = 0.95) -> Estimate:
 def _black_box_stderr(fit: Fit, function: Callable[[LinearModel], Array]) -> Array:
     found = black_box_spread(fit)
     model, p = found.model, found.model.n_outputs
-    here = {name: getattr(model, name) for name in "ABCDK"} | {"R": model.innovation_cov}
-    moves = [
-        {name: stack[i] for name, stack in found.moves.items()}
-        for i in range(len(found.moves["A"]))
-    ]
-
-    def along(move: dict[str, Array], length: float) -> Array:
-        moved = here | {name: here[name] + length * change for name, change in move.items()}
-        K, R = moved.pop("K"), moved["R"]
-        noise = {"S": (S := K @ R), "Q": S @ K.T}
-        return function(LinearModel.unchecked(**model.fields() | moved | noise))
 
     def slope(move: dict[str, Array]) -> Array:
-        return (along(move, _STEP) - along(move, -_STEP)) / (2 * _STEP)
+        above, below = (function(found.moved(move, length)) for length in (_STEP, -_STEP))
+        return (above - below) / (2 * _STEP)
 
-    changes = list(map(slope, moves))
+    changes = [slope(found.move(number)) for number in range(len(found))]
     # The innovations' covariance is Wishart, and independent of the rest in long records. Its
     # moves are many, so a random mix of them shows first whether they matter.
-    values, vectors = np.linalg.eigh(here["R"])
+    values, vectors = np.linalg.eigh(model.innovation_cov)
     root = vectors * np.sqrt(np.maximum(values, 0)) * (p / fit.n_observed) ** 0.25
     mix = root @ np.random.default_rng(0).standard_normal((p, p)) @ root.T
     if (np.abs(slope({"R": mix + mix.T})) > 1e-4 * Spread().stderr(np.array(changes), 0.0)).any():
@@ -126,11 +110,8 @@ def _black_box_stderr(fit: Fit, function: Callable[[LinearModel], Array]) -> Arr
     value = function(model)
     tolerance = 1e-3 * stderr + 1e-9 * np.abs(value)
     check_basis_free(model, function, tolerance)
-    spans = np.sqrt(here["R"].diagonal())
-    shifted = model.replace(y_offset=model.y_offset + spans)
-    if any(
-        (np.abs(other - value) > tolerance).any() for other in (along({}, 0), function(shifted))
-    ):
+    shifted = model.replace(y_offset=model.y_offset + np.sqrt(model.innovation_cov.diagonal()))
+    if any((abs(function(one) - value) > tolerance).any() for one in (found.moved({}, 0), shifted)):
         raise ModelError(
             "the function depends on the model's offsets, or on how its noise is split between Q"
             " and R; use innovation_cov for the noise, and bootstrap for the offsets"

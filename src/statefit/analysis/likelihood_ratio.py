@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from statefit.analysis.spread import at_maximum
+from statefit.analysis.fits import at_maximum
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError, warn
 from statefit.estimation.fit import Fit

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from statefit.analysis.estimates import Estimate
-from statefit.analysis.spread import System, system_of
+from statefit.analysis.system import System, system_of
 from statefit.analysis.table import Tabular
 from statefit.data.time_unit import TimeUnit
 from statefit.numerics.arrays import Array, frozen

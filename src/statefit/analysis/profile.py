@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from statefit.analysis.estimates import Shapes, quantile
+from statefit.analysis.fits import at_maximum, check_fit, data_of
 from statefit.analysis.intervals import Function, evaluate
 from statefit.analysis.slices import Held, Penalised, Slice
-from statefit.analysis.spread import at_maximum, check_fit, data_of
 from statefit.analysis.table import Tabular
 from statefit.errors import ModelError, StatefitError, warn
 from statefit.estimation.fit import Fit
@@ -227,9 +227,8 @@ class _Side:
                 self.end = cut.quantity(outer.place) if stalls else cut.bound(sign)
                 return
             inner, step = outer, min(step * np.clip(aim / (rise + 1e-9), 0.3, 3), cut.longest)
-        self.failure = (
-            f"the end lies beyond {cut.quantity(inner.place):.6g}, where the search stopped"
-        )
+        last = cut.quantity(inner.place)
+        self.failure = f"the end lies beyond {last:.6g}, where the search stopped"
 
     def _crossing(self, cut: Slice, inner: "_Point", outer: "_Point") -> float:
         for attempt in range(12):

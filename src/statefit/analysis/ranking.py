@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from statefit.analysis.compare import Comparison, compare
+from statefit.analysis.fits import check_fit
 from statefit.analysis.likelihood_ratio import is_diffuse, same_outputs
-from statefit.analysis.prediction_errors import Subject
-from statefit.analysis.spread import check_fit
+from statefit.analysis.subject import Subject
 from statefit.analysis.table import Tabular
 from statefit.analysis.validation import validate
 from statefit.data.records import as_data

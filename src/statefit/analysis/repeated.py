@@ -10,9 +10,9 @@ import numpy as np
 
 from statefit.analysis.estimates import Estimate, Shapes, quantile
 from statefit.analysis.feedback import Loop, shows_feedback
+from statefit.analysis.fits import data_of, efficient, refit, with_delays
 from statefit.analysis.intervals import Function, check_basis_free, confint, derived, evaluate
-from statefit.analysis.prediction_errors import Subject
-from statefit.analysis.spread import data_of, efficient, refit, with_delays
+from statefit.analysis.subject import Subject
 from statefit.analysis.table import Tabular
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError, warn

@@ -1,31 +1,33 @@
 """What a linear model says whatever its state basis, with intervals: gain and responses.
 
 Each function takes a black-box fit, a `GreyBox` fit, or a bare model, whose standard errors are
-NaN. A subspace fit is first refined to maximum likelihood; see `spread.efficient`. Derivatives are
+NaN. A subspace fit is first refined to maximum likelihood; see `fits.efficient`. Derivatives are
 in closed form, so that thousands of parameters cost little.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from statefit.analysis.estimates import Estimate
-from statefit.analysis.spread import System, joined_matrices, system_of
+from statefit.analysis.system import System, system_of
 from statefit.analysis.table import Tabular
+from statefit.analysis.transfer import (
+    blocks,
+    by_columns,
+    relative_stderr,
+    resolved,
+    time_stderr,
+    transfer_changes,
+)
 from statefit.data.time_unit import TimeUnit
 from statefit.errors import ModelError
 from statefit.inference.verbs import check_count
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.recursions import state_sequence
 
-_BLOCK = 1 << 19
-"""Derivatives that are in memory at a time."""
 _LONGEST = 10**7
-_DIRECT = 10_000
-"""Entries of resolvents below which inverting each beats one Schur form."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,11 +90,11 @@ def gain(fit: Any, level: float = 0.95) -> Estimate:
     """The steady-state change of each output per unit of each input: (outputs, inputs)."""
     system = _driven(system_of(fit))
     try:
-        factors = _resolved(system, np.array([0.0 if system.continuous else 1.0]))
+        factors = resolved(system, np.array([0.0 if system.continuous else 1.0]))
     except np.linalg.LinAlgError:
         raise ModelError("the model has an integrator, so its gain is not finite") from None
     value = (system.C @ factors[0] + system.D)[0]
-    changes = _transfer_changes(_by_columns(system), *factors)[0].T
+    changes = transfer_changes(by_columns(system), *factors)[0].T
     return Estimate.around(value, system.spread.stderr(changes, value), level)
 
 
@@ -105,14 +107,14 @@ def frequency_response(fit: Any, frequencies: Any = None, level: float = 0.95) -
     points = 2j * np.pi * grid if system.continuous else np.exp(2j * np.pi * grid * system.dt)
     value = np.empty((len(grid), *system.D.shape), complex)
     stderr = np.full((2, *value.shape), np.nan)
-    for part in _blocks(len(grid), system.A.size + system.B.size + system.C.size):
+    for part in blocks(len(grid), system.A.size + system.B.size + system.C.size):
         try:
-            reached, seen = _resolved(system, points[part])
+            reached, seen = resolved(system, points[part])
         except np.linalg.LinAlgError:
             raise ModelError("one of the frequencies lies on a pole; leave it out") from None
         value[part] = system.C @ reached + system.D
         if system.uncertain:
-            stderr[:, part] = _relative_stderr(system, reached, seen, value[part])
+            stderr[:, part] = relative_stderr(system, reached, seen, value[part])
     if any(system.delays):
         value *= points[:, None, None] ** -np.array(system.delays)
     size_of, factor = np.abs(value), Estimate.around(np.zeros(value.shape), stderr[0], level)
@@ -123,69 +125,6 @@ def frequency_response(fit: Any, frequencies: Any = None, level: float = 0.95) -
     phase = Estimate.around(degrees, np.degrees(stderr[1]), level)
     found = frozen(grid), frozen(value), magnitude, phase
     return FrequencyResponse(*found, *system.names, system.unit)
-
-
-def _blocks(count: int, size: int) -> Iterator[slice]:
-    """Of `count` items that each take `size` numbers."""
-    step = max(_BLOCK // size, 4)
-    return (slice(start, start + step) for start in range(0, count, step))
-
-
-def _resolved(system: System, points: Array) -> tuple[Array, Array]:
-    """inv(s I - A) B and C inv(s I - A) at each point s."""
-    A, B, C = system.A, system.B, system.C
-    if len(points) * A.size < _DIRECT:
-        resolvent = np.linalg.inv(points[:, None, None] * np.eye(len(A)) - A)
-        return resolvent @ B, C @ resolvent
-    from scipy.linalg import matrix_balance, schur
-
-    A, (scale, _) = matrix_balance(A, permute=False, separate=True)
-    T, U = schur(A, "complex")
-    if (points[:, None] == T.diagonal()).any():
-        raise np.linalg.LinAlgError
-    basis, inverse = scale[:, None] * U, U.conj().T / scale
-    reached = _substituted(T, points, inverse @ B)
-    seen = _substituted(T.T[::-1, ::-1], points, (C @ basis).T[::-1])[::-1]
-    reached, seen = np.tensordot(basis, reached, 1), np.tensordot(inverse.T, seen, 1)
-    return reached.transpose(1, 0, 2), seen.transpose(1, 2, 0)
-
-
-def _substituted(T: Array, points: Array, right: Array) -> Array:
-    """inv(s I - T) right for an upper-triangular T, with the shape (states, points, columns)."""
-    x = np.empty((len(T), len(points), right.shape[1]), complex)
-    rows, T = x.reshape(len(T), -1), np.ascontiguousarray(T)
-    for i in reversed(range(len(T))):
-        known = (T[i, i + 1 :] @ rows[i + 1 :]).reshape(x.shape[1:])
-        x[i] = (right[i] + known) / (points - T[i, i])[:, None]
-    return x
-
-
-def _by_columns(system: System) -> Array:
-    """The moves of [[A, B], [C, D]], with the shape (columns, rows, moves)."""
-    return np.ascontiguousarray(joined_matrices(system.moves).T)
-
-
-def _transfer_changes(moves: Array, reached: Array, seen: Array) -> Array:
-    """(points, inputs, outputs, moves): of C inv(s I - A) B + D, for moves `_by_columns`."""
-    points, n, m = reached.shape
-    pushed = reached.mT.reshape(-1, n) @ moves[:n].reshape(n, -1)
-    pushed = pushed.reshape(points, m, *moves.shape[1:])
-    pushed += moves[n:]
-    changes = seen[:, None] @ pushed[:, :, :n]
-    changes += pushed[:, :, n:]
-    return changes
-
-
-def _relative_stderr(system: System, reached: Array, seen: Array, value: Array) -> Array:
-    """Of the logarithm of the response: first of its magnitude, then of its phase."""
-    moves, stderr = _by_columns(system).astype(complex), np.empty((2, *value.shape))
-    inverse = 1 / np.where(value != 0, value, 1.0).mT[..., None]
-    for part in _blocks(len(value), 8 * moves[len(system.A) :].size):
-        changes = _transfer_changes(moves, reached[part], seen[part])
-        changes *= inverse[part]
-        relative = changes.transpose(3, 0, 2, 1)
-        stderr[:, part] = [system.spread.stderr(x, 1.0) for x in (relative.real, relative.imag)]
-    return stderr
 
 
 def _grid(system: System) -> Array:
@@ -234,7 +173,7 @@ def _time_response(
         value = np.ascontiguousarray(
             (np.tensordot(x, system.C.T, 1) + u[:, None, None] * system.D.T).mT
         )
-        stderr = _time_stderr(system, x, u, value) if system.uncertain else value * np.nan
+        stderr = time_stderr(system, x, u, value) if system.uncertain else value * np.nan
         for j, delay in enumerate(system.delays):
             for part in (value, stderr) if delay else ():
                 part[:, :, j] = np.pad(part[:, :, j], ((delay, 0), (0, 0)))[:samples]
@@ -242,24 +181,6 @@ def _time_response(
     parts = found.value, found.stderr, found.low, found.high
     time = frozen(system.dt * np.arange(samples))
     return TimeResponse(*parts, time, *system.names, system.unit, level=level)
-
-
-def _time_stderr(system: System, x: Array, u: Array, value: Array) -> Array:
-    """From the states (samples, inputs, states) that the input `u` brings about on each input."""
-    (_, m, n), count, stderr = x.shape, len(system.moves["A"]), np.empty(value.shape)
-    by_columns = _by_columns(system).mT
-    drives, outputs = (part.reshape(n + m, -1) for part in np.split(by_columns, [n], 2))
-    signals, A = np.concatenate([x, u[:, None, None] * np.eye(m)], 2), system.A.T.copy()
-    carried = np.zeros((m * count, n))
-    for part in _blocks(len(x), count * (system.B.size + system.D.size)):
-        rows = signals[part].reshape(-1, n + m)
-        dx = np.concatenate([carried[None], (rows @ drives).reshape(-1, m * count, n)])
-        for now, later in pairwise(dx):
-            later += now @ A
-        dy = dx[:-1].reshape(-1, n) @ system.C.T + (rows @ outputs).reshape(-1, len(system.C))
-        changes = dy.reshape(-1, m, count, len(system.C)).transpose(2, 0, 3, 1)
-        stderr[part], carried = system.spread.stderr(changes, value[part]), dx[-1]
-    return stderr
 
 
 def _driven(system: System) -> System:

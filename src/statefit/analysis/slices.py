@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from statefit.analysis.spread import Spread, by_parameters, data_of, refit, typical_sizes
+from statefit.analysis.fits import data_of, refit
+from statefit.analysis.spread import Spread, by_parameters, typical_sizes
 from statefit.errors import ModelError, NumericalError
 from statefit.estimation.climb import Climb
 from statefit.estimation.optimiser import INTERRUPTED

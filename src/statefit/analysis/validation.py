@@ -1,5 +1,6 @@
 """`validate`: whether anything that a model should explain is left in its residuals."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 from statefit.analysis.correlations import Correlations, Fitting, among_residuals, with_inputs
 from statefit.analysis.estimates import quantile
 from statefit.analysis.joined import WHITE, Joined
-from statefit.analysis.prediction_errors import Subject, slopes
+from statefit.analysis.slopes import slopes
+from statefit.analysis.subject import Subject
 from statefit.analysis.table import Tabular
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError
@@ -87,9 +89,8 @@ class Validation(Tabular):
         if np.isnan(self.p_value):
             return "Residual tests: there is no noise to test"
         verdict = "passed" if self.passed else "FAILED"
-        return (
-            f"Residual tests to lag {self.whiteness.lags[-1]}: {verdict} (p = {self.p_value:.3g})"
-        )
+        lags = self.whiteness.lags[-1]
+        return f"Residual tests to lag {lags}: {verdict} (p = {self.p_value:.3g})"
 
     def _table(self) -> tuple[Any, dict[str, Any]]:
         names = self.data.output_names
@@ -105,7 +106,7 @@ class Validation(Tabular):
         return [f"Warning: {finding}" for finding in self.findings]
 
 
-def listed(items: list[str]) -> str:
+def listed(items: Sequence[str]) -> str:
     more = len(items) - _MOST_NAMED
     return ", ".join(items[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from statefit.analysis.spread import system_of
+from statefit.analysis.system import joined_matrices, system_of
 from statefit.numerics.arrays import Array, frozen
 
 
@@ -20,7 +20,7 @@ def zeros(fit: Any) -> Array:
     n, (p, m) = len(system.A), system.D.shape
     if not m:
         return frozen(np.zeros(0, complex))
-    whole = np.block([[system.A, system.B], [system.C, system.D]])
+    whole = joined_matrices(vars(system))
     for part in (whole[n:], whole[:, n:].T):  # the channels' units must not matter
         sizes = np.linalg.norm(part, axis=1, keepdims=True)
         part /= np.where(sizes > 0, sizes, 1.0)
@@ -31,14 +31,13 @@ def zeros(fit: Any) -> Array:
         rows = np.vstack([whole[:n], rng.standard_normal((size, p)) @ whole[n:]])
         square = np.hstack([rows[:, :n], rows[:, n:] @ rng.standard_normal((m, size))])
         square = matrix_balance(square, permute=False)[0]
-        top, bottom = eigvals(
-            square, np.diag(1.0 * (np.arange(n + size) < n)), homogeneous_eigvals=True
-        )
+        states = np.diag(1.0 * (np.arange(n + size) < n))
+        top, bottom = eigvals(square, states, homogeneous_eigvals=True)
         finite = np.abs(bottom) * 1e7 * (np.abs(square[:n, :n]).max() or 1.0) > np.abs(top)
         return top[finite] / bottom[finite]
 
-    found, again = of_squared(), of_squared()
+    found = of_squared()
     if p != m:
-        distance = np.abs(found[:, None] - again).min(1, initial=np.inf)
+        distance = np.abs(found[:, None] - of_squared()).min(1, initial=np.inf)
         found = found[distance <= 1e-6 * np.abs(found) + 1e-10]
     return frozen(np.sort_complex(found))

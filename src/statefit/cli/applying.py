@@ -13,7 +13,7 @@ from statefit.cli.outcome import Outcome
 from statefit.cli.parser import UsageError
 from statefit.cli.subject import Subject
 from statefit.cli.tables import Table
-from statefit.data.records import Data, default_names
+from statefit.data.records import Data, Record, default_names
 from statefit.data.timing import checked_dt, is_dated
 from statefit.errors import DataError, warn
 from statefit.inference.results import PerRecord
@@ -34,17 +34,14 @@ def compare(args: Namespace, outcome: Outcome) -> None:
 
 
 def _rank(subject: Subject, data: Data, args: Namespace, outcome: Outcome) -> None:
-    from statefit.analysis.ranking import compare_fits
-
     if args.set:
         raise UsageError("--against ranks fits as they were saved; leave out --set")
-    fits = {args.saved: subject.fit} | {
-        path: Subject.named(path, args).fit for path in args.against
-    }
+    fits = {args.saved: subject.fit}
+    fits |= {path: Subject.named(path, args).fit for path in args.against}
     for path, fit in fits.items():
         if fit is None:
             raise UsageError(f"--against ranks saved fits, and {path} holds only a model")
-    ranking = compare_fits(fits, data, args.steps, rng=args.seed)
+    ranking = sf.compare_fits(fits, data, args.steps, rng=args.seed)
     columns = {"fit": list(fits), **ranking.columns}
     outcome.add(repr(ranking), ranking=columns, best=ranking.best)
 
@@ -82,12 +79,7 @@ def forecast(args: Namespace, outcome: Outcome) -> None:
             steps = min(map(len, future.records))
     found = _each(data, sf.forecast(subject.model, data, steps, u, time=time, **how))
     if time is None:
-        time = [
-            part.index
-            if is_dated(part.index)
-            else data.times(record)[-1] + (data.dt or 1.0) * np.arange(1, len(part.mean) + 1)
-            for record, part in zip(data.records, found, strict=True)
-        ]
+        time = [_continued(data, *pair) for pair in zip(data.records, found, strict=True)]
         if future and future.records[0].time is not None:
             for pair in zip(time, _times(future), strict=True):
                 _check_start(*pair, data.dt or 1.0)
@@ -107,11 +99,8 @@ def smooth(args: Namespace, outcome: Outcome) -> None:
 
 def _prepared(args: Namespace) -> tuple[Subject, Data, dict[str, Any]]:
     subject = Subject.named(args.saved, args)
-    return (
-        subject,
-        subject.read(args.files, args),
-        {"method": subject.method(args), "rng": args.seed},
-    )
+    data = subject.read(args.files, args)
+    return subject, data, {"method": subject.method(args), "rng": args.seed}
 
 
 def _future(subject: Subject, data: Data, args: Namespace) -> Data:
@@ -129,6 +118,13 @@ def _future(subject: Subject, data: Data, args: Namespace) -> Data:
     if data.dt and any(len(r) > 1 for r in stamped) and abs((future.dt or 0) / data.dt - 1) > 0.01:
         raise DataError(f"the rows of the --future file must be {data.dt:g} apart, like the data")
     return future[: args.steps]
+
+
+def _continued(data: Data, record: Record, ahead: Any) -> Any:
+    """The times of a forecast."""
+    if is_dated(ahead.index):
+        return ahead.index
+    return data.times(record)[-1] + (data.dt or 1.0) * np.arange(1, len(ahead.mean) + 1)
 
 
 def _check_start(expected: Any, given: Any, dt: float) -> None:

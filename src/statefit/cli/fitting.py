@@ -133,14 +133,10 @@ def _write(
         having = "without" if bare else "with"
         outcome.add(f"Saved this fit, {having} its data, to {args.save}", save=args.save)
     if args.mat:
-        from statefit.io.exports.matlab import to_mat
-
-        to_mat(fit, args.mat)
+        sf.to_mat(fit, args.mat)
         outcome.add(f"Wrote the model for MATLAB to {args.mat}", mat=args.mat)
     if args.report and outcome.status != Status.INTERRUPTED:
-        from statefit.report.page import report as write_report
-
-        write_report(fit, args.report, held)
+        sf.write_report(fit, args.report, held)
         outcome.add(f"Wrote the report to {args.report}", report=args.report)
 
 

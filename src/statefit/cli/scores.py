@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from statefit.analysis.compare import Comparison, compare
+from statefit.analysis.compare import Comparison, compare, percent
 from statefit.cli.outcome import Outcome
 from statefit.cli.terminal import printable, table
 from statefit.data.records import Data, Record
@@ -87,15 +87,13 @@ def add_scores(found: Mapping[str, Comparison], where: str, outcome: Outcome) ->
     steps, names = found["prediction"].steps, found["prediction"].data.output_names
     titles = [f"{steps}-step prediction", "Simulation"][: len(found)]
     fits = np.array([comparison.fit_percent for comparison in found.values()]).T
-    rows = [[name, *map(_percent, row)] for name, row in zip(names, fits, strict=True)]
+    rows = [
+        [name, *(percent(fit, 2) for fit in row)] for name, row in zip(names, fits, strict=True)
+    ]
     if len(scored := fits[~np.isnan(fits).any(axis=1)]) > 1:
-        rows.append(["(mean)", *map(_percent, scored.mean(axis=0))])
+        rows.append(["(mean)", *(percent(fit, 2) for fit in scored.mean(axis=0))])
     scores = {k: {"fit_percent": c.fit_percent, "rmse": c.rmse} for k, c in found.items()}
     outcome.add(
         f"Fit on {where}\n{table([['Output', *titles], *rows])}",
         scores={"on": where, "steps": steps, **scores},
     )
-
-
-def _percent(fit: float) -> str:
-    return "no score" if np.isnan(fit) else "diverges" if fit < -1e4 else f"{fit:.2f}%"

@@ -46,9 +46,7 @@ class Subject:
         if split_model_name(text)[0].lower().endswith(".py"):
             found = Subject.of(defined_model(text))
         elif text.lower().endswith(".mat") and not is_archive(text):
-            from statefit.io.exports.matlab import from_mat
-
-            found = Subject.of(from_mat(text))
+            found = Subject.of(sf.from_mat(text))
         else:
             found = _saved(text, args.model)
         changes = getattr(args, "set", None)

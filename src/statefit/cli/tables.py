@@ -72,8 +72,7 @@ def _written(times: Any) -> Array:
 
 
 def _lines(values: Array) -> list[bytes]:
-    """Each number with the fewest digits that give it back; orjson finds them 20 times as fast as
-    `repr`."""
+    """Each number has the fewest digits that give it back. `repr` is 20 times slower at that."""
     text = numbers_as_json(values)
     if not (finite := np.isfinite(values)).all():
         text = text.replace(b"null", b"%a") % tuple(values[~finite].tolist())

@@ -147,6 +147,10 @@ class Data:
         """Every record as a `Data` of its own."""
         return (self.with_records([record], several=False) for record in self.records)
 
+    def as_list(self) -> "Data":
+        """The same records, for which results come as a list even if there is one."""
+        return self.with_records(self.records, several=True)
+
     def collect(self, results: Sequence[Any]) -> Any:
         """Per-record results in the form that the records came in: a list, or the only one."""
         return list(results) if self.several else results[0]

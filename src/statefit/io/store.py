@@ -84,9 +84,8 @@ def _outline(data: Data) -> dict[str, Any]:
 
 
 def _same(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
-    if sorted(ours["samples"]) != sorted(theirs["samples"]) or len(ours["std"]) != len(
-        theirs["std"]
-    ):
+    sizes = [(sorted(one["samples"]), len(one["std"])) for one in (ours, theirs)]
+    if sizes[0] != sizes[1]:
         return False
     slack = 1e-7 * ours["std"] + 1e-12 * np.abs(ours["mean"])
     close = all((np.abs(ours[name] - theirs[name]) <= slack).all() for name in ("mean", "std"))

@@ -13,6 +13,7 @@ from statefit.analysis.zeros import zeros
 from statefit.data.records import Data
 from statefit.data.summary import summarise
 from statefit.data.time_unit import TimeUnit
+from statefit.estimation.subspace import SubspaceFit
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import (
     BLUE,
@@ -36,7 +37,7 @@ _SPECTRUM_SAMPLES = 1 << 20
 
 def _canvas(figure: Any, title: str, fit: Any) -> Canvas:
     canvas = Canvas(figure, title)
-    if hasattr(fit, "at_order"):
+    if isinstance(fit, SubspaceFit):
         canvas.remark("refined to maximum likelihood")
     return canvas
 

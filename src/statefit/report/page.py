@@ -1,7 +1,8 @@
-"""`report`: one HTML file that says what a fit found and how far to trust it."""
+"""`write_report`: one HTML file that says what a fit found and how far to trust it."""
 
 import base64
 import io
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from statefit.analysis.spread import check_fit
+from statefit.analysis.fits import check_fit
 from statefit.analysis.validation import listed
 from statefit.data.records import Data, as_data, default_names
 from statefit.data.time_unit import TimeUnit
@@ -26,10 +27,12 @@ from statefit.report.review import Review, count
 
 _MOST_COVARIANCES = 10**7
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_SECTIONS = "Scores", "Residuals", "Dynamics", "States", "Estimation", "Data"
+_NOT_HELD_BACK = "No held-back data were given, so any scores are on the data that were fitted."
 Parts = Iterator[Markup | None]
 
 
-def report(
+def write_report(
     fit: Fit, path: str | os.PathLike[str], data: Any = None, *, title: str | None = None
 ) -> Path:
     """Write one HTML file on any fit, which begins with what was found and what to worry about.
@@ -53,57 +56,19 @@ def report(
     return Path(path)
 
 
-write_report = report
-
-
 def _page(review: Review, title: str | None) -> str:
     outputs, inputs = _names(review)
-    title = title or f"Model of {listed(list(outputs))}" + (
-        f" from {listed(list(inputs))}" if inputs else ""
-    )
-    builders = {
-        "Scores": _scores,
-        "Residuals": _residuals,
-        "Dynamics": _dynamics,
-        "States": _states,
-    }
-    builders |= {"Estimation": _estimation, "Data": _data}
-    sections = {name: list(filter(None, build(review))) for name, build in builders.items()}
-    sections = {name: parts for name, parts in sections.items() if parts}
-    fit, worries = review.fit, review.worries()
-    estimates = [_wide(tables.parameters(fit))] if isinstance(fit, ParametricFit) else []
-    checked = "None of the checks raised a doubt." if review.trials else "No check could be made."
-    caveats = (
-        []
-        if review.held
-        else ["No held-back data were given, so any scores are on the data that were fitted."]
-    )
+    title = title or f"Model of {listed(outputs)}" + (f" from {listed(inputs)}" if inputs else "")
+    builders = _scores, _residuals, _dynamics, _states, _estimation, _data
+    contents = (list(filter(None, build(review))) for build in builders)
+    sections = {name: parts for name, parts in zip(_SECTIONS, contents, strict=True) if parts}
+    # The verdict is worded after the sections, so that it names what they could not work out.
     main = tag(
         "main",
         tag("h1", title),
-        tag(
-            "p",
-            _extent(fit.data) if fit.data is not None else "The fit was saved without its data.",
-            class_="aside",
-        ),
-        tag(
-            "section",
-            tag("h2", "What was found"),
-            _list(review.found()),
-            *estimates,
-            class_="found",
-        ),
-        tag(
-            "section",
-            tag("h2", "What to worry about"),
-            _list((worries or [checked]) + caveats),
-            class_="worry" if worries or not review.trials else "clear",
-        ),
+        *_verdict(review),
         tag("nav", *(tag("a", name, href=f"#{name.lower()}") for name in sections)),
-        *(
-            tag("section", tag("h2", name), *parts, id=name.lower())
-            for name, parts in sections.items()
-        ),
+        *(_section(name, *parts, id=name.lower()) for name, parts in sections.items()),
         tag("footer", "Made with statefit."),
     )
     head = tag(
@@ -115,6 +80,21 @@ def _page(review: Review, title: str | None) -> str:
         tag("style", Markup(resources.files(__package__).joinpath("page.css").read_text("utf-8"))),
     )
     return "<!DOCTYPE html>\n" + tag("html", head, tag("body", main), lang="en") + "\n"
+
+
+def _verdict(review: Review) -> Parts:
+    fit, worries = review.fit, review.worries()
+    yield _aside("The fit was saved without its data." if fit.data is None else _extent(fit.data))
+    estimates = [_wide(tables.parameters(fit))] if isinstance(fit, ParametricFit) else []
+    yield _section("What was found", _list(review.found()), *estimates, class_="found")
+    checked = "None of the checks raised a doubt." if review.trials else "No check could be made."
+    lines = (worries or [checked]) + ([] if review.held else [_NOT_HELD_BACK])
+    look = "worry" if worries or not review.trials else "clear"
+    yield _section("What to worry about", _list(lines), class_=look)
+
+
+def _section(heading: str, *parts: Any, **attributes: str) -> Markup:
+    return tag("section", tag("h2", heading), *parts, **attributes)
 
 
 def _names(review: Review) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -154,12 +134,11 @@ def _picture(review: Review, what: str, draw: Callable[..., Any], *arguments: An
 
     settings = {"svg.fonttype": "none", "svg.hashsalt": "statefit"}
     with matplotlib.style.context(["default", settings]):
-        figure = review.attempt(f"the plot of {what}", lambda: draw(*arguments, figure=Figure))
+        figure = review.attempt(f"the plot of {what}", partial(draw, figure=Figure), *arguments)
         if figure is None:
             return None
-        figure.savefig(
-            buffer := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None}
-        )
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     source = "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
     return tag("img", src=source, alt=f"Plot of {what}")
 
@@ -168,8 +147,7 @@ def _scores(review: Review) -> Parts:
     if review.trials:
         yield _aside(
             "A score of 100% is perfect, and 0% is no better than the output's mean. A"
-            " simulation uses"
-            " the inputs alone; a prediction also uses all earlier outputs."
+            " simulation uses the inputs alone; a prediction also uses all earlier outputs."
         )
     for trial in reversed(review.trials):
         yield tag("h3", trial.name.capitalize())
@@ -184,14 +162,11 @@ def _residuals(review: Review) -> Parts:
             yield tag("h3", trial.name.capitalize())
             yield _picture(review, f"the residuals on the {trial.name}", plot.residuals, found)
             yield _wide(tables.tests(trial))
+            allowance = " Bands and tests allow for the fitted parameters." * found.corrected
             yield _aside(
                 "Under a right model the mean is near 0, the deviation is near 1, and one lag in"
-                " twenty lies"
-                f" outside its band. A test fails below p = {found.threshold:.2g}, which shares a"
-                " 5% risk of"
-                " a false alarm among all tests."
-                + " Bands and tests allow for the fitted parameters."
-                * found.corrected
+                f" twenty lies outside its band. A test fails below p = {found.threshold:.2g},"
+                f" which shares a 5% risk of a false alarm among all tests.{allowance}"
             )
 
 
@@ -200,24 +175,19 @@ def _dynamics(review: Review) -> Parts:
     if found is None:
         return
     if source is review.fit:
-        yield _aside(
-            "Each \N{PLUS-MINUS SIGN} is one standard error. Bands hold if the model's form is"
-            " right."
-        )
+        yield _aside("Each ± is one standard error. Bands hold if the model's form is right.")
     else:
         yield _aside("This fit has no intervals; newton(fit.model, data) gives one that has.")
     outputs, inputs = _names(review)
     if inputs:
         yield _picture(review, "the step response", partial(plot.step, unit=unit), source)
-        if (found.time_constant.value >= 0).all() and (
-            found.time_constant.value < float("inf")
-        ).all():
-            yield _wide(review.attempt("the gains", lambda: tables.gains(source, outputs, inputs)))
+        if all(0 <= time < math.inf for time in found.time_constant.value):
+            yield _wide(review.attempt("the gains", tables.gains, source, outputs, inputs))
         yield _picture(review, "the frequency response", partial(plot.bode, unit=unit), source)
     yield _picture(review, "the poles and zeros", plot.poles, source)
     yield _wide(tables.poles(found, unit))
     if found.value.imag.any():
-        yield _wide(review.attempt("the modes", lambda: tables.oscillations(source, unit)))
+        yield _wide(review.attempt("the modes", tables.oscillations, source, unit))
     yield tag("details", tag("summary", "The matrices"), *tables.matrices(review.fit.model))
 
 

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from statefit.analysis.compare import Comparison
+from statefit.analysis.compare import Comparison, percent
 from statefit.analysis.modes import Poles, poles
-from statefit.analysis.prediction_errors import Subject, is_fitted_to
 from statefit.analysis.ranking import mean_percent, scored
+from statefit.analysis.subject import Subject, is_fitted_to
 from statefit.analysis.validation import Validation, listed, validate
 from statefit.data.records import Data, default_names
 from statefit.data.time_unit import TimeUnit
@@ -17,14 +17,23 @@ from statefit.errors import StatefitError
 from statefit.estimation.fit import Fit
 from statefit.estimation.linear.result import LinearFit
 from statefit.estimation.parametric_fit import ParametricFit
+from statefit.estimation.subspace import SubspaceFit
 from statefit.models.matrices import is_linear
-from statefit.report.signals import percent
 
 T = TypeVar("T")
 
 _MOST_VALUES = 2 * 10**6
 _OUTLIER = 6.0
 """Standard deviations that a normal residual passes twice in a billion samples."""
+_BIASED = "predictions are off on average for {}: an offset has moved or is missing"
+_MISJUDGED = (
+    "errors are not of the size that the model expects for {}, so its prediction intervals are"
+    " wrong"
+)
+_OUTLIERS = (
+    "there are outliers beyond 6 deviations in {}; if they are faults of measurement, set them to"
+    " NaN and fit again"
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,8 @@ class Trial:
 
 
 class Review:
+    """A fit, tried on its own data and on any that were held back."""
+
     def __init__(self, fit: Fit, held_back: Data | None) -> None:
         self.fit, self.notes = fit, [f"Note: {note}" for note in fit.notes]
         self.failures: list[str] = []
@@ -54,19 +65,19 @@ class Review:
         self.trials = [trial for trial in (self.own, self.held) if trial]
         self.unit = TimeUnit.of(self.trials[0].data if self.trials else None, fit.model)
         # Without its data a black-box fit has no intervals, and a subspace fit has none of its own.
-        bare = hasattr(fit, "at_order") or (fit.data is None and not isinstance(fit, ParametricFit))
+        bare = isinstance(fit, SubspaceFit) or (isinstance(fit, LinearFit) and fit.data is None)
         self.source: Any = _without_drifts(fit) if bare else fit
         self.poles: Poles | None = None
         if is_linear(fit.model):
-            self.poles = self.attempt("the poles' intervals", lambda: poles(self.source))
+            self.poles = self.attempt("the poles' intervals", poles, self.source)
             if self.poles is None:
                 self.source = _without_drifts(fit)
                 self.poles = poles(self.source)
 
-    def attempt(self, what: str, job: Callable[[], T]) -> T | None:
+    def attempt(self, what: str, job: Callable[..., T], *arguments: Any) -> T | None:
         """A model that breaks one check still gets its report, which says so."""
         try:
-            return job()
+            return job(*arguments)
         except (StatefitError, np.linalg.LinAlgError) as error:
             self.failures.append(f"Could not work out {what}: {error}")
             return None
@@ -78,33 +89,13 @@ class Review:
             self.notes.append(f"Checks of the {name} use {len(data):,} samples from their start")
         subject, simulation = Subject.of(self.fit, data), None
         if data.n_inputs:
-            simulation = self.attempt(
-                f"the simulation of the {name}", lambda: scored(subject, None)
-            )
-        prediction = self.attempt(f"the prediction of the {name}", lambda: scored(subject, 1))
-        tests = self.attempt(f"the residual tests on the {name}", lambda: validate(self.fit, data))
+            simulation = self.attempt(f"the simulation of the {name}", scored, subject, None)
+        prediction = self.attempt(f"the prediction of the {name}", scored, subject, 1)
+        tests = self.attempt(f"the residual tests on the {name}", validate, self.fit, data)
         return Trial(name, data, simulation, prediction, tests)
 
     def found(self) -> list[str]:
-        fit, lines = self.fit, []
-        if isinstance(fit, LinearFit):
-            reason = (
-                "as asked for" if fit.order_reason == "given" else f"which has {fit.order_reason}"
-            )
-            lines.append(
-                f"A linear model of order {fit.order}, {reason}, fitted by {fit.estimator}"
-            )
-            if fit.delays and any(fit.delays):
-                names = fit.model.input_names or default_names("u", len(fit.delays))
-                pairs = zip(names, fit.delays, strict=True)
-                late = [f"{name!r} by {count(delay, 'sample')}" for name, delay in pairs if delay]
-                lines.append(f"Inputs are delayed: {listed(late)}")
-        else:
-            kind = "linear" if is_linear(fit.model) else "nonlinear"
-            lines.append(
-                f"A {kind} model with {count(fit.n_params, 'free parameter')}, fitted by"
-                f" {fit.estimator}"
-            )
+        lines = _structure(self.fit)
         for trial in reversed(self.trials):
             kinds = (
                 ("simulated from the inputs alone", trial.simulation),
@@ -117,14 +108,12 @@ class Review:
             if (tests := trial.validation) and tests.passed and not np.isnan(tests.p_value):
                 what = "each other or with the inputs" if trial.data.n_inputs else "each other"
                 lines.append(
-                    f"The residuals on the {trial.name} show no correlation with {what} (p ="
-                    f" {tests.p_value:.2g})"
+                    f"The residuals on the {trial.name} show no correlation with {what}"
+                    f" (p = {tests.p_value:.2g})"
                 )
         if self.poles is not None and 0 < (slowest := self.poles.time_constant.value[0]) < np.inf:
-            lines.append(
-                "The model is stable, and its slowest time constant is"
-                f" {self.unit.duration(slowest)}"
-            )
+            duration = self.unit.duration(slowest)
+            lines.append(f"The model is stable, and its slowest time constant is {duration}")
         return lines
 
     def worries(self) -> list[str]:
@@ -143,8 +132,7 @@ class Review:
         if fit.n_observed < 10 * fit.n_params:
             lines.append(
                 f"{fit.n_observed:,} measured values are few for {fit.n_params} parameters: the"
-                " model may"
-                " follow the noise, and its intervals are rough"
+                " model may follow the noise, and its intervals are rough"
             )
         lines += self._scores()
         for trial in self.trials:
@@ -171,8 +159,7 @@ class Review:
         if slowest > span:
             return [
                 f"The slowest time constant, {self.unit.duration(slowest)}, is longer than the"
-                " data:"
-                " they say little about where the model settles"
+                " data: they say little about where the model settles"
             ]
         return []
 
@@ -193,8 +180,7 @@ class Review:
             if worse := [repr(names[i]) for i in np.flatnonzero((after > 1.5 * before) & noisy)]:
                 lines.append(
                     f"Predictions of {listed(worse)} err over 1.5 times as much on the held-back"
-                    " data: the"
-                    " model is overfitted, or the conditions differ"
+                    " data: the model is overfitted, or the conditions differ"
                 )
         return lines
 
@@ -207,30 +193,31 @@ class Review:
         # Counts and heavy-tailed laws have large residuals by design.
         beyond = [(np.abs(one - tests.mean) > _OUTLIER * tests.std).sum(0) for one in series]
         far = np.sum(beyond, axis=0) * is_linear(self.fit.model)
-        texts = (
-            (
-                biased,
-                lambda i: f"{tests.mean[i]:+.2g} deviations",
-                "predictions are off on average for {}: an offset has moved or is missing",
-            ),
-            (
-                misjudged,
-                lambda i: f"{tests.std[i]:.2g} times",
-                "errors are not of the size that the model expects for {}, so its prediction"
-                " intervals are wrong",
-            ),
-            (
-                far > 0,
-                lambda i: f"{far[i]}",
-                "there are outliers beyond 6 deviations in {}; if they are faults of"
-                " measurement, set them to NaN and fit again",
-            ),
+        faults = (
+            (biased, _BIASED, tests.mean, "{:+.2g} deviations"),
+            (misjudged, _MISJUDGED, tests.std, "{:.2g} times"),
+            (far > 0, _OUTLIERS, far, "{}"),
         )
-        return [
-            text.format(listed([f"{names[i]!r} ({detail(i)})" for i in np.flatnonzero(which)]))
-            for which, detail, text in texts
-            if which.any()
-        ]
+        lines = []
+        for which, text, sizes, form in faults:
+            if items := [f"{names[i]!r} ({form.format(sizes[i])})" for i in np.flatnonzero(which)]:
+                lines.append(text.format(listed(items)))
+        return lines
+
+
+def _structure(fit: Fit) -> list[str]:
+    if not isinstance(fit, LinearFit):
+        kind = "linear" if is_linear(fit.model) else "nonlinear"
+        size = count(fit.n_params, "free parameter")
+        return [f"A {kind} model with {size}, fitted by {fit.estimator}"]
+    reason = "as asked for" if fit.order_reason == "given" else f"which has {fit.order_reason}"
+    lines = [f"A linear model of order {fit.order}, {reason}, fitted by {fit.estimator}"]
+    if fit.delays and any(fit.delays):
+        names = fit.model.input_names or default_names("u", len(fit.delays))
+        pairs = zip(names, fit.delays, strict=True)
+        late = [f"{name!r} by {count(delay, 'sample')}" for name, delay in pairs if delay]
+        lines.append(f"Inputs are delayed: {listed(late)}")
+    return lines
 
 
 def _unseen(fit: Fit, data: Data) -> Data | None:
@@ -261,9 +248,8 @@ def _without_drifts(fit: Fit) -> Any:
 def _weak_parameters(fit: ParametricFit) -> list[str]:
     parameters, stderr = fit.model.parameters, fit.uncertainty.stderr
     positive = parameters.bounds[0] >= 0
-    vague = [
-        fit.labels[i] for i in parameters.entries if positive[i] and stderr[i] > parameters.theta[i]
-    ]
+    loose = positive & (stderr > parameters.theta)
+    vague = [fit.labels[i] for i in parameters.entries if loose[i]]
     if not vague:
         return []
     return [

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from statefit.analysis.compare import Comparison
-from statefit.analysis.prediction_errors import Subject
+from statefit.analysis.compare import Comparison, percent
 from statefit.analysis.ranking import named, scored
+from statefit.analysis.subject import Subject
 from statefit.data.records import Data, as_data, default_names
 from statefit.data.time_unit import dates_of
 from statefit.errors import DataError
@@ -122,10 +122,6 @@ def compare(
     return canvas.finish()
 
 
-def percent(score: float) -> str:
-    return "no score" if np.isnan(score) else "diverges" if score < -1000 else f"{score:.1f}%"
-
-
 def states(
     fit: Any,
     data: Any = None,
@@ -145,7 +141,7 @@ def states(
     else:
         subject = Subject.of(fit, data)
         data = subject.data
-        listed = data.with_records(data.records, several=True)
+        listed = data.as_list()
         found = smooth(subject.restarted, listed, subject.method, 0)
     names = found[0].names or default_names("x", found[0].mean.shape[1])
     timeline, shown = Timeline(data, record), canvas.choose(names, states, "states")

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from statefit.analysis.compare import percent
 from statefit.analysis.modes import Poles, modes
 from statefit.analysis.responses import gain
 from statefit.data.records import Data
@@ -14,7 +15,6 @@ from statefit.estimation.markup import Markup, table, tag
 from statefit.estimation.parametric_fit import ParametricFit
 from statefit.models.parameters import Fixed
 from statefit.report.review import Trial, count
-from statefit.report.signals import percent
 
 _MOST_ENTRIES = 2500
 
@@ -37,9 +37,9 @@ def parameters(fit: ParametricFit) -> Markup:
         entries = np.arange(one.value.size) if isinstance(one, Fixed) else one.entries
         for i in declared.slices[name].start + entries:
             label, interval = fit.labels[i], f"{low[i]:.5g} to {high[i]:.5g}"
-            known = (
-                (f"{stderr[i]:.3g}", interval) if stderr[i] > 0 else (fit._why_none(label, one), "")
-            )
+            known = f"{stderr[i]:.3g}", interval
+            if not stderr[i] > 0:
+                known = fit._why_none(label, one), ""
             rows.append((label, f"{declared.theta[i]:.6g}", *known))
     return table(("Parameter", "Estimate", "Standard error", "95% interval"), rows)
 
@@ -65,9 +65,9 @@ def tests(trial: Trial) -> Markup:
         kinds["inputs (least)" if trial.data.n_inputs > 1 else "input"] = found.inputs.p_value
 
     def cell(p_value: float) -> Any:
-        text = (
-            "no test" if np.isnan(p_value) else "< 0.0001" if p_value < 1e-4 else f"{p_value:.2g}"
-        )
+        if np.isnan(p_value):
+            return "no test"
+        text = "< 0.0001" if p_value < 1e-4 else f"{p_value:.2g}"
         return tag("strong", f"{text}, fails") if p_value < found.threshold else text
 
     rows = [
@@ -89,9 +89,8 @@ def poles(found: Poles, unit: TimeUnit) -> Markup:
         real, imag = (measured(x.value[k], x.stderr[k]) for x in (found.real, found.imag))
         decay = measured(times.value[k] / unit.size, times.stderr[k] / unit.size)
         rows.append((len(rows) + 1, real, imag if found.value[k].imag else "", decay))
-    return table(
-        ("Pole or pair", "Real part", "Imaginary part", f"Time constant ({unit.name}s)"), rows
-    )
+    head = "Pole or pair", "Real part", "Imaginary part", f"Time constant ({unit.name}s)"
+    return table(head, rows)
 
 
 def oscillations(source: Any, unit: TimeUnit) -> Markup:

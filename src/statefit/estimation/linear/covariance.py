@@ -28,7 +28,7 @@ _DRAWS = 400
 
 
 @dataclass(frozen=True, eq=False)
-class Spread:
+class BlackBoxSpread:
     """Independent changes of `model`, of one standard deviation each.
 
     The variance of a function that does not depend on the state basis is the sum of its squared
@@ -39,11 +39,24 @@ class Spread:
     moves: dict[str, Array]
     """Stacks for "A", "B", "C", "D" and "K"."""
 
+    def __len__(self) -> int:
+        return len(self.moves["A"])
 
-def parameter_spread(fit: LinearFit) -> Spread:
+    def move(self, number: int) -> dict[str, Array]:
+        return {name: stack[number] for name, stack in self.moves.items()}
+
+    def moved(self, move: dict[str, Array], length: float) -> LinearModel:
+        """The innovations form after `length` times a move, whose "R" changes its covariance."""
+        model = self.model
+        fields = model.fields() | {"K": model.K, "R": model.innovation_cov}
+        fields |= {name: fields[name] + length * change for name, change in move.items()}
+        K = fields.pop("K")
+        S = K @ fields["R"]
+        return LinearModel.unchecked(**fields | {"S": S, "Q": S @ K.T})
+
+
+def parameter_spread(fit: LinearFit) -> BlackBoxSpread:
     """From the inverse of the information. A simulation focus allows for the errors' colour."""
-    if fit.data is None:
-        raise ModelError("this fit was saved without its data, which intervals need")
     model, data = fit.without_delays()
     choices = dict(fit.options)
     simulation = choices.pop("focus", None) == "simulation"
@@ -61,7 +74,7 @@ def parameter_spread(fit: LinearFit) -> Spread:
     moves[:, :n], columns = back @ moves[:, :n], moves[:, :, n:]
     moves[:, :, :n] = moves[:, :, :n] @ T
     columns /= np.insert(scale, m, 1.0)
-    return Spread(model, _named(moves, n, m) | {"K": moves[:, :n, -p:]})
+    return BlackBoxSpread(model, _named(moves, n, m) | {"K": moves[:, :n, -p:]})
 
 
 def _named(moves: Array, n: int, m: int) -> dict[str, Array]:
@@ -132,7 +145,7 @@ def _sandwich(search: Search, form: Innovations) -> Array:
     return np.insert(np.insert(moves, places, 0.0, axis=1), places, 0.0, axis=2)
 
 
-def _constrained(problem: Problem) -> Spread:
+def _constrained(problem: Problem) -> BlackBoxSpread:
     equations, model = problem.equations(), problem.structure.model
     objective, n = Constrained(equations, equations.start), model.order
     point = objective(objective.start)
@@ -154,7 +167,7 @@ def _constrained(problem: Problem) -> Spread:
     )
     theta, W = point.found.values[:2]
     K = _gain_changes(theta[:, :n], W, moves[:, :, :n], noise_moves)
-    return Spread(model, _named(moves, n, model.n_inputs) | {"K": K})
+    return BlackBoxSpread(model, _named(moves, n, model.n_inputs) | {"K": K})
 
 
 def _gain_changes(G: Array, W: Array, by_G: Array, by_W: Iterable[Array]) -> Array:

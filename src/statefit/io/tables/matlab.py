@@ -74,11 +74,10 @@ def _hdf5_file(path: Path) -> Variables:
 
 def _hdf5(name: str, node: Any) -> Variables:
     marks = node.attrs
+    is_text = marks.get("MATLAB_class") == b"char"
     if "MATLAB_object_decode" in marks:
         yield name, None
-    elif (
-        "MATLAB_empty" in marks or "MATLAB_sparse" in marks or marks.get("MATLAB_class") == b"char"
-    ):
+    elif is_text or "MATLAB_empty" in marks or "MATLAB_sparse" in marks:
         return
     elif not hasattr(node, "dtype"):
         for field, child in node.items():

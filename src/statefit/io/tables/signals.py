@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from statefit.errors import DataError
 from statefit.io.tables import cells
 from statefit.io.tables.dates import as_stamps
 from statefit.io.tables.sampling import Stretch, sampled
-from statefit.io.tables.table import Choice, Table, choose, folded
+from statefit.io.tables.table import Choice, Column, Table, choose, folded
 from statefit.numerics.arrays import Array
 
 NO_OUTPUTS: Any = object()
@@ -172,7 +173,10 @@ def _without_spacers(table: Table, blank_rows: str | None, timed: bool) -> Table
     def kept(items: Any) -> list[Any]:
         return [item for row, item in enumerate(items) if row not in blank]
 
-    columns = [replace(c, load=lambda c=c: kept(c.load())) for c in table.columns]  # type: ignore[misc]
+    def cells_of(column: Column) -> list[Any]:
+        return kept(column.load())
+
+    columns = [replace(column, load=partial(cells_of, column)) for column in table.columns]
     return replace(table, columns=columns, lines=kept(table.lines), blank=())
 
 

@@ -1,0 +1,66 @@
+"""What analyses ask of a fit: its data, its maximum, and the same problem solved again."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from statefit.data.records import Data
+from statefit.errors import DataError, ModelError
+from statefit.estimation.fit import Fit
+from statefit.estimation.linear.delays import with_delay_states
+from statefit.estimation.newton import newton
+from statefit.estimation.parametric_fit import ParametricFit
+from statefit.estimation.subspace import SubspaceFit
+from statefit.numerics.arrays import Seed
+
+_refined: WeakKeyDictionary[Fit, Fit] = WeakKeyDictionary()
+
+
+def check_fit(fit: Any) -> None:
+    if not isinstance(fit, Fit):
+        raise ModelError(f"expected a fit, such as newton returns, not {type(fit).__name__}")
+
+
+def data_of(fit: Fit) -> Data:
+    if fit.data is None:
+        raise DataError("this fit was saved without its data; run newton(fit.model, data) first")
+    return fit.data
+
+
+def refit(fit: Fit, model: Any, data: Data, rng: Seed = None) -> Fit:
+    """Solve the problem that `fit` solved, from another model or on other data."""
+    options = {**fit.options, "progress": False}
+    if isinstance(fit, ParametricFit):
+        options["stderr"] = False
+    else:
+        options["local"] = True
+    return newton(model, data, fit.method, rng, **options)
+
+
+def efficient(fit: Fit) -> Fit:
+    """The fit, or for a subspace fit its refinement.
+
+    Curvature gives the errors of maximum likelihood. A subspace estimate can be much further off.
+    """
+    check_fit(fit)
+    if not isinstance(fit, SubspaceFit):
+        return fit
+    if fit not in _refined:
+        _refined[fit] = newton(fit.model, data_of(fit), **fit.options)
+    return _refined[fit]
+
+
+def at_maximum(fit: Fit) -> Fit:
+    """Like `efficient`, for what compares values of the likelihood."""
+    fit = efficient(fit)
+    if fit.options.get("focus") == "simulation":
+        raise ModelError(
+            'a fit with focus="simulation" is not at the maximum of the likelihood; use derived or'
+            " bootstrap, or fit with the default focus"
+        )
+    return fit
+
+
+def with_delays(fit: Fit, model: Any) -> Any:
+    """A model like the fit's own, from one that takes the inputs already delayed."""
+    delays = getattr(fit, "delays", None)
+    return with_delay_states(model, delays) if delays and any(delays) else model

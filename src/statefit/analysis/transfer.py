@@ -1,0 +1,95 @@
+"""The arithmetic of responses and their derivatives, in closed form and in blocks."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from statefit.analysis.system import System, joined_matrices
+from statefit.numerics.arrays import Array
+
+_BLOCK = 1 << 19
+"""Derivatives that are in memory at a time."""
+_DIRECT = 10_000
+"""Entries of resolvents below which inverting each beats one Schur form."""
+
+
+def blocks(count: int, size: int) -> Iterator[slice]:
+    """Of `count` items that each take `size` numbers."""
+    step = max(_BLOCK // size, 4)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def resolved(system: System, points: Array) -> tuple[Array, Array]:
+    """inv(s I - A) B and C inv(s I - A) at each point s."""
+    A, B, C = system.A, system.B, system.C
+    if len(points) * A.size < _DIRECT:
+        resolvent = np.linalg.inv(points[:, None, None] * np.eye(len(A)) - A)
+        return resolvent @ B, C @ resolvent
+    from scipy.linalg import matrix_balance, schur
+
+    A, (scale, _) = matrix_balance(A, permute=False, separate=True)
+    T, U = schur(A, "complex")
+    if (points[:, None] == T.diagonal()).any():
+        raise np.linalg.LinAlgError
+    basis, inverse = scale[:, None] * U, U.conj().T / scale
+    reached = _substituted(T, points, inverse @ B)
+    seen = _substituted(T.T[::-1, ::-1], points, (C @ basis).T[::-1])[::-1]
+    reached, seen = np.tensordot(basis, reached, 1), np.tensordot(inverse.T, seen, 1)
+    return reached.transpose(1, 0, 2), seen.transpose(1, 2, 0)
+
+
+def _substituted(T: Array, points: Array, right: Array) -> Array:
+    """inv(s I - T) right for an upper-triangular T, with the shape (states, points, columns)."""
+    x = np.empty((len(T), len(points), right.shape[1]), complex)
+    rows, T = x.reshape(len(T), -1), np.ascontiguousarray(T)
+    for i in reversed(range(len(T))):
+        known = (T[i, i + 1 :] @ rows[i + 1 :]).reshape(x.shape[1:])
+        x[i] = (right[i] + known) / (points - T[i, i])[:, None]
+    return x
+
+
+def by_columns(system: System) -> Array:
+    """The moves of [[A, B], [C, D]], with the shape (columns, rows, moves)."""
+    return np.ascontiguousarray(joined_matrices(system.moves).T)
+
+
+def transfer_changes(moves: Array, reached: Array, seen: Array) -> Array:
+    """(points, inputs, outputs, moves): of C inv(s I - A) B + D, for moves `by_columns`."""
+    points, n, m = reached.shape
+    pushed = reached.mT.reshape(-1, n) @ moves[:n].reshape(n, -1)
+    pushed = pushed.reshape(points, m, *moves.shape[1:])
+    pushed += moves[n:]
+    changes = seen[:, None] @ pushed[:, :, :n]
+    changes += pushed[:, :, n:]
+    return changes
+
+
+def relative_stderr(system: System, reached: Array, seen: Array, value: Array) -> Array:
+    """Of the logarithm of the response: first of its magnitude, then of its phase."""
+    moves, stderr = by_columns(system).astype(complex), np.empty((2, *value.shape))
+    inverse = 1 / np.where(value != 0, value, 1.0).mT[..., None]
+    for part in blocks(len(value), 8 * moves[len(system.A) :].size):
+        changes = transfer_changes(moves, reached[part], seen[part])
+        changes *= inverse[part]
+        relative = changes.transpose(3, 0, 2, 1)
+        stderr[:, part] = [system.spread.stderr(x, 1.0) for x in (relative.real, relative.imag)]
+    return stderr
+
+
+def time_stderr(system: System, x: Array, u: Array, value: Array) -> Array:
+    """From the states (samples, inputs, states) that the input `u` brings about on each input."""
+    (_, m, n), count, stderr = x.shape, len(system.moves["A"]), np.empty(value.shape)
+    moves = by_columns(system).mT
+    drives, outputs = (part.reshape(n + m, -1) for part in np.split(moves, [n], 2))
+    signals, A = np.concatenate([x, u[:, None, None] * np.eye(m)], 2), system.A.T.copy()
+    carried = np.zeros((m * count, n))
+    for part in blocks(len(x), count * (system.B.size + system.D.size)):
+        rows = signals[part].reshape(-1, n + m)
+        dx = np.concatenate([carried[None], (rows @ drives).reshape(-1, m * count, n)])
+        for now, later in pairwise(dx):
+            later += now @ A
+        dy = dx[:-1].reshape(-1, n) @ system.C.T + (rows @ outputs).reshape(-1, len(system.C))
+        changes = dy.reshape(-1, m, count, len(system.C)).transpose(2, 0, 3, 1)
+        stderr[part], carried = system.spread.stderr(changes, value[part]), dx[-1]
+    return stderr
