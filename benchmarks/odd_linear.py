@@ -63,7 +63,7 @@ OURS = {
 _LEAN = kalman_filter.MEMORY_CONSERVE
 _KEPT = {
     "loglik": 0,
-    "forecast": 0,
+    "forecast": kalman_filter.MEMORY_NO_FORECAST,
     "filter": kalman_filter.MEMORY_NO_FILTERED,
     "predict": kalman_filter.MEMORY_NO_FORECAST,
     "residuals": kalman_filter.MEMORY_NO_FORECAST,

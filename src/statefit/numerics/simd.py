@@ -26,6 +26,10 @@ LANES = 8 if llvmlite.binding.get_host_cpu_features().get("avx512f") else 4
 _REGISTER = ir.VectorType(ir.DoubleType(), LANES)
 _INDEX = ir.IntType(32)
 
+# The GNU allocator hands memory back to the system until it has seen a larger block freed. Faulting
+# a filter's work space in again would take twice as long as the arithmetic. This touches no page.
+np.empty(1 << 21)
+
 
 def padded_width(columns: int) -> int:
     return -(-columns // PAD) * PAD

@@ -46,7 +46,7 @@ class Decorrelated:
     def of(cls, matrices: Matrices, data: Data) -> "Decorrelated | None":
         n, _, p = matrices.sizes
         plain = matrices.which is None and not matrices.lookahead
-        if not (plain and is_many(p, n)) or any(record.stored for record in data.records):
+        if not (plain and is_many(p, n)) or data.stored:
             return None
         summary, R = summarise(data), matrices.noise_cov[0, n:, n:]
         if (summary.count < data.n_samples).any() or (root_R := upper_root(R)) is None:

@@ -1,4 +1,4 @@
-"""A long record on two cores, where gaps keep the filter from settling.
+"""A long record on two cores.
 
 A filter forgets its start. So the second half can begin a little early from any law, and is kept if
 it agrees with the first half, to rounding, where they meet.
@@ -10,13 +10,13 @@ from typing import TypeVar
 import numpy as np
 
 from statefit.inference.kalman.batches import Batch
-from statefit.inference.kalman.forward import Block, Mark, advance, blocks
+from statefit.inference.kalman.forward import Block, Mark, blocks
 from statefit.inference.kalman.system import System
 from statefit.numerics.threads import side_by_side
 
 WARM_UP = 400
 _WORTHWHILE = 40_000
-"""Samples times targets that repay a thread."""
+"""Samples times targets that repay a thread, where gaps keep the filter from settling."""
 
 Found = TypeVar("Found")
 
@@ -35,22 +35,27 @@ def over_blocks(
             found += [visit(begun, block)] if keep else []
         return found, block.after()
 
-    end = batch.length
-    if end - mark.t < 4 * WARM_UP or (end - mark.t) * system.k < _WORTHWHILE or not batch.whole:
+    end, middle = batch.length, (mark.t + batch.length + WARM_UP) // 2
+    if not _worth_splitting(system, batch, mark.t):
         return [visit(*each) for each in blocks(system, batch, mark, end)]
-    block = advance(system, batch, mark, mark.t + WARM_UP)
-    head, early, middle = visit(mark, block), block.after(), (block.stop + end + WARM_UP) // 2
-    if len(block.steps) < 0.5 * len(block.index):
-        return [head, *run(early, end)[0]]
 
     def half(second: bool) -> tuple[list[Found], Mark]:
         if not second:
-            return run(early, middle)
-        warm = run(Mark(middle - WARM_UP, early.step, early.means), middle, keep=False)[1]
+            return run(mark, middle)
+        warm = run(Mark(middle - WARM_UP, mark.step, mark.means), middle, keep=False)[1]
         return run(warm, end)[0], warm
 
     (first, reached), (second, warm) = side_by_side(half, [False, True])
-    return [head, *first, *(second if _agree(system, reached, warm) else run(reached, end)[0])]
+    return first + (second if _agree(system, reached, warm) else run(reached, end)[0])
+
+
+def _worth_splitting(system: System, batch: Batch, start: int) -> bool:
+    left = batch.length - start
+    if left < 3 * WARM_UP or not batch.whole:
+        return False
+    some = batch.held.y[0, start :: left // 256]
+    unsettled = len(batch.which) > 0 or np.isnan(some).any(1).mean() > 0.01
+    return left * system.k > (_WORTHWHILE if unsettled else 10 * _WORTHWHILE)
 
 
 def _agree(system: System, a: Mark, b: Mark) -> bool:

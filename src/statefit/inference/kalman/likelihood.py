@@ -108,7 +108,7 @@ def as_one_record(
     plain = ready.law in ("given", "stationary") and not ready.collapse
     if not plain or len(groups) < max(FEWEST, len(data) / 500, len(data.records) / 10):
         return None
-    if any(record.stored for record in data.records):
+    if data.stored:
         return None
     return joined(data).matrices(matrices, ready.prior.root.T @ ready.prior.root), joined(data)
 

@@ -74,7 +74,7 @@ def as_trials(data: Data) -> Trials | None:
     if data not in _known:
         lengths = np.array([len(record) for record in data.records])
         filled = WIDTH * np.sort(lengths)[::-WIDTH].sum() <= 3 * lengths.sum()
-        suited = filled and lengths.max() <= _LONGEST and not any(r.stored for r in data.records)
+        suited = filled and lengths.max() <= _LONGEST and not data.stored
         complete = suited and (summarise(data).count == lengths.sum()).all()
         _known[data] = Trials(data, lengths) if complete else None
     return _known[data]
