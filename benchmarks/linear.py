@@ -12,8 +12,7 @@ from benchmarks.workloads import SIZES, random_system, record, workload
 
 
 class Case:
-    """One workload, as each side takes it. Estimators get a slice, so that nothing is
-    remembered."""
+    """One workload, as each side takes it. Estimators get a slice, which remembers nothing."""
 
     def __init__(self, name, missing=0.0):
         system, data = workload(name, missing=missing)

@@ -24,8 +24,7 @@ SIZES = {
 
 
 def random_system(rng, states, inputs, outputs, radii=(0.5, 0.97)):
-    """Poles at random angles, in a random orthogonal basis; noise of about a third of the
-    signal."""
+    """Poles at random angles, in a random orthogonal basis; noise about a third of the signal."""
     blocks = []
     while (left := states - sum(map(len, blocks))) > 0:
         radius, angle = rng.uniform(*radii), rng.uniform(0.05, 3.0)

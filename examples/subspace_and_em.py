@@ -61,8 +61,7 @@ def estimates(data):
 
 
 def efficiency(runs):
-    """By estimator: the log-likelihood below Newton's in each run, and RMS errors over the
-    bound."""
+    """By estimator: the log-likelihood below Newton's in each run; RMS errors over the bound."""
     rng = np.random.default_rng(0)
     u = slow_input(SAMPLES, rng)
     found = [estimates(sf.simulate(SYSTEM, u, rng=rng).data) for _ in range(runs)]

@@ -24,9 +24,9 @@ class Stream(Protocol):
 
 
 class OnlineFilter:
-    """Feed it one sample with `step` or a block with `update`; the results are those of `filter`
-    and `predict` on everything so far, in constant memory. NaN is a missing output.
+    """A filter that takes one sample with `step`, or a block with `update`, in constant memory.
 
+    The results are those of `filter` and `predict` on everything so far. NaN is a missing output.
     Samples are `dt` apart unless they come with a `time`. A model that fits x0 to each record
     starts diffuse here. A nonlinear model is filtered by `EKF()`, or by `method=UKF()`. A call that
     fails leaves the filter as it was.

@@ -77,8 +77,7 @@ def reflect(out: Array, triangle: Array, dense: Array, rows: int, j: int, floor:
 def _new_row(
     out: Array, triangle: Array, j: int, c: int, alpha: float, inverse: float, shrink: float
 ) -> Any:
-    """Turn the products in `out` into the reflected row; returns the dense rows' change per
-    unit."""
+    """Turn the products in `out` into the reflected row; returns the dense rows' change."""
     old = load(triangle, j, c)
     new = fma(inverse, fma(alpha, old, load(out, j, c)), 0.0)
     store(out, j, c, new)

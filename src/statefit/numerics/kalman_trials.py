@@ -9,8 +9,17 @@ from typing import Any
 
 from statefit.numerics.arrays import Array
 from statefit.numerics.jit import inlined, kernel, subroutine
-from statefit.numerics.products import add_product, copy_rows, multiply, put_rows
-from statefit.numerics.simd import LANES, fma, load, prefetch, read, spread, store, total
+from statefit.numerics.products import (
+    add_product,
+    copy_rows,
+    fma_four,
+    four_rows,
+    four_zeros,
+    multiply,
+    put_rows,
+    read_four,
+)
+from statefit.numerics.simd import LANES, fma, load, prefetch, store, total
 
 WIDTH = 16
 STRETCH = 20
@@ -76,14 +85,13 @@ def _multiply_slab(out: Array, a: Array, slab: Array, ahead: Array) -> None:
     k, asked = len(a), 0
     pace = -(-2 * LANES // -(-k // 4))
     for i in range(0, k, 4):
-        rows = i, min(i + 1, k - 1), min(i + 2, k - 1), min(i + 3, k - 1)
+        rows = four_rows(i, k)
         for c in range(0, WIDTH, 2 * LANES):
-            left = right = _zeros()
+            left = right = four_zeros()
             for j in range(len(slab)):
-                a0, a1 = read(a, rows[0], j), read(a, rows[1], j)
-                four = a0, a1, read(a, rows[2], j), read(a, rows[3], j)
-                left = _add(load(slab, j, c), four, left)
-                right = _add(load(slab, j, c + LANES), four, right)
+                four = read_four(a, rows, j)
+                left = fma_four(load(slab, j, c), four, left)
+                right = fma_four(load(slab, j, c + LANES), four, right)
                 prefetch(ahead, 0, asked)
                 asked += pace
             put_rows(out, rows, c, left, 1.0, False)
@@ -103,32 +111,23 @@ def _add_inner_products(out: Array, a: Array, b: Array) -> None:
     """out += the sum over t of a[t] @ b[t].T, in blocks of four by four."""
     height, width = out.shape
     for j in range(0, width, 4):
-        j1, j2, j3 = min(j + 1, width - 1), min(j + 2, width - 1), min(j + 3, width - 1)
+        _, j1, j2, j3 = four_rows(j, width)
         for i in range(0, height, 4):
-            i1, i2, i3 = min(i + 1, height - 1), min(i + 2, height - 1), min(i + 3, height - 1)
-            s0 = s1 = s2 = s3 = _zeros()
+            _, i1, i2, i3 = four_rows(i, height)
+            s0 = s1 = s2 = s3 = four_zeros()
             for t in range(len(a)):
                 left, right = a[t], b[t]
                 for c in range(0, WIDTH, LANES):
                     b0, b1 = load(right, j, c), load(right, j1, c)
                     four = b0, b1, load(right, j2, c), load(right, j3, c)
-                    s0, s1 = _add(load(left, i, c), four, s0), _add(load(left, i1, c), four, s1)
-                    s2, s3 = _add(load(left, i2, c), four, s2), _add(load(left, i3, c), four, s3)
+                    s0 = fma_four(load(left, i, c), four, s0)
+                    s1 = fma_four(load(left, i1, c), four, s1)
+                    s2 = fma_four(load(left, i2, c), four, s2)
+                    s3 = fma_four(load(left, i3, c), four, s3)
             _add_totals(out, i, j, s0)
             _add_totals(out, i + 1, j, s1)
             _add_totals(out, i + 2, j, s2)
             _add_totals(out, i + 3, j, s3)
-
-
-@inlined
-def _zeros() -> Any:
-    return spread(0.0), spread(0.0), spread(0.0), spread(0.0)
-
-
-@inlined
-def _add(a: Any, b: Any, sums: Any) -> Any:
-    s0, s1, s2, s3 = sums
-    return fma(a, b[0], s0), fma(a, b[1], s1), fma(a, b[2], s2), fma(a, b[3], s3)
 
 
 @inlined

@@ -1,10 +1,13 @@
 """Sums of products of lagged signals: the Gram matrix of a Hankel matrix that is never formed."""
 
+from typing import Any
+
 import numpy as np
 
 from statefit.numerics.arrays import Array
-from statefit.numerics.jit import kernel
-from statefit.numerics.simd import LANES, fma, load, read, spread, store
+from statefit.numerics.jit import inlined, kernel
+from statefit.numerics.products import fma_four
+from statefit.numerics.simd import LANES, load, read, store
 
 _TILE = 4 * LANES
 
@@ -24,55 +27,33 @@ def lag_accumulator(channels: int, lags: int) -> Array:
 def add_lag_products(out: Array, z: Array, count: int) -> None:
     """out[i, lag * channels + j] += the sum over t < count of z[t, i] z[t + lag, j].
 
-    `z` comes from `signal_buffer`. A window of samples is contiguous, so it is read as one long
-    row.
+    `z` comes from `signal_buffer`. A window of samples is contiguous, and read as one row.
     """
     channels = len(out)
     for first in range(0, count, 256):
         for i0 in range(0, channels, 3):
             i1, i2 = min(i0 + 1, channels - 1), min(i0 + 2, channels - 1)
-            for j0 in range(0, out.shape[1], _TILE):
-                j1, j2, j3 = j0 + LANES, j0 + 2 * LANES, j0 + 3 * LANES
-                a0, a1, a2, a3 = (
-                    load(out, i0, j0),
-                    load(out, i0, j1),
-                    load(out, i0, j2),
-                    load(out, i0, j3),
-                )
-                b0, b1, b2, b3 = (
-                    load(out, i1, j0),
-                    load(out, i1, j1),
-                    load(out, i1, j2),
-                    load(out, i1, j3),
-                )
-                c0, c1, c2, c3 = (
-                    load(out, i2, j0),
-                    load(out, i2, j1),
-                    load(out, i2, j2),
-                    load(out, i2, j3),
-                )
+            for j in range(0, out.shape[1], _TILE):
+                a, b, c = _load_tile(out, i0, j), _load_tile(out, i1, j), _load_tile(out, i2, j)
                 for t in range(first, min(first + 256, count)):
-                    a, b, c = spread(read(z, t, i0)), spread(read(z, t, i1)), spread(read(z, t, i2))
-                    w = load(z, t, j0)
-                    a0, b0, c0 = fma(a, w, a0), fma(b, w, b0), fma(c, w, c0)
-                    w = load(z, t, j1)
-                    a1, b1, c1 = fma(a, w, a1), fma(b, w, b1), fma(c, w, c1)
-                    w = load(z, t, j2)
-                    a2, b2, c2 = fma(a, w, a2), fma(b, w, b2), fma(c, w, c2)
-                    w = load(z, t, j3)
-                    a3, b3, c3 = fma(a, w, a3), fma(b, w, b3), fma(c, w, c3)
-                store(out, i0, j0, a0)
-                store(out, i0, j1, a1)
-                store(out, i0, j2, a2)
-                store(out, i0, j3, a3)
-                store(out, i1, j0, b0)
-                store(out, i1, j1, b1)
-                store(out, i1, j2, b2)
-                store(out, i1, j3, b3)
-                store(out, i2, j0, c0)
-                store(out, i2, j1, c1)
-                store(out, i2, j2, c2)
-                store(out, i2, j3, c3)
+                    window = _load_tile(z, t, j)
+                    a, b = fma_four(read(z, t, i0), window, a), fma_four(read(z, t, i1), window, b)
+                    c = fma_four(read(z, t, i2), window, c)
+                _store_tile(out, i0, j, a)
+                _store_tile(out, i1, j, b)
+                _store_tile(out, i2, j, c)
+
+
+@inlined
+def _load_tile(matrix: Array, i: int, j: int) -> Any:
+    first, second = load(matrix, i, j), load(matrix, i, j + LANES)
+    return first, second, load(matrix, i, j + 2 * LANES), load(matrix, i, j + 3 * LANES)
+
+
+@inlined
+def _store_tile(matrix: Array, i: int, j: int, tile: Any) -> None:
+    for place in range(4):
+        store(matrix, i, j + place * LANES, tile[place])
 
 
 @kernel

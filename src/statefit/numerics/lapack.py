@@ -38,8 +38,10 @@ def _pools() -> list[Any]:
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """Estimators alternate small NumPy and SciPy calls. Each library has a thread pool of its own,
-    and the two spin against each other, which costs far more than threads gain."""
+    """For estimators, which alternate small NumPy and SciPy calls.
+
+    Each library has a thread pool of its own, and the two spin against each other.
+    """
     threaded = [(pool, count) for pool in _pools() if (count := pool.get_num_threads()) > 1]
     for pool, _ in threaded:
         pool.set_num_threads(1)

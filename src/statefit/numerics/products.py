@@ -13,36 +13,46 @@ from statefit.numerics.simd import LANES, any_layout, fma, load, read, spread, s
 
 @subroutine
 def _product(out: Array, a: Array, b: Array, scale: float, keep: bool, lower: bool) -> None:
-    rows, width = len(a), min(out.shape[1], b.shape[1])
-    for i0 in range(0, rows, 4):
-        # Four rows at a time; past the end, the last row is done again with the same result.
-        i1, i2, i3 = min(i0 + 1, rows - 1), min(i0 + 2, rows - 1), min(i0 + 3, rows - 1)
-        inner = i3 + 1 if lower else a.shape[1]
+    width = min(out.shape[1], b.shape[1])
+    for i in range(0, len(a), 4):
+        rows = four_rows(i, len(a))
+        inner = rows[3] + 1 if lower else a.shape[1]
         for j in range(0, width, 2 * LANES):
-            s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = spread(0.0)
+            left = right = four_zeros()
             if j + LANES < width:
                 for k in range(inner):
-                    left, right = load(b, k, j), load(b, k, j + LANES)
-                    a0, a1, a2, a3 = read(a, i0, k), read(a, i1, k), read(a, i2, k), read(a, i3, k)
-                    s0, s1, s2, s3 = (
-                        fma(a0, left, s0),
-                        fma(a1, left, s1),
-                        fma(a2, left, s2),
-                        fma(a3, left, s3),
-                    )
-                    t0, t1, t2, t3 = (
-                        fma(a0, right, t0),
-                        fma(a1, right, t1),
-                        fma(a2, right, t2),
-                        fma(a3, right, t3),
-                    )
-                put_rows(out, (i0, i1, i2, i3), j + LANES, (t0, t1, t2, t3), scale, keep)
+                    four = read_four(a, rows, k)
+                    left = fma_four(load(b, k, j), four, left)
+                    right = fma_four(load(b, k, j + LANES), four, right)
+                put_rows(out, rows, j + LANES, right, scale, keep)
             else:
                 for k in range(inner):
-                    left = load(b, k, j)
-                    s0, s1 = fma(read(a, i0, k), left, s0), fma(read(a, i1, k), left, s1)
-                    s2, s3 = fma(read(a, i2, k), left, s2), fma(read(a, i3, k), left, s3)
-            put_rows(out, (i0, i1, i2, i3), j, (s0, s1, s2, s3), scale, keep)
+                    left = fma_four(load(b, k, j), read_four(a, rows, k), left)
+            put_rows(out, rows, j, left, scale, keep)
+
+
+@inlined
+def four_zeros() -> Any:
+    return spread(0.0), spread(0.0), spread(0.0), spread(0.0)
+
+
+@inlined
+def fma_four(a: Any, b: Any, sums: Any) -> Any:
+    """a * b + sums, for each of four. Kernels keep many sums, so that none waits for another."""
+    s0, s1, s2, s3 = sums
+    return fma(a, b[0], s0), fma(a, b[1], s1), fma(a, b[2], s2), fma(a, b[3], s3)
+
+
+@inlined
+def read_four(matrix: Array, rows: Any, column: int) -> Any:
+    first, second = read(matrix, rows[0], column), read(matrix, rows[1], column)
+    return first, second, read(matrix, rows[2], column), read(matrix, rows[3], column)
+
+
+@inlined
+def four_rows(first: int, count: int) -> Any:
+    """Past the end, the last row is done again with the same result."""
+    return first, min(first + 1, count - 1), min(first + 2, count - 1), min(first + 3, count - 1)
 
 
 @inlined

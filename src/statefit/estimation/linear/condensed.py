@@ -37,16 +37,14 @@ class Condensed:
     ends: Data
     units: Units
     products: Array
-    """(lags, channels, channels): what the ends lack of the sums of z[t] z[t + lag]', z = [u;
-    y]."""
+    """For each lag, what the ends lack of the sum of z[t] z[t + lag]', with z = [u; y]."""
     sums: Array
     count: int
     """The samples that the ends lack."""
     _bulks: dict[int, Bulk] = field(default_factory=dict, init=False, repr=False)
 
     def bulk(self, radius: float) -> Bulk | None:
-        """For filters with poles up to this modulus; None if they remember more than the lags
-        cover."""
+        """For filters with poles up to this modulus; None if their memory outlasts the lags."""
         lags = 128
         while lags <= len(self.products):
             if radius < 1 and radius**lags < 1e-16:
@@ -134,8 +132,7 @@ def lag_products(
         blocks = -(-min(step, count - start) // lags)
         z = np.zeros(((blocks + 1) * lags, channels))
         units.fill(z[: len(record) - start], record, start)
-        # Each block meets itself and the next, whose transform is its own, delayed by half the
-        # size.
+        # Each block meets itself and the next, whose transform is delayed by half the size.
         each = scipy.fft.rfft(z.reshape(-1, lags, channels), 2 * lags, axis=1).transpose(1, 0, 2)
         each = np.ascontiguousarray(each)
         first = each[:, :-1].conj().mT
@@ -145,8 +142,7 @@ def lag_products(
 
 
 def condensed_gradient(matrices: Matrices, data: Data, independent: bool = False) -> Gradient:
-    """The Kalman adjoint's results; on long records from lag products, if the filter's memory is
-    short."""
+    """The Kalman adjoint's results; from lag products, if a long record's filter forgets soon."""
     found = condensed(data)
     if found is not None and (whole := _from_lag_products(matrices, found)) is not None:
         return whole

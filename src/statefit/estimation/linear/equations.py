@@ -42,8 +42,7 @@ class Expectation:
     initial_states: Array
 
     def statistics(self, equation: int, count: int) -> Statistics:
-        """The smoothed noise is W rho, so its moments follow from the gradient's (Fisher's
-        identity).
+        """The smoothed noise is W rho, so its moments follow from the gradient (Fisher).
 
         Where the initial covariance depends on the matrices, that part of the gradient comes along,
         so that EM rests exactly where the likelihood is stationary.
@@ -128,8 +127,7 @@ class Equations:
         return Expectation(values, value, slopes, grams, found.initial_states)
 
     def try_expect(self, values: Values) -> Expectation | None:
-        """None where the likelihood does not exist, as for an unstable A with a stationary
-        start."""
+        """None where there is no likelihood, as for an unstable A with a stationary start."""
         try:
             found = self.expect(values)
         except (ModelError, np.linalg.LinAlgError):

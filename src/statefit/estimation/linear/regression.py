@@ -33,8 +33,7 @@ class Statistics:
 
 
 def regress(statistics: Statistics, free: Array, W: Array | None = None) -> tuple[Array, Array]:
-    """The best theta that differs from the statistics' only where `free`, and the errors'
-    covariance.
+    """The best theta that moves only where `free`, and the covariance of its errors.
 
     Where rows have different free entries, the best depends on the noise covariance `W`, which may
     be singular; without it each row is fitted on its own.

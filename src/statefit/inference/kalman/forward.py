@@ -111,8 +111,7 @@ def advance(
 
 
 def _contradicted(system: System, block: Block, count: int) -> Array:
-    """The records in which an output that the model fixes exactly was measured as something
-    else."""
+    """The records in which an output that the model fixes exactly was measured otherwise."""
     n, outputs = system.n, slice(system.n, system.k)
     which = block.which[: len(block.index)] if len(block.which) else np.zeros(1, int)
     rows, means = system.theta[which, outputs], block.means[:count]
@@ -129,8 +128,7 @@ def _contradicted(system: System, block: Block, count: int) -> Array:
 def blocks(
     system: System, batch: Batch, mark: Mark, stop: int, real: bool = True, longest: int = 1 << 30
 ) -> Iterator[tuple[Mark, Block]]:
-    """Each block up to `stop`, with the mark it started from. `longest` grows with every
-    block."""
+    """Each block up to `stop`, with the mark it started from. `longest` grows with each."""
     while mark.t < stop:
         block = advance(system, batch, mark, min(stop, mark.t + longest), real)
         yield mark, block

@@ -157,8 +157,11 @@ class Gradient:
 
 
 def gradient(matrices: Matrices, data: Data, independent: bool = False) -> Gradient:
-    """`independent` promises that S and the off-diagonal of R stay zero, so that their derivatives
-    may be left out. That makes many outputs cheap."""
+    """The log-likelihood with its gradient, from one pass forward and one back.
+
+    `independent` promises that S and the off-diagonal of R stay zero, so that their derivatives
+    may be left out. That makes many outputs cheap.
+    """
     if many := trial_filter(matrices, data):
         return _trials_gradient(matrices, *many)
     ready, groups = prepare(matrices, data, independent)

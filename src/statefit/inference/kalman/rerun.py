@@ -59,8 +59,10 @@ class Rerun:
         )
 
     def __call__(self, matrices: Matrices) -> tuple[float, Array, Array, Array, Array] | None:
-        """The log-likelihood and its gradients by theta, noise_cov, x0 and P0, valid until the next
-        call. None if the model fixes an output exactly, which takes more care."""
+        """The log-likelihood and its gradients by theta, noise_cov, x0 and P0.
+
+        The next call overwrites them. None if the model fixes an output exactly.
+        """
         ready, index, window = Filter(matrices, collapse=False), self._index, self._batch.held
         system, which, (steps, means, lift, closed, cov) = ready.system, window.which, self._tables
         work, r, N, rho, z, next_cov, narrow, wide, by_theta, by_noise, gram, by_G, spread = (

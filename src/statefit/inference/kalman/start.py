@@ -45,8 +45,7 @@ def prior(system: System, P0: Array | str) -> Prior:
     if P is None:
         raise ModelError(
             f"P0 is 'stationary', but A has a pole of modulus {spectral_radius(G[:n]):.6g}, so"
-            " there"
-            " is no stationary law; start from a stable A, or use P0='diffuse' or a matrix"
+            " there is no stationary law; start from a stable A, or use P0='diffuse' or a matrix"
         )
     return Prior(root(P), np.zeros((n, system.p)))
 
