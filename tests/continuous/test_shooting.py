@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
-from scipy.optimize import least_squares
+from scipy.optimize import least_squares, minimize
+from scipy.special import logsumexp
+from scipy.stats import norm
 
 import statefit as sf
 
@@ -191,3 +193,43 @@ def test_silverbox():
     fit, scores = run_example("silverbox")
     assert fit.converged
     assert max(scores.values()) < 0.5e-3
+
+
+@pytest.mark.parametrize("spread", [0.0, 1.0])
+def test_laplace_outputs_get_the_exact_maximum_and_fishers_errors(spread):
+    model = sf.ContinuousModel(
+        {"k": sf.Positive(0.6), "c": 1.0, "s": sf.Positive(0.1)},
+        lambda p: sf.Normal(4.0, spread),
+        lambda x, u, p, t: -p.k * (x - p.c),
+        lambda x, u, p, t: sf.Laplace(x, p.s),
+    )
+    t = np.linspace(0, 5, 300)
+    data = sf.simulate(model, 300, time=t, x0=4.0, rng=1).data
+    x0 = 4 + spread * np.linspace(-0.3, 0.3, 601)
+
+    def exact(k, c, s):
+        errors = data.y[:, 0] - c - np.outer(x0 - c, np.exp(-k * t))
+        logs = -np.abs(errors).sum(axis=1) / s - 300 * np.log(2 * s)
+        return logsumexp(logs, b=0.001 * norm.pdf(x0, 4)) if spread else logs[0]
+
+    fit = sf.newton(model.with_params(k=1.0, c=0.0, s=0.5), data)
+    k, c, s = fit.params.values()
+    best = -minimize(lambda z: -exact(*z), [0.6, 1, 0.1], method="Nelder-Mead").fun
+    assert fit.converged
+    assert exact(k, c, s) > best - 0.05
+    assert fit.loglik == pytest.approx(exact(k, c, s), abs=0.3 if spread else 1e-3)
+    decay = np.exp(-k * t)
+    slopes = np.array([(4 - c) * t * decay, 1 - decay, decay][: 2 + bool(spread)]) / s
+    errors = [*np.sqrt(np.diag(np.linalg.inv(slopes @ slopes.T)))[:2], s / np.sqrt(300)]
+    np.testing.assert_allclose(list(fit.stderr.values()), errors, rtol=0.08)
+
+
+def test_a_first_state_is_found_from_many_laplace_scales_away():
+    model = sf.ContinuousModel(
+        {},
+        lambda p: sf.Normal(0.0, 10.0),
+        lambda x, u, p, t: -0.1 * x,
+        lambda x, u, p, t: sf.Laplace(x, 1e-3),
+    )
+    data = sf.simulate(model, 50, x0=20.0, rng=0).data
+    assert sf.smooth(model, data).mean[0, 0] == pytest.approx(20, abs=2e-3)

@@ -131,11 +131,16 @@ def wrapping(x):
     return x
 
 
-def swallowing(x):
-    try:
-        return [float(x[0])]
-    except Exception:
-        return [0.0]
+def swallowing(convert):
+    """It differs from its trace only far from the points at which that is checked."""
+
+    def function(x):
+        try:
+            return 2 * x if convert(x[0]) > 100 else x
+        except Exception:
+            return x
+
+    return function
 
 
 @pytest.mark.parametrize(
@@ -151,7 +156,8 @@ def swallowing(x):
         (lambda x: x if x[0] > 0 else x[:2], "shape of the result"),
         (lambda x: x + np.random.default_rng().normal(), "random numbers"),
         (lambda x: x if isinstance(x[0], float) else -x, "test types"),
-        (swallowing, "catch exceptions"),
+        (swallowing(float), r"(?s)convert\(x\[0\]\).*plain number"),
+        (swallowing(int), "plain integer"),
     ],
 )
 def test_what_cannot_be_traced_is_refused_with_advice(function, message):

@@ -240,6 +240,13 @@ def test_simulation_has_the_stated_noise():
     assert np.array_equal(run.y, sf.simulate(ssm2(), 20_000, rng=0).y)
 
 
+def test_each_simulated_record_has_its_own_start():
+    model, u = pendulum(), [np.ones((length, 1)) for length in (5, 1, 9)]
+    starts = [[0.1, 0.2], [0.3, 0.4], [0.5, 0.6]]
+    for run, own, x0 in zip(sf.simulate(model, u, x0=starts), u, starts, strict=True):
+        assert np.array_equal(run.y, sf.simulate(model, own, x0=x0).y)
+
+
 def test_compare_finds_the_first_state_of_a_noise_free_run():
     model, u = pendulum(), np.random.default_rng(0).standard_normal(300)
     data = sf.simulate(model, u, x0=[1.2, -1.0], dt=0.1).data

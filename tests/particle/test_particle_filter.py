@@ -328,3 +328,36 @@ def test_a_gram_matrix_of_low_rank_has_a_root():
         root = linalg.gram_root(objects(one)).astype(float)
         assert np.isfinite(root).all()
         np.testing.assert_allclose(root.T @ root, one.T @ one, rtol=0.02)
+
+
+@pytest.mark.parametrize("rng", [-1, 0.5, "seed"])
+def test_a_bad_seed_is_named(rng):
+    y, method = np.zeros(10), sf.ParticleFilter(50)
+    for verb in (sf.loglik, sf.score, sf.filter, sf.smooth, sf.predict, sf.newton):
+        with pytest.raises(sf.ModelError, match="rng must be"):
+            verb(ssm2(), y, method=method, rng=rng)
+
+
+def test_intervals_are_quantiles_of_the_predictive_law():
+    """The logarithms follow a linear model, whose Gaussian intervals carry over."""
+    model = autoregression(lambda x: sf.LogNormal(x, 0.4))
+    linear = sf.LinearModel(A=0.9, C=1.0, Q=0.25, R=0.16, P0=1.0)
+    logs, method = sf.simulate(linear, 30, rng=0).y, sf.ParticleFilter(5000)
+    for verb, steps in ((sf.predict, 1), (sf.predict, 3), (sf.forecast, 4)):
+        found = pickle.loads(pickle.dumps(verb(model, np.exp(logs), steps, method=method, rng=0)))
+        exact = verb(linear, logs, steps).interval(0.9)
+        np.testing.assert_allclose(np.log(found.interval(0.9)), exact, atol=0.09)
+
+
+def test_intervals_of_counts_are_counts_also_in_continuous_time():
+    model = sf.ContinuousModel(
+        {},
+        lambda p: sf.Normal(6.0, 0.0),
+        lambda x, u, p, t: -x,
+        lambda x, u, p, t: sf.Poisson(x),
+        substeps=8,
+    )
+    data = sf.Data([5.0, 2.0, 1.0, 0.0], time=[0.0, 0.6, 1.5, 2.3])
+    low, high = sf.predict(model, data, method=sf.ParticleFilter(100), rng=0).interval(0.8)
+    exact = stats.poisson.interval(0.8, 6 * np.exp(-data.records[0].time))
+    assert np.array_equal([low[:, 0], high[:, 0]], exact)

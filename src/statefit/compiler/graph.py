@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable
@@ -16,6 +17,14 @@ Value = Any
 
 class Untraceable(Exception):
     """A symbol was used where only a number will do. The message says what to write instead."""
+
+    def __init__(self, advice: str) -> None:
+        super().__init__(advice)
+        refusals.get([]).append(self)
+
+
+refusals: ContextVar[list[Untraceable]] = ContextVar("refusals")
+"""Gathers them while a function is being traced, since the function may catch them."""
 
 
 def _lgamma(a: float) -> float:
@@ -49,6 +58,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 decide: ContextVar[Callable[["Expr"], bool]] = ContextVar("decide")
 """Answers Python's `if` on an expression while a function is being traced."""
+
+NEEDS_INTEGER = (
+    "this needs a plain integer. Look values up with np.interp(t, times, values) or pass them as"
+    " inputs u, round with np.floor, and choose with np.where"
+)
 
 _known: "weakref.WeakValueDictionary[tuple[Any, ...], Expr]" = weakref.WeakValueDictionary()
 _serial = itertools.count()
@@ -102,10 +116,7 @@ class Expr:
         "this needs a plain number. Use NumPy's functions (np.sin, not math.sin or float), and"
         " build arrays with np.array([...]) or np.zeros_like(x), not by writing into a float array"
     )
-    __int__ = __index__ = __hash__ = _refusal(
-        "this needs a plain integer. Look values up with np.interp(t, times, values) or pass them"
-        " as inputs u, round with np.floor, and choose with np.where"
-    )
+    __int__ = __index__ = __hash__ = _refusal(NEEDS_INTEGER)
 
     def __neg__(self) -> Value:
         return apply("negative", self)
@@ -232,5 +243,10 @@ def rewrite(
     values, new = list(values), dict[str, Any]()
     for expr in ordered(values):
         args = [new[a.key] if type(a) is Expr else a for a in expr.args]
-        new[expr.key] = symbol(expr) if expr.op == "symbol" else operation(expr.op, *args)
+        if expr.op == "symbol":
+            new[expr.key] = symbol(expr)
+        elif operation is apply and all(map(operator.is_, args, expr.args)):
+            new[expr.key] = expr
+        else:
+            new[expr.key] = operation(expr.op, *args)
     return [new[value.key] if type(value) is Expr else value for value in values]

@@ -92,14 +92,30 @@ def trace(name: str, function: Any, call: Callable[[Any], Any], points: Iterable
     """
     with np.errstate(all="ignore"):
         try:
-            result = _all_paths(lambda: call(function))
+            result = _unrefused(lambda: call(function))
         except Exception:
             try:
-                result = _all_paths(lambda: call(rebound(function)))
+                result = _unrefused(lambda: call(rebound(function)))
             except Exception as error:
                 raise ModelError(_explanation(name, function, error)) from error
         for point in points:
             _check(name, function, call, result, point)
+    return result
+
+
+def _unrefused(run: Callable[[], Any]) -> Any:
+    """A function that catches a refusal takes another path on symbols than on numbers."""
+    refusals: list[Untraceable] = []
+    token = graph.refusals.set(refusals)
+    try:
+        result = _all_paths(run)
+    finally:
+        graph.refusals.reset(token)
+    for refusal in refusals:
+        # NumPy itself asks whether an operand is an integer, and that refusal leaves no frame.
+        frames = traceback.extract_tb(refusal.__traceback__)
+        if len(frames) > 1 or refusal.args[0] != graph.NEEDS_INTEGER:
+            raise refusal
     return result
 
 

@@ -11,7 +11,16 @@ from statefit.numerics.arrays import Array
 
 _FAR_OFF = 0.5  # a promised gain above which a score without a likelihood of its own is not trusted
 _CLEAR = 1e-2  # a least scaled eigenvalue above which the optimiser's own differences are enough
+_ON_KINK = 0.1  # a promised gain
 _MOST_ESCAPES, _MOST_SCORE_STEPS = 10, 20
+
+
+def _is_on_kink(ascent: Ascent) -> bool:
+    """There the gradient does not vanish, but it promises next to nothing."""
+    if not isinstance(ascent.point, Informed):
+        return False
+    white = Directions(ascent.point.curvatures(False)[0], ascent.x).root @ ascent.point.gradient
+    return bool(0.5 * white @ white < _ON_KINK)
 
 
 class Climb:
@@ -53,6 +62,12 @@ class Climb:
         self.path += ascent.path[1:]
         self.converged = ascent.converged
         self.message = ascent.message.replace(f"max_iter={left},", f"max_iter={self._max_iter},")
+        stuck = not (ascent.converged or ascent.interrupted) and len(ascent.path) <= left
+        if stuck and _is_on_kink(ascent):
+            self.converged = True
+            self.message = (
+                "the maximum is on a kink of the likelihood, where no step gains anything"
+            )
         return ascent
 
     def _ascend(self) -> Ascent:

@@ -41,8 +41,7 @@ def _shaken(traced: TracedModel) -> TracedModel:
 
 
 def _rough_paths(model: Any, data: Data) -> list[list[Array]]:
-    """Guesses of every record's states at its samples: a simulation, and smoothers that do not
-    trust the dynamics."""
+    """Guesses of each record's states at its samples, from a simulation and wary smoothers."""
     traced, theta, found = model.traced_for(data), model.parameters.theta, []
     whole = Segments(model, data, True)
     centre, shifted = (
@@ -117,7 +116,7 @@ def approach(model: Any, data: Data, method: Shooting) -> Any:
     while lengths[0] // _GROWTH > 2 * model.n_states:
         lengths.insert(0, lengths[0] // _GROWTH)
     given = current = along(model, data)
-    own = firsts = first_starts(given, data, prior)
+    own = firsts = first_starts(Segments(given, data, prior), model.parameters.theta)
     rough, paths, theta = _rough_paths(given, data), None, model.parameters.theta
     chaotic: Profile | None = None
     for length in lengths:

@@ -9,19 +9,22 @@ from typing import Any
 import numpy as np
 
 from statefit.data.records import Data
-from statefit.errors import ModelError, NumericalError, warn
+from statefit.data.summary import observed_values
+from statefit.errors import DataError, ModelError, NumericalError, warn
 from statefit.estimation.aliases import unaliased
 from statefit.estimation.climb import Climb
 from statefit.estimation.optimiser import TOLERANCE
-from statefit.estimation.parametric_fit import ParametricFit, count_observed, history
+from statefit.estimation.parametric_fit import ParametricFit, history
 from statefit.estimation.progress import Progress
 from statefit.estimation.surface import ScoreSurface, Surface
 from statefit.estimation.uncertainty import Uncertainty, doubts
 from statefit.inference.verbs import check_count, choose_method
 from statefit.models.matrices import is_linear
 from statefit.numerics.arrays import Seed
+from statefit.numerics.seeds import generator_of
 
 Starts = int | Sequence[Mapping[str, Any]]
+count_observed = observed_values
 _PARTICLE_OPTIONS = ("schedule", "curvature", "threads")
 
 
@@ -55,6 +58,8 @@ def fit_parameters(
         )
     if focus not in ("prediction", "simulation"):
         raise ModelError(f'focus must be "prediction" or "simulation", not {focus!r}')
+    if not observed_values(data):
+        raise DataError("every output is missing, so there is nothing to fit")
     solve, linear = _fit, is_linear(model)
     if focus == "simulation" and linear:
         from statefit.estimation.output_error import fit_output_error as solve
@@ -104,10 +109,7 @@ def fit_parameters(
 
         with Progress("starts", progress, len(models)) as bar:
             outcomes = run_jobs(
-                lambda one: replace(fit_one(one, False), data=None),
-                models,
-                executor,
-                bar,
+                lambda one: replace(fit_one(one, False), data=None), models, executor, bar
             )
         fit = replace(_best(outcomes, len(models)), data=data)
     for doubt in fit.warnings:
@@ -118,7 +120,6 @@ def fit_parameters(
 def _fit(
     model: Any, data: Data, method: Any, max_iter: int, tol: float, stderr: bool, show: bool | None
 ) -> ParametricFit:
-    observed = count_observed(data)
     surface = (ScoreSurface if hasattr(method, "score_terms") else Surface)(model, data, method)
     with Progress("newton", show) as progress:
         climb = Climb(surface, max_iter, tol, progress)
@@ -144,7 +145,7 @@ def _fit(
         message=message,
         n_params=parameters.n_free + (0 if first is None else first.size),
         data=data,
-        n_observed=observed,
+        n_observed=observed_values(data),
         _loglik=loglik,
         _history=history(model, np.array(thetas), [*logliks[:-1], loglik]),
         method=method,
@@ -162,9 +163,7 @@ def _starting_models(model: Any, starts: Starts, rng: Seed) -> list[Any]:
         return [model]
     z = parameters.coordinates()
     spread = np.where(parameters.logarithmic | (z == 0), 1.5, 1.5 * np.abs(z))
-    moves = spread * np.random.default_rng(0 if rng is None else rng).normal(
-        size=(count - 1, len(z))
-    )
+    moves = spread * generator_of(0 if rng is None else rng).normal(size=(count - 1, len(z)))
     thetas = (parameters.constrain(z + move)[0] for move in moves)
     return [model, *(model.with_parameters(parameters.with_theta(theta)) for theta in thetas)]
 

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from statefit.data.records import Data
-from statefit.errors import DataError, ModelError
+from statefit.errors import ModelError
 from statefit.estimation.fit import Fit
 from statefit.estimation.uncertainty import Uncertainty
-from statefit.models.parameters import Bounded, Covariance, Fixed
+from statefit.models.constraints import Covariance, Fixed
 from statefit.numerics.arrays import Array, frozen
 
 
@@ -54,8 +53,7 @@ class ParametricFit(Fit):
         """Confidence limits of all entries, symmetric on the scale that removes their bounds."""
         if not 0 < level < 1:
             raise ModelError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
-        parameters = self.model.parameters
-        entries = Bounded(parameters.theta, *parameters.bounds)
+        entries = self.model.parameters.entrywise
         z = entries.coordinates()
         half = NormalDist().inv_cdf(0.5 + level / 2) * self.uncertainty.stderr
         half = half / entries.constrain(z)[1].diagonal()
@@ -86,13 +84,6 @@ class ParametricFit(Fit):
         if label in self.on_bound:
             return "on bound"
         return "confounded" if label in self.confounded else "unknown"
-
-
-def count_observed(data: Data) -> int:
-    observed = sum(r.y.size - np.count_nonzero(np.isnan(r.read()[0])) for r in data.records)
-    if not observed:
-        raise DataError("every output is missing, so there is nothing to fit")
-    return int(observed)
 
 
 def history(model: Any, thetas: Array, logliks: Sequence[float]) -> dict[str, Array]:

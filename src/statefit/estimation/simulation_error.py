@@ -95,7 +95,7 @@ def _sandwich(first: ParametricFit, fitted: Any, data: Data) -> Uncertainty:
     bare = Shooting("estimated").gridded(_holding(first.model, [_ERRORS]), data)
     parameters, segments = bare.parameters, Segments(bare, data, False)
     with np.errstate(all="ignore"):
-        profiled = Profiled(segments, parameters, [first_starts(bare, data, False)])
+        profiled = Profiled(segments, parameters, [first_starts(segments, parameters.theta)])
         at = profiled.at(parameters.theta)
         scores = _simulated_scores(profiled, fitted, bare, data)
     z = parameters.coordinates()

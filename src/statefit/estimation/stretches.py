@@ -1,7 +1,6 @@
 """A rough fit of a model without process noise to stretches of the records."""
 
 import contextlib
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,9 @@ from statefit.estimation.optimiser import Ascent, Point, maximise
 from statefit.estimation.surface import Informed, Surface
 from statefit.inference.shooting.profiled import Profile, Profiled
 from statefit.inference.shooting.segments import Segments
+from statefit.models.constraints import Fixed
 from statefit.models.nonlinear import centre_of
-from statefit.models.parameters import Fixed, Parameters
+from statefit.models.parameters import Parameters
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
 
@@ -25,12 +25,11 @@ _STEPS_PER_ROUND = 5
 
 class _Stretches(Surface):
     def __init__(self, parameters: Parameters, profiled: Profiled) -> None:
-        self._prepare(parameters)
-        self._profiled = profiled
+        self._prepare(parameters, profiled)
 
     def _evaluate(self, z: Array) -> Point:
         theta, jacobian = self.parameters.constrain(z)
-        found, jacobian = self._profiled.at(theta), jacobian[self._profiled.free]
+        found, jacobian = self._function.at(theta), jacobian[self._function.free]
         information = jacobian.T @ found.information @ jacobian
         return Informed(found.value, found.gradient @ jacobian, information)
 
@@ -74,8 +73,7 @@ def _with_best_noise(
         return total[0], total[1:]
 
     held = {k: Fixed(p.value) for k, p in parameters.items() if any(shaping[parameters.slices[k]])}
-    noise: Any = SimpleNamespace(parameters=parameters.with_values(held))
-    surface = Surface(noise, noise, SimpleNamespace(objective=lambda model, data: likelihood))
+    surface = Surface.of(parameters.with_values(held), likelihood)
     return parameters.with_theta(surface.parameters.constrain(_ascended(surface, tol, 50).x)[0])
 
 

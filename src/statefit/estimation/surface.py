@@ -1,5 +1,6 @@
 """A method's likelihood over the unconstrained coordinates of a model's named parameters."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.errors import NumericalError
 from statefit.estimation.optimiser import Evaluated, Point
-from statefit.models.parameters import Fixed, Parameters
+from statefit.models.parameters import Parameters
 from statefit.numerics.arrays import Array
 
 # Where the likelihood is flat, Newton's method leaps, often to where it is flatter yet. So a step
@@ -31,15 +32,21 @@ class Surface:
     """From `z` to the value and its gradient, through `method.objective(model, data)`."""
 
     def __init__(self, model: Any, data: Data, method: Any) -> None:
-        self._function = method.objective(model, data)
-        self._prepare(model.parameters)
+        self._prepare(model.parameters, method.objective(model, data))
 
-    def _prepare(self, parameters: Parameters) -> None:
+    @staticmethod
+    def of(parameters: Parameters, function: Callable[[Array], tuple[float, Array]]) -> "Surface":
+        """For any function from `theta` to a value and its gradient."""
+        surface = object.__new__(Surface)
+        surface._prepare(parameters, function)
+        return surface
+
+    def _prepare(self, parameters: Parameters, function: Any) -> None:
+        self._function = function
         self.parameters, logarithmic = parameters, parameters.logarithmic
         self.logarithmic = np.flatnonzero(logarithmic)
         self.visited: dict[bytes, tuple[Array, float]] = {}
         """The `theta` and the log-likelihood at each `z` so far."""
-        self._fixed = [parameters.slices[k] for k, v in parameters.items() if isinstance(v, Fixed)]
         start, self._sized = np.abs(parameters.coordinates()), ~logarithmic
         # A start at zero says nothing of a parameter's size.
         self._least_size = np.where(
@@ -58,8 +65,8 @@ class Surface:
         return Informed(value, gradient, jacobian.T @ information @ jacobian)
 
     def _in_coordinates(self, gradient: Array, jacobian: Array) -> Array:
-        for entries in self._fixed:
-            gradient[..., entries] = 0.0  # it may be infinite, as for a variance held at zero
+        # It may be infinite there, as for a variance held at zero.
+        gradient[..., self.parameters.fixed] = 0.0
         return gradient @ jacobian
 
     def limits(self, z: Array) -> tuple[Array, Array]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from statefit.estimation.curvature import scales
-from statefit.models.parameters import Covariance, Parameters
+from statefit.models.constraints import Covariance
+from statefit.models.parameters import Parameters
 from statefit.numerics.arrays import Array, frozen
 
 # With the curvature's diagonal scaled to one, differences cannot tell a smaller eigenvalue from 0.
@@ -30,11 +31,7 @@ class Uncertainty:
 
     @staticmethod
     def unknown(parameters: Parameters) -> "Uncertainty":
-        free = {name: len(one.entries) > 0 for name, one in parameters.items()}
-        stderr = parameters.pack(
-            np.full(one.value.size, np.nan if free[name] else 0.0)
-            for name, one in parameters.items()
-        )
+        stderr = np.where(parameters.fixed, 0.0, np.nan)
         return Uncertainty(np.outer(stderr, stderr), np.zeros((0, len(stderr))), stderr)
 
 

@@ -10,7 +10,7 @@ from statefit.data import columns
 from statefit.data.records import Data, Record, as_data, per_record
 from statefit.data.timing import as_times, is_dated
 from statefit.errors import DataError
-from statefit.inference.results import Prediction, Residuals
+from statefit.inference.results import Residuals
 from statefit.inference.verbs import Method, check_count, choose_method, gather
 from statefit.numerics.arrays import Array, Seed, frozen
 
@@ -41,12 +41,12 @@ def forecast(
     if time is not None:
         longer = longer.with_records(longer.records, dt=None)
     whole = choose_method(model, data, method, rng).predict(model, longer, 1, rng)
-    tails = []
+    tails, names = [], data.output_names
     for record, prediction in zip(data.records, whole, strict=True):
         end, index = len(record), prediction.index
         mean, cov = frozen(prediction.mean[end:].copy()), prediction.cov_from(end)
         index = None if index is None else index[end:]
-        tails.append(Prediction(mean, cov, names=data.output_names, index=index))
+        tails.append(replace(prediction, mean=mean, _cov=cov, _part=None, names=names, index=index))
     return gather(data, tails)
 
 

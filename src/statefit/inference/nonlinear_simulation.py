@@ -1,6 +1,7 @@
 """Simulating a nonlinear model, and fitting the first state of a simulation."""
 
 from dataclasses import dataclass
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ from statefit.compiler.derivatives import jacobian
 from statefit.compiler.draws import Draws
 from statefit.compiler.lowering import Compiled
 from statefit.compiler.tracing import symbols
+from statefit.data.records import Data
 from statefit.errors import DataError, ModelError, warn
 from statefit.inference.continuous.grids import choose_steps, evened, from_start
+from statefit.inference.gaussian.stages import INITIAL, OBSERVATION, TRANSITION
 from statefit.models.continuous import ContinuousModel, Grid
 from statefit.models.nonlinear import NonlinearModel, centre_of
 from statefit.models.traced import TracedModel
@@ -25,12 +28,14 @@ def private_rng() -> np.random.Generator:
 class _Sampler:
     """Draws from one of the three laws; without noise, gives its centre."""
 
-    def __init__(self, traced: TracedModel, which: int, noisy: bool) -> None:
-        law, draws = traced.laws[which], Draws()
-        value = law.sample(draws) if noisy else centre_of(law)
+    def __init__(self, traced: TracedModel, stage: int, noisy: bool) -> None:
+        law, draws = traced.laws[stage], Draws()
+        value, given = law.sample(draws) if noisy else centre_of(law), [traced.x, traced.known]
+        if stage == TRANSITION:
+            restart = symbols("restart", 1 + traced.n_states)
+            value, given = np.where(restart[0], restart[1:], value), [*given, restart]
         self._sizes = len(draws.normals), len(draws.uniforms)
-        inputs = [traced.x, traced.known, traced.theta, draws.normals, draws.uniforms]
-        self._compiled = Compiled(inputs, [value])
+        self._compiled = Compiled([*given, traced.theta, draws.normals, draws.uniforms], [value])
 
     def run(self, count: int, given: tuple[Array, ...], rng: Any, out: Array) -> None:
         noise = [np.zeros(0)] * 2
@@ -40,11 +45,17 @@ class _Sampler:
         self._compiled.run(count, *given, *noise, out)
 
 
-def run_rows(traced: TracedModel, theta: Array, known: Array, x0: Array, rng: Any) -> Array:
-    """The state at each row of `known`."""
-    x = np.empty((len(known), traced.n_states))
-    x[0] = x0
-    traced.program(_Sampler, 1, rng is not None).run(len(x) - 1, (x, known, theta), rng, x[1:])
+def run_rows(
+    traced: TracedModel, theta: Array, known: Array, x0: Array, rng: Any, rows: Any = (0,)
+) -> Array:
+    """The state at each row of `known`. Runs begin at these `rows`, each from its row of `x0`."""
+    x, x0 = np.empty((len(known), traced.n_states)), np.atleast_2d(x0)
+    x[0], restarts = x0[0], np.zeros(1 + traced.n_states)
+    if len(rows) > 1:
+        restarts = np.zeros((len(known), len(restarts)))
+        restarts[rows[1:] - 1] = np.column_stack([np.ones(len(x0)), x0])[1:]
+    sampler = traced.program(_Sampler, TRANSITION, rng is not None)
+    sampler.run(len(x) - 1, (x, known, restarts, theta), rng, x[1:])
     return x
 
 
@@ -80,6 +91,22 @@ def _schedule(model: NonlinearModel, u: Array, times: Array, x0: Array, noisy: b
     return suited(pilot[plan.positions])
 
 
+def _run(plans: list[_Schedule], theta: Array, x0: Array, rng: Any) -> tuple[Array, Array]:
+    """The outputs and the states of some records that share an integrator, end to end."""
+    traced, known, at, rows = plans[0].traced, plans[0].known, plans[0].positions, np.zeros(1, int)
+    if len(plans) > 1:
+        known = np.concatenate([plan.known for plan in plans])
+        rows = np.cumsum([0, *(len(plan.known) for plan in plans[:-1])])
+        at = np.concatenate([plan.positions for plan in plans])
+        at += np.repeat(rows, [len(plan.positions) for plan in plans])
+    x = run_rows(traced, theta, known, x0, rng, rows)
+    if len(at) < len(x):
+        x, known = x[at], known[at]
+    y = np.empty((len(x), traced.n_outputs))
+    traced.program(_Sampler, OBSERVATION, rng is not None).run(len(x), (x, known, theta), rng, y)
+    return y, x
+
+
 class Simulator:
     """Runs of one record from one first state."""
 
@@ -89,40 +116,50 @@ class Simulator:
 
     def run(self, rng: np.random.Generator | None) -> tuple[Array, Array]:
         """Outputs and states."""
-        traced, known, at = self.plan.traced, self.plan.known, self.plan.positions
-        x = run_rows(traced, self._theta, known, self._x0, rng)[at]
-        y = np.empty((len(x), traced.n_outputs))
-        traced.program(_Sampler, 2, rng is not None).run(
-            len(x), (x, known[at], self._theta), rng, y
-        )
-        return y, x
+        return _run([self.plan], self._theta, self._x0, rng)
 
 
-def simulate_record(
-    model: NonlinearModel, u: Array, times: Array, x0: Array | None, rng: np.random.Generator | None
-) -> tuple[Array, Array]:
-    """Outputs and states. There is noise only with `rng`; `x0` replaces the initial law."""
-    traced, theta = model.traced(u.shape[1]), model.parameters.theta
-    start, first = traced.program(_Sampler, 0, rng is not None), np.zeros(traced.n_states)
-    if x0 is None:
-        start.run(1, (first, np.zeros(traced.n_known), theta), rng, first)
-    elif np.size(x0) != traced.n_states:
-        raise ModelError(
-            f"x0 has {np.size(x0)} entries, but the model has {traced.n_states} states"
-        )
+def _first_states(traced: TracedModel, theta: Array, starts: list[Any], rng: Any) -> Array:
+    firsts = np.zeros((len(starts), traced.n_states))
+    if starts[0] is None:
+        given = firsts, np.zeros(traced.n_known), theta
+        traced.program(_Sampler, INITIAL, rng is not None).run(len(firsts), given, rng, firsts)
+    elif (size := np.size(starts[0])) != traced.n_states:
+        raise ModelError(f"x0 has {size} entries, but the model has {traced.n_states} states")
     else:
-        first[:] = x0
-    simulator = Simulator(model, u, times, first, rng is not None)
-    y, x = simulator.run(rng)
-    failed = np.flatnonzero(~(np.isfinite(y).all(axis=1) & np.isfinite(x).all(axis=1)))
-    if len(failed):
+        firsts[:] = starts
+    return firsts
+
+
+def simulate_records(
+    model: NonlinearModel, data: Data, starts: list[Any], rng: np.random.Generator | None
+) -> list[tuple[Array, Array]]:
+    """Each record's outputs and states, from its first state or, for None, from the initial law.
+
+    There is noise only with `rng`.
+    """
+    theta, found = model.parameters.theta, list[tuple[Array, Array]]()
+    firsts = _first_states(model.traced(data.n_inputs), theta, starts, rng)
+    plans = [
+        _schedule(model, np.asarray(record.u, float), data.times(record), x0, rng is not None)
+        for record, x0 in zip(data.records, firsts, strict=True)
+    ]
+    finite = True
+    for _, alike in groupby(plans, lambda plan: id(plan.traced)):
+        group = list(alike)
+        y, x = _run(group, theta, firsts[len(found) :][: len(group)], rng)
+        finite &= bool(np.isfinite(y).all() and np.isfinite(x).all())
+        ends = accumulate((len(plan.positions) for plan in group), initial=0)
+        found += [(y[start:stop], x[start:stop]) for start, stop in pairwise(ends)]
+    if not finite:
+        broken = (~np.isfinite(np.hstack(run)).all(axis=1) for run in found)
         warn(
-            f"the simulation is not finite from sample {failed[0]}: it diverges, or leaves the"
-            " domain of the model's functions"
+            f"the simulation is not finite from sample {next(filter(np.any, broken)).argmax()}: it"
+            " diverges, or leaves the domain of the model's functions"
         )
-    elif simulator.plan.doubt:
-        warn(simulator.plan.doubt)
-    return y, x
+    elif doubt := next((plan.doubt for plan in plans if plan.doubt), None):
+        warn(doubt)
+    return found
 
 
 def _sensitivity_step(traced: TracedModel) -> Compiled:

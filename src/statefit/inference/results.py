@@ -52,9 +52,12 @@ class Moments:
         return np.sqrt(self.variance)
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
-        """Lower and upper ends of the central Gaussian interval."""
+        """Lower and upper ends of the central interval; Gaussian, unless particles predicted."""
         if not 0 < level < 1:
             raise ModelError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
+        return self._ends(level)
+
+    def _ends(self, level: float) -> tuple[Array, Array]:
         half = NormalDist().inv_cdf(0.5 + level / 2) * self.std
         return self.mean - half, self.mean + half
 

@@ -18,6 +18,7 @@ from statefit.inference.results import Simulation
 from statefit.inference.verbs import Method, check_count, check_model, choose_method, gather
 from statefit.models.matrices import as_matrix, is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.numerics.seeds import generator_of
 
 _LONGEST = 10**9
 
@@ -40,29 +41,32 @@ def simulate(
     """
     check_model(model)
     data = u if isinstance(u, Data) else _schedule(model, u, dt, time)
-    generator = (
-        np.random.default_rng(rng) if (rng is not None if noise is None else noise) else None
-    )
-    starts = _starts(x0, len(data.records))
-    matrices = model.matrices(data) if is_linear(model) else None
-    found = []
-    for number, (record, start) in enumerate(zip(data.records, starts, strict=True)):
-        inputs = np.ascontiguousarray(record.u, dtype=float)
-        if matrices is None:
-            from statefit.inference.nonlinear_simulation import simulate_record
-
-            y, x = simulate_record(model, inputs, data.times(record), start, generator)
-        else:
-            n, m, _ = matrices.sizes
-            check_channels(m // (1 + matrices.lookahead), data.n_inputs, "inputs")
-            start = None if start is None else as_matrix(start, "x0", n, 1)[:, 0]
-            y, x = linear.simulate_record(matrices, number, inputs, start, generator)
+    generator = generator_of(rng) if (rng is not None if noise is None else noise) else None
+    if is_linear(model):
+        run = _linear_runs
+    else:
+        from statefit.inference.nonlinear_simulation import simulate_records as run
+    runs, found = run(model, data, _starts(x0, len(data.records)), generator), []
+    for record, (y, x) in zip(data.records, runs, strict=True):
         names = getattr(model, "output_names", None) or default_names("y", y.shape[1])
         if isinstance(u, Data) and y.shape[1] == data.n_outputs:
             names = data.output_names
         made = replace(record, y=frozen(y), output_names=names)
         found.append(Simulation(y, frozen(x), data.with_records([made], several=False)))
     return gather(data, found)
+
+
+def _linear_runs(
+    model: Any, data: Data, starts: list[Any], rng: np.random.Generator | None
+) -> list[tuple[Array, Array]]:
+    matrices, runs = model.matrices(data), []
+    n, m, _ = matrices.sizes
+    check_channels(m // (1 + matrices.lookahead), data.n_inputs, "inputs")
+    for number, (record, start) in enumerate(zip(data.records, starts, strict=True)):
+        inputs = np.ascontiguousarray(record.u, dtype=float)
+        start = None if start is None else as_matrix(start, "x0", n, 1)[:, 0]
+        runs.append(linear.simulate_record(matrices, number, inputs, start, rng))
+    return runs
 
 
 def reproduce(

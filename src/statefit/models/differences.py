@@ -31,10 +31,9 @@ def differentiate(
     scale = np.minimum(np.maximum(np.abs(theta), typical), np.where(room, room, np.inf))
     below, above = np.maximum(theta - _STEP * scale, low), np.minimum(theta + _STEP * scale, high)
     rows = {}
-    for name, one in parameters.items():
-        for i in range(len(theta))[parameters.slices[name]] if len(one.entries) else ():
-            here = np.arange(len(theta)) == i
-            change = function(np.where(here, above, theta)) - function(np.where(here, below, theta))
-            rows[i] = change / (above[i] - below[i])
+    for i in np.flatnonzero(~parameters.fixed).tolist():
+        here = np.arange(len(theta)) == i
+        change = function(np.where(here, above, theta)) - function(np.where(here, below, theta))
+        rows[i] = change / (above[i] - below[i])
     zero = np.zeros_like(next(iter(rows.values())) if rows else function(theta))
     return np.array([rows.get(i, zero) for i in range(len(theta))]).reshape(len(theta), *zero.shape)

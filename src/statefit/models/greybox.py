@@ -10,12 +10,13 @@ from statefit.data.records import Data
 from statefit.data.steps import distinct_steps
 from statefit.data.timing import checked_dt
 from statefit.errors import DataError, ModelError
+from statefit.models.constraints import Bounded, Free
 from statefit.models.entries import Entries, entries_of
 from statefit.models.layout import Blocks, Layout, is_diagonal
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import Matrices
 from statefit.models.nonlinear import parameter_points
-from statefit.models.parameters import Bounded, Free, Namespace, Parameters, Parametric
+from statefit.models.parameters import Namespace, Parameters, Parametric
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.discretisation import Discretised
 
@@ -224,16 +225,6 @@ class GreyBox(Parametric):
         sizes = f"{self.order} states, {self.n_inputs} inputs, {self.n_outputs} outputs"
         return f"GreyBox({sizes}, {time})"
 
-    def __getstate__(self) -> bytes:
-        import cloudpickle  # the standard pickle refuses lambdas and local functions
-
-        return cloudpickle.dumps(vars(self))
-
-    def __setstate__(self, state: bytes) -> None:
-        import cloudpickle
-
-        vars(self).update(cloudpickle.loads(state))
-
 
 def _checked_keywords(function: Any, parameters: Parameters) -> Mapping[str, Any]:
     try:
@@ -242,7 +233,7 @@ def _checked_keywords(function: Any, parameters: Parameters) -> Mapping[str, Any
         raise
     except Exception as error:
         raise ModelError(
-            f"the function of this GreyBox failed at the starting values; it takes one argument, p,"
+            "the function of this GreyBox failed at the starting values; it takes one argument, p,"
             f" and raised {type(error).__name__}: {error}"
         ) from error
     if not isinstance(given, Mapping):

@@ -141,15 +141,8 @@ class NonlinearModel(Parametric):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(states={self.n_states}, parameters={list(self.parameters)})"
 
-    def __getstate__(self) -> bytes:
-        import cloudpickle  # the standard pickle refuses lambdas and local functions
-
-        return cloudpickle.dumps({"_traces": self._traces} | vars(self))
-
-    def __setstate__(self, state: bytes) -> None:
-        import cloudpickle
-
-        vars(self).update(cloudpickle.loads(state))
+    def _pickled_first(self) -> dict[str, Any]:
+        return {"_traces": self._traces}
 
 
 def parameter_points(model: Parametric) -> list[Point]:

@@ -1,11 +1,10 @@
-"""Named parameters: their constraints, their packing into vectors, and the derivatives of both.
+"""Named parameters: their packing into vectors, and its derivatives.
 
 Two vectors describe one set of values. `theta` holds every entry of every parameter in the user's
 units, fixed ones included: compiled functions take it. `z` holds the unconstrained coordinates of
 the free parameters: optimisers move it, and every `z` maps to a `theta` within the bounds.
 """
 
-import copy
 import difflib
 import functools
 from collections.abc import Iterator, Mapping
@@ -14,192 +13,8 @@ from typing import Any, Self
 import numpy as np
 
 from statefit.errors import ModelError
+from statefit.models.constraints import Bounded, Covariance, Fixed, Free, Positive, clipped_exp
 from statefit.numerics.arrays import Array, frozen
-
-# Beyond this, the square of exp(z) overflows or vanishes.
-_LARGEST_EXPONENT = 340.0
-# A start on a bound has no finite coordinate; it moves this far in, relative to its range.
-_INSIDE = 1e-3
-
-
-class Free:
-    """A parameter without constraints; a bare number or array means the same."""
-
-    value: Array
-    low: Array
-    high: Array
-
-    def __init__(self, value: Any, low: Any = -np.inf, high: Any = np.inf) -> None:
-        value = self._numbers(value, "value")
-        try:
-            ends = [np.broadcast_to(self._numbers(e, "bound"), value.shape) for e in (low, high)]
-        except ValueError:
-            raise ModelError(
-                f"the bounds {low!r} and {high!r} must be numbers, or arrays of shape {value.shape}"
-            ) from None
-        vars(self).update(value=value, low=ends[0], high=ends[1])
-        self._check()
-
-    def _numbers(self, given: Any, what: str) -> Array:
-        array = np.array(given)
-        if array.dtype.kind not in "fiub":
-            raise ModelError(f"a parameter's {what} must be real numbers, not {given!r}")
-        return frozen(array.astype(float))
-
-    def _check(self) -> None:
-        if not np.isfinite(self.value).all():
-            raise ModelError(f"{self!r} needs a finite value")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError("parameters are immutable; use model.with_params")
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.value.tolist()})"
-
-    def with_value(self, value: Any) -> Self:
-        """The same constraint around another value of the same shape."""
-        array = self._numbers(value, "value")
-        if array.shape != self.value.shape:
-            raise ModelError(f"its shape is {self.value.shape}, but the new one is {array.shape}")
-        new = copy.copy(self)
-        vars(new)["value"] = array
-        new._check()
-        return new
-
-    @property
-    def entries(self) -> Array:
-        """For each coordinate, the position in the flattened value that it stands for."""
-        return np.arange(self.value.size)
-
-    def coordinates(self) -> Array:
-        return self.value.ravel()
-
-    def constrain(self, z: Array) -> tuple[Array, Array]:
-        """The flattened value at coordinates `z`, and its Jacobian."""
-        return z, np.eye(len(z))
-
-
-class Fixed(Free):
-    """A parameter that keeps its value in a fit. Changing it does not recompile the model."""
-
-    def __init__(self, value: Any) -> None:
-        super().__init__(value)
-
-    @property
-    def entries(self) -> Array:
-        return np.arange(0)
-
-    def coordinates(self) -> Array:
-        return np.zeros(0)
-
-    def constrain(self, z: Array) -> tuple[Array, Array]:
-        return self.value.ravel(), np.zeros((self.value.size, 0))
-
-
-class Positive(Free):
-    """A number or array whose entries stay above zero."""
-
-    def __init__(self, value: Any) -> None:
-        super().__init__(value, 0.0)
-
-    def _check(self) -> None:
-        super()._check()
-        if (self.value <= 0).any():
-            raise ModelError(f"{self!r} needs a value above zero; to hold it at zero, use Fixed")
-
-    def coordinates(self) -> Array:
-        return np.log(self.value.ravel())
-
-    def constrain(self, z: Array) -> tuple[Array, Array]:
-        value = _exp(z)
-        return value, np.diag(value)
-
-
-class Bounded(Free):
-    """A number or array that stays between `low` and `high`. Either may be infinite."""
-
-    def __repr__(self) -> str:
-        return f"Bounded({self.value.tolist()}, {self.low.tolist()}, {self.high.tolist()})"
-
-    def _check(self) -> None:
-        super()._check()
-        if not (self.low < self.high).all():
-            raise ModelError(f"{self!r} needs low below high; to hold a value, use Fixed")
-        if ((self.value < self.low) | (self.value > self.high)).any():
-            raise ModelError(f"{self!r} has its value outside its bounds; the value comes first")
-
-    def coordinates(self) -> Array:
-        z = self.value.ravel().copy()
-        for i, (low, high) in enumerate(zip(self.low.flat, self.high.flat, strict=True)):
-            inside = _INSIDE * (high - low if np.isfinite(high - low) else abs(z[i]) or 1.0)
-            logs = [np.log(gap or inside) for gap in (z[i] - low, high - z[i])]
-            if np.isfinite(logs).any():
-                z[i] = np.dot([1, -1], np.nan_to_num(logs, posinf=0))
-        return z
-
-    def constrain(self, z: Array) -> tuple[Array, Array]:
-        value, slope = z.copy(), np.ones(len(z))
-        for i, (low, high) in enumerate(zip(self.low.flat, self.high.flat, strict=True)):
-            up, down = _exp(z[i]), _exp(-z[i])
-            if np.isfinite(high - low):
-                # Measured from the nearer end, so that rounding cannot cross it.
-                above, below = (high - low) / (1 + down), (high - low) / (1 + up)
-                value[i] = low + above if z[i] < 0 else high - below
-                slope[i] = above / (1 + up)
-            elif np.isfinite(low):
-                value[i], slope[i] = low + up, up
-            elif np.isfinite(high):
-                value[i], slope[i] = high - down, down
-        return value, np.diag(slope)
-
-
-class Covariance(Free):
-    """A symmetric positive definite matrix.
-
-    Its coordinates are the entries of its Cholesky factor, with the logarithms of the diagonal.
-    """
-
-    def __init__(self, value: Any) -> None:
-        shape = np.shape(value)
-        diagonal = len(shape) == 2 and np.eye(shape[0], shape[1]) > 0
-        super().__init__(value, np.where(diagonal, 0.0, -np.inf))
-
-    def _check(self) -> None:
-        super()._check()
-        value = self.value
-        if value.ndim != 2 or value.shape[0] != value.shape[1]:
-            raise ModelError(f"{self!r} needs a square matrix; for one variance, use Positive")
-        scale = np.sqrt(np.abs(np.diag(value)))
-        if (np.abs(value - value.T) > 1e-10 * np.outer(scale, scale)).any():
-            raise ModelError(f"{self!r} needs a symmetric matrix")
-        try:
-            np.linalg.cholesky(value)
-        except np.linalg.LinAlgError:
-            raise ModelError(f"{self!r} needs a positive definite matrix") from None
-
-    @property
-    def entries(self) -> Array:
-        return np.flatnonzero(np.tri(len(self.value)))
-
-    def coordinates(self) -> Array:
-        chol = np.linalg.cholesky(self.value)
-        np.fill_diagonal(chol, np.log(np.diag(chol)))
-        return chol.ravel()[self.entries]
-
-    def constrain(self, z: Array) -> tuple[Array, Array]:
-        n = len(self.value)
-        rows, columns = np.tril_indices(n)
-        chol, d_chol = np.zeros((n, n)), np.zeros((len(z), n, n))
-        chol[rows, columns] = np.where(rows == columns, _exp(z), z)
-        d_chol[np.arange(len(z)), rows, columns] = np.where(rows == columns, _exp(z), 1.0)
-        half = d_chol @ chol.T
-        # The margin keeps a nearly singular matrix positive definite after rounding.
-        value = chol @ chol.T * (1 + 4 * n * np.finfo(float).eps * np.eye(n))
-        return value.ravel(), (half + half.transpose(0, 2, 1)).reshape(len(z), -1).T
-
-
-def _exp(z: Any) -> Any:
-    return np.exp(np.minimum(np.maximum(z, -_LARGEST_EXPONENT), _LARGEST_EXPONENT))
 
 
 class Namespace:
@@ -291,6 +106,17 @@ class Parameters(Mapping[str, Free]):
         return self.pack(p.low for p in self.values()), self.pack(p.high for p in self.values())
 
     @property
+    def entrywise(self) -> Bounded:
+        """All of `theta` as one declaration, in which each entry has only its own bounds."""
+        return Bounded(self.theta, *self.bounds)
+
+    @functools.cached_property
+    def fixed(self) -> Array:
+        """For each entry of `theta`, whether it is held."""
+        held = self.pack([isinstance(one, Fixed)] * one.value.size for one in self.values())
+        return frozen(held > 0)
+
+    @property
     def logarithmic(self) -> Array:
         """For each coordinate of `z`, whether a bound lies at one of its infinite ends."""
         low, high = self.bounds
@@ -304,7 +130,7 @@ class Parameters(Mapping[str, Free]):
         """The `theta` at `z`, and d theta / d z with shape (size, n_free)."""
         entries, positive, others = self._kinds
         theta, jacobian = self.theta.copy(), np.zeros((self.size, self.n_free))
-        grown = _exp(z)
+        grown = clipped_exp(z)
         theta[entries] = np.where(positive, grown, z)
         jacobian[entries, np.arange(len(z))] = np.where(positive, grown, 1.0)
         for name in others:
@@ -379,3 +205,17 @@ class Parametric:
         new = object.__new__(type(self))
         vars(new).update(vars(self), parameters=parameters)
         return new
+
+    def __getstate__(self) -> bytes:
+        import cloudpickle  # the standard pickle refuses lambdas and local functions
+
+        return cloudpickle.dumps(self._pickled_first() | vars(self))
+
+    def __setstate__(self, state: bytes) -> None:
+        import cloudpickle
+
+        vars(self).update(cloudpickle.loads(state))
+
+    def _pickled_first(self) -> dict[str, Any]:
+        """Attributes that pickle their expressions in an order that needs no deep recursion."""
+        return {}

@@ -66,7 +66,8 @@ def gather(cloud: Array, picks: Array, count: int, out: Array) -> None:
 
 
 @subroutine
-def copy_rows(cloud: Array, count: int, out: Array) -> None:
+def copy_cloud(cloud: Array, count: int, out: Array) -> None:
+    """`gather`, when every particle is its own pick."""
     for row in range(out.shape[0]):
         for i in range(count):
             out[row, i] = cloud[row, i]

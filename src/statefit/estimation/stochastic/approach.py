@@ -112,10 +112,8 @@ def follow_schedule(
 ) -> None:
     """The paper's iteration. A step is cut only if the model does not exist at its end."""
     while not trail.full:
-        z, step = (
-            trail.points[-1],
-            schedule(len(trail.points)) * newton_step(trail.points[-1], here, curvature),
-        )
+        z = trail.points[-1]
+        step = schedule(len(trail.points)) * newton_step(z, here, curvature)
         step = shortened(step, sampler.parameters.logarithmic)
         for _ in range(_MOST_RETREATS):
             if (new := _visit(sampler, z + step)) is not None:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from statefit.data.records import Data
+from statefit.data.summary import observed_values
 from statefit.errors import ModelError
-from statefit.estimation.optimiser import INTERRUPTED
-from statefit.estimation.parametric_fit import ParametricFit, count_observed, history
+from statefit.estimation.optimiser import INTERRUPTED, check_stopping
+from statefit.estimation.parametric_fit import ParametricFit, history
 from statefit.estimation.progress import Progress
 from statefit.estimation.stochastic.approach import (
     Trail,
@@ -75,9 +76,8 @@ def stochastic_fit(
         raise ModelError(f"with particles, tol must be above zero, such as {TOLERANCE}, not {tol}")
     if max_iter is None:
         max_iter = 500 if schedule is None else 100
-    if isinstance(max_iter, bool) or not isinstance(max_iter, int | np.integer) or max_iter < 0:
-        raise ModelError(f"max_iter must be a whole number, not {max_iter!r}")
-    observed, parameters = count_observed(data), model.parameters
+    check_stopping(max_iter, tol)
+    parameters = model.parameters
     sampler, z = Sampler(model, data, method, rng, threads), parameters.coordinates()
     with Progress("newton", progress) as bar, np.errstate(all="ignore"):
         sampler.replan(z)
@@ -106,9 +106,8 @@ def stochastic_fit(
     theta, jacobian = parameters.constrain(z)
     fitted, uncertainty = parameters.with_theta(theta), Uncertainty.unknown(parameters)
     if stderr and settling.curvature is not None and (converged or schedule is not None):
-        uncertainty = Directions(settling.curvature, z, settling.plateaus.held != 0).uncertainty(
-            parameters, z
-        )
+        directions = Directions(settling.curvature, z, settling.plateaus.held != 0)
+        uncertainty = directions.uncertainty(parameters, z)
     if not converged:
         warnings.append(f"the fit did not converge: {message}")
     if message != INTERRUPTED and noisy_for(data, 2 * loglik.error):
@@ -127,7 +126,7 @@ def stochastic_fit(
         message=message,
         n_params=parameters.n_free,
         data=data,
-        n_observed=observed,
+        n_observed=observed_values(data),
         _loglik=float(loglik),
         _history=history(model, thetas, [*trail.logliks[:-1], float(loglik)]),
         method=sampler.method,

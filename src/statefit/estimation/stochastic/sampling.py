@@ -1,7 +1,6 @@
 """Noisy values of the likelihood and the score, over the unconstrained coordinates `z`."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -18,6 +17,8 @@ from statefit.inference.particle.scores import Varied
 from statefit.inference.particle.sweep import MOST_BYTES, blind_plans
 from statefit.inference.verbs import check_count
 from statefit.numerics.arrays import Array, Seed
+from statefit.numerics.seeds import generator_of
+from statefit.numerics.threads import thread_count
 
 _MOST_THREADS = 8
 _WORTHWHILE = 0.5
@@ -55,12 +56,12 @@ class Sampler:
         self.plans, self._varied = blind_plans(model, data), Varied.of(model.parameters)
         self.method: Any = method
         """The smoother, once `replan` has chosen it."""
-        self._entropy = int(np.random.default_rng(rng).integers(2**63))
+        self._entropy = int(generator_of(rng).integers(2**63))
         self._compiled: set[Any] = set()
         self._plain, self._weights = self._varied, np.zeros(0)
         if threads is None:
             history = 8 * max(map(len, self.plans)) * method.particles * (model.n_states + 1.5)
-            threads = min(os.cpu_count() or 1, _MOST_THREADS, int(MOST_BYTES // history) or 1)
+            threads = min(thread_count(), _MOST_THREADS, int(MOST_BYTES // history) or 1)
         self._threads = check_count(threads, "threads")
 
     def theta(self, z: Array) -> Array:
@@ -101,9 +102,8 @@ class Sampler:
             )
         quiet = terms
         if controls.size:
-            quiet = (
-                terms - np.where(np.isfinite(controls).all(axis=0), controls, 0.0) @ self._weights
-            )
+            usable = np.isfinite(controls).all(axis=0)
+            quiet = terms - np.where(usable, controls, 0.0) @ self._weights
         return Sample(loglik, quiet.sum(axis=0) @ jacobian, terms @ jacobian), quiet @ jacobian
 
     def sample(self, z: Array, rng: np.random.Generator | None = None) -> Sample:

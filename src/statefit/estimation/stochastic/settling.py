@@ -59,10 +59,9 @@ class Settling:
         if self._metric is None:
             self._metric = long_run(terms)
         # Without bounds, only the path so far and the score's own size say what a long step is.
-        self._units = np.maximum(np.ptp(self.trail.points, axis=0), scales(long_run(terms)))
-        far = np.where(
-            self._logarithmic, LONGEST_LEAP, np.abs(z) + np.ptp(self.trail.points, axis=0)
-        )
+        travelled = np.ptp(self.trail.points, axis=0)
+        self._units = np.maximum(travelled, scales(long_run(terms)))
+        far = np.where(self._logarithmic, LONGEST_LEAP, np.abs(z) + travelled)
         units = np.minimum(scales(self._metric), far)
         if self.moves and not self.trail.full and self.plateaus.find(here.loglik, units):
             self._metric, self._ridges = None, self._ridges[:0]
@@ -121,16 +120,10 @@ class Settling:
                 return None
             lag = stencil.distance(target - stencil.centre)
             centred = not self.moves or lag < min(_NEAR, 3 * stencil.reach) + blur / 2
-            stale = (
-                self.moves
-                and stencil.distance(target - stencil.probed_centre) > _SAME_CURVATURE + blur
-            )
-            if (
-                not stale
-                and of_target < self.precision
-                and of_curvature < self._curvature_error
-                and centred
-            ):
+            drift = stencil.distance(target - stencil.probed_centre)
+            stale = self.moves and drift > _SAME_CURVATURE + blur
+            excess = np.array([of_target / self.precision, of_curvature / self._curvature_error])
+            if centred and not stale and (excess < 1).all():
                 again = self._found_curved_ridge(stencil, offset) or self.plateaus.release(
                     stencil.origin + target @ stencil.basis
                 )
@@ -139,11 +132,7 @@ class Settling:
                 offset = target
                 self.trail.add(stencil.origin + offset @ stencil.basis, stencil.loglik)
             have = np.array(stencil.counts)
-            wanted = (
-                have
-                * (np.array([of_target / self.precision, of_curvature / self._curvature_error]))
-                ** 2
-            )
+            wanted = have * excess**2
             hopeless = ((have > 30) & (wanted > MOST_RUNS)).any()
             if hopeless or self.sampler.runs > MOST_RUNS:
                 return False, (
@@ -178,11 +167,8 @@ class Settling:
             z = stencil.origin + shortened(share * target @ stencil.basis, self._logarithmic)
             self.sampler.replan(z)
             loglik = float(self.sampler.loglik(z)[0])
-            promise = (
-                distance**2
-                * np.linalg.norm(z - stencil.origin)
-                / np.linalg.norm(target @ stencil.basis)
-            )
+            whole = np.linalg.norm(target @ stencil.basis)
+            promise = distance**2 * np.linalg.norm(z - stencil.origin) / whole
             if loglik > stencil.loglik - slack + max(0.1 * promise - 1, 0):
                 self._radius *= 4 if share < 1 else 1
                 self.trail.add(z, loglik)
@@ -195,10 +181,8 @@ class Settling:
     def _add_ridge(self, direction: Array) -> None:
         """Noise tilts the direction a little, which must not implicate the other parameters."""
         assert self.curvature is not None
-        in_errors, in_leaps = (
-            np.abs(direction) / scales(self.curvature),
-            np.abs(direction) / self._longest,
-        )
+        in_errors = np.abs(direction) / scales(self.curvature)
+        in_leaps = np.abs(direction) / self._longest
         involved = (in_errors > 1) | (in_leaps > 0.5 * in_leaps.max())
         self._ridges = np.vstack([self._ridges, np.where(involved, direction, 0.0)])
 
@@ -207,12 +191,10 @@ class Settling:
         for k in np.flatnonzero(self._collinear < 0.1):
             move = 2 * stencil.reach * np.eye(stencil.size)[k : k + 1]
             try:
-                fall = stencil.falls(offset, np.repeat(move, stencil.counts[1], axis=0))[
-                    :, k
-                ].mean()
+                falls = stencil.falls(offset, np.repeat(move, stencil.counts[1], axis=0))
             except Unreachable:
                 continue
-            if fall / (2 * stencil.reach) > 2.8 * stencil.curvature[k, k]:
+            if falls[:, k].mean() / (2 * stencil.reach) > 2.8 * stencil.curvature[k, k]:
                 self._add_ridge(stencil.basis[k])
                 return True
         return False
@@ -225,7 +207,5 @@ class Settling:
             return True, f"Monte Carlo error is below {self.precision:.2g} standard errors"
         miss, distance = target @ stencil.basis, stencil.distance(target)
         self.error_cov = self.error_cov + np.outer(miss, miss)
-        return (
-            distance < _NEAR,
-            f"the schedule ended {distance:.2g} standard errors from the maximum",
-        )
+        message = f"the schedule ended {distance:.2g} standard errors from the maximum"
+        return distance < _NEAR, message

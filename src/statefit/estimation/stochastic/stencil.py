@@ -68,9 +68,8 @@ class Stencil:
         # Close probes are more faithful; distant ones are less noisy.
         self.reach = self.reach or float(np.clip(8 * math.sqrt(variances.max()), 0.1, 1))
         self._probed += [offset] * sets
-        pairs = np.maximum(
-            np.ceil(len(self._probed) * variances / variances.max()) - self._pairs, 0
-        )
+        due = np.ceil(len(self._probed) * variances / variances.max())
+        pairs = np.maximum(due - self._pairs, 0)
         moves = np.repeat(np.eye(self.size), pairs.astype(int), axis=0)
         if len(moves):
             self._falls += moves.T @ self.falls(offset, self.reach * moves) / self.reach
@@ -95,18 +94,15 @@ class Stencil:
     def bends(self) -> tuple[Array, Array, Array]:
         """The curvature's eigenvalues, their Monte Carlo errors, and its eigenvectors as rows."""
         values, vectors = np.linalg.eigh(self.curvature)
-        variances = np.einsum(
-            "ik,ij,jk->k", vectors**2, 1 / symmetric(self._precisions), vectors**2
-        )
+        shares = vectors**2
+        variances = np.einsum("ik,ij,jk->k", shares, 1 / symmetric(self._precisions), shares)
         return values, np.sqrt(variances), vectors.T
 
     def root(self) -> Array:
         """Rows whose Gram matrix inverts a cautious, positive version of the curvature."""
         values, errors, vectors = self.bends()
-        return (
-            vectors
-            / np.sqrt(np.maximum(np.maximum(np.abs(values), 2 * errors), _LEAST_BEND))[:, None]
-        )
+        bends = np.maximum(np.maximum(np.abs(values), 2 * errors), _LEAST_BEND)
+        return vectors / np.sqrt(bends)[:, None]
 
     @property
     def centre(self) -> Array:
@@ -132,6 +128,5 @@ class Stencil:
         worst = np.linalg.eigvalsh(root @ self.noise @ root.T)[-1]
         of_curvature = errors / np.maximum(np.abs(values), 1e-300)
         of_diagonal = self._precisions.diagonal() ** -0.5 / np.abs(self.curvature.diagonal())
-        return math.sqrt(max(worst, 0.0) / self.counts[0]), float(
-            max(of_curvature.max(), of_diagonal.max())
-        )
+        of_target = math.sqrt(max(worst, 0.0) / self.counts[0])
+        return of_target, float(max(of_curvature.max(), of_diagonal.max()))

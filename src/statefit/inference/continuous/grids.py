@@ -65,12 +65,14 @@ def _doubt(model: ContinuousModel, excess: float, time: float) -> str:
         cause = f"it gives no finite state after t = {time:g}"
         repair = (
             "The solution may blow up or leave the drift's domain, as a root of a negative level"
+            " does; guard that with np.maximum"
         )
-        repair += " does; guard that with np.maximum"
     else:
         cause = f"its error is {excess:.3g} times the tolerance, and largest after t = {time:g}"
-        repair = "Smooth any jump in the drift (np.tanh in place of np.sign), leave out dynamics"
-        repair += " far faster than the sampling, or accept a larger tolerance="
+        repair = (
+            "Smooth any jump in the drift (np.tanh in place of np.sign), leave out dynamics far"
+            " faster than the sampling, or accept a larger tolerance="
+        )
     if model.substeps:
         repair = f"Raise substeps={model.substeps}, or leave it out"
     return f"the integration is not accurate: {cause}. {repair}"
@@ -110,12 +112,12 @@ def _is_cheap(steps: Steps, intervals: int) -> bool:
 
 def evened(counts: Array, times: Array) -> Array:
     """For states that may take other paths: as fine everywhere as a tenth of the intervals need."""
-    lengths = np.diff(times)
-    if not len(counts):
+    if counts.max(initial=1) == 1:
         return counts
-    longest = np.quantile(np.where(counts > 1, lengths / counts, np.inf), 0.1, method="lower")
+    lengths, tenth = np.diff(times), (len(counts) - 1) // 10
+    longest = np.sort(np.where(counts > 1, lengths / counts, np.inf))[tenth]
     needed = np.ceil(lengths / longest * (1 - 1e-6))
-    needed = np.minimum(needed, np.quantile(counts, 0.9, method="higher"))
+    needed = np.minimum(needed, np.sort(counts)[-1 - tenth])
     return np.maximum(counts, needed.astype(np.int64))
 
 
@@ -128,16 +130,18 @@ def from_start(model: Any, n_inputs: int, samples: int, x0: Array | None = None)
     return states
 
 
-def along(model: Any, data: Data, states: Sequence[Array] | None = None, even: bool = True) -> Any:
+def along(model: Any, data: Data, states: Sequence[Array] | None = None) -> Any:
     """The model on steps that suit these states at the samples; a discrete one as it is."""
     if not isinstance(model, ContinuousModel):
         return model
     model.traced_for(data)
-    states = states or [from_start(model, data.n_inputs, len(r)) for r in data.records]
+    if states is None:
+        (x0,) = from_start(model, data.n_inputs, 1)
+        states = [from_start(model, data.n_inputs, len(r), x0) for r in data.records]
     courses = [(r.read()[1], data.times(r), x) for r, x in zip(data.records, states, strict=True)]
     steps = choose_steps(model, courses)
     counts = {
-        record: evened(own, data.times(record)) if even and not model.substeps else own
+        record: evened(own, data.times(record)) if not model.substeps else own
         for record, own in zip(data.records, steps.counts, strict=True)
     }
     return model.on(Grid(steps.stiff, counts, steps.doubt))

@@ -149,10 +149,7 @@ def refine(
     limits = model.ramps(u.shape[1]), int(model.substeps or 1), int(model.substeps or most), budget
     sizes = n, known.shape[1], probe.size, probe.size, 2 * n, 2 * n
     work: Any = (*map(np.zeros, sizes), np.array([model.tolerance, 0.0]))
-    given = (
-        np.array(model.parameters.theta),
-        np.ascontiguousarray(known),
-        np.array(states, order="C"),
-    )
-    done = _refine(probe.addresses, *given, limits, work, counts, errors)
+    theta, states = np.array(model.parameters.theta), np.array(states, order="C")
+    known = np.ascontiguousarray(known)
+    done = _refine(probe.addresses, theta, known, states, limits, work, counts, errors)
     return (counts, np.where(np.isnan(errors), np.inf, errors)) if done else None

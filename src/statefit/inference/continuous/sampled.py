@@ -43,15 +43,13 @@ class Sampled:
 
     def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
         method, model = self._prepared(model, data)
-        return list(
-            map(_thinned, method.filter(model, data, rng), map(model.positions, data.records))
-        )
+        found = method.filter(model, data, rng)
+        return list(map(_thinned, found, map(model.positions, data.records)))
 
     def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
         method, model = self._prepared(model, data)
-        return list(
-            map(_thinned, method.smooth(model, data, rng), map(model.positions, data.records))
-        )
+        found = method.smooth(model, data, rng)
+        return list(map(_thinned, found, map(model.positions, data.records)))
 
     def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
         method, model = self._prepared(model, data)
@@ -66,13 +64,11 @@ class Sampled:
                 )
             counts = {record: np.full(len(record) - 1, most) for record in data.records}
             model, steps = model.on(replace(model.grid, counts=counts)), steps * most
-        found = []
-        for record, whole in zip(
-            data.records, method.predict(model, data, steps, rng), strict=True
-        ):
-            at = model.positions(record)
-            found.append(replace(whole, mean=frozen(whole.mean[at]), _cov=frozen(whole.cov[at])))
-        return found
+        found = method.predict(model, data, steps, rng)
+        return [
+            replace(whole, mean=frozen(whole.mean[at]), _cov=frozen(whole.cov[at]))
+            for whole, at in zip(found, map(model.positions, data.records), strict=True)
+        ]
 
 
 def _thinned(states: States, at: Array) -> States:

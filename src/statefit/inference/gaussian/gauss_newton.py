@@ -22,7 +22,9 @@ from statefit.numerics.arrays import Array, Seed
 
 
 @dataclass(frozen=True, eq=False)
-class ScoreTerms:
+class Scored:
+    """What the smoother finds at one `theta`."""
+
     loglik: float
     terms: Array
     """G[t] for all records, one after another; their sum is the score by `theta`."""
@@ -70,7 +72,7 @@ class GaussNewton(EKF):
             )
         return found
 
-    def score_terms(self, model: Any, data: Data) -> Callable[[Array], ScoreTerms]:
+    def score_terms(self, model: Any, data: Data) -> Callable[[Array], Scored]:
         """The terms of the score as a function of `theta`, prepared for many calls."""
         traced = traced_for(model, data)
         if hidden := traced.program(_seen_only_in_noise):
@@ -83,7 +85,7 @@ class GaussNewton(EKF):
         paths = [Trajectory(traced, True, *model.rows(data, r)) for r in data.records]
         free = model.parameters.entries
 
-        def at(theta: Array) -> ScoreTerms:
+        def at(theta: Array) -> Scored:
             loglik, parts = 0.0, []
             for path in paths:
                 loglik += path.solve(theta, self.max_iter, self.tol)
@@ -94,7 +96,7 @@ class GaussNewton(EKF):
                     # model, where it is that model's exact gradient.
                     terms = path.sweep.gradient_terms(len(y))
                 parts.append(terms)
-            return ScoreTerms(loglik, np.vstack(parts), all(path.converged for path in paths))
+            return Scored(loglik, np.vstack(parts), all(path.converged for path in paths))
 
         return at
 

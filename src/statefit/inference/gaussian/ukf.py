@@ -24,10 +24,8 @@ class UKF(GaussianMethod):
 
     def __post_init__(self) -> None:
         options = self.alpha, self.beta, self.kappa or 0.0
-        if (
-            not all(isinstance(x, Real) and 0 <= float(x) < math.inf for x in options)
-            or not self.alpha
-        ):
+        sound = all(isinstance(x, Real) and 0 <= float(x) < math.inf for x in options)
+        if not (sound and self.alpha):
             raise ModelError(
                 f"{self!r} needs alpha above zero, and beta and kappa of zero or more; other values"
                 " can give covariances that are not positive"

@@ -118,9 +118,8 @@ def pull(w: Workspace, stage: int, k: int, mean: Array, known: Array, total: Arr
         for c in range(states):
             by_mean[c] += w.points[1, c]
             if i < states:
-                by_root[i, c] = (read(by_root, i, c) if j % 2 else 0.0) + sign * spread * w.points[
-                    1, c
-                ]
+                before = read(by_root, i, c) if j % 2 else 0.0
+                by_root[i, c] = before + sign * spread * w.points[1, c]
     _undo_cholesky(w.narrow[at.N], w.narrow[at.ROOT], by_root, states)
 
 

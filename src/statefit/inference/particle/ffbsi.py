@@ -16,13 +16,12 @@ from statefit.inference.particle.method import Smoothed, Smoother, check_size
 from statefit.inference.particle.programs import Code
 from statefit.inference.particle.scores import ScoreTerms, Varied
 from statefit.inference.particle.step import Step, has_density
-from statefit.inference.particle.sweep import Plan, check_memory
+from statefit.inference.particle.sweep import UNINTERRUPTED, Plan, check_memory
 from statefit.models.parameters import Parameters
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
+from statefit.numerics.lapack import one_blas_thread
 from statefit.numerics.resampling import Index
-
-_UNINTERRUPTED = 2**22
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class FFBSi(Smoother):
         offsets, shuffle = rng.random((length, 2)), np.tile(rng.permutation(count).astype(Index), 2)
         picks, positions = np.empty((4, count + 2), Index), np.empty(sweep.count + 1, np.int64)
         work = shuffle, picks, positions, new_rows(2 * n + 1, count), paths, sums
-        stretch = max(1, _UNINTERRUPTED // max(count, sweep.count))
+        stretch = max(1, UNINTERRUPTED // max(count, sweep.count))
         for stop in range(length, 0, -stretch):
             kernels.walk_back(max(stop - stretch, 0), stop, *fixed, offsets, *forward, *work)
         sweep.release()
@@ -94,7 +93,8 @@ def _moments(paths: Array) -> tuple[Array, Array, Array]:
     mean, count = paths.mean(axis=2), paths.shape[2]
     offsets = paths - mean[:, :, None]
     flipped = offsets.transpose(0, 2, 1)
-    return mean, offsets @ flipped / count, offsets[1:] @ flipped[:-1] / count
+    with one_blas_thread():
+        return mean, offsets @ flipped / count, offsets[1:] @ flipped[:-1] / count
 
 
 def _is_reversible(traced: TracedModel, varied: Varied) -> bool:

@@ -10,7 +10,7 @@ from statefit.compiler.calling import call
 from statefit.numerics.arrays import Array
 from statefit.numerics.jit import kernel, subroutine
 from statefit.numerics.resampling import (
-    copy_rows,
+    copy_cloud,
     family_spread,
     follow_families,
     gather,
@@ -57,7 +57,7 @@ def advance(
             mass = log[t - 1, TOTAL]
             for i in range(count):
                 parents[slot, i] = i
-            copy_rows(cloud[previous], count, before)
+            copy_cloud(cloud[previous], count, before)
         elif t:
             resample(
                 weights[previous], log[t - 1, TOTAL], offsets[t], positions, parents[slot], count
@@ -202,7 +202,7 @@ def walk_back(
 
 
 @kernel
-def look_ahead(
+def predict_outputs(
     start: int,
     stop: int,
     steps: int,
@@ -224,7 +224,7 @@ def look_ahead(
     count, length = control[0], len(mean)
     for t in range(start, stop if start < 0 else min(stop, length - steps)):
         slot = t % len(cloud)
-        copy_rows(cloud[slot], count, states)
+        copy_cloud(cloud[slot], count, states)
         for s in range(t + 1, min(t + steps + 1, length)):
             call(code[min(s, 1)], (control, theta, table[s], states, states, mean[s]))
             if t < 0 or s == t + steps:

@@ -12,6 +12,7 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.errors import ModelError, warn
 from statefit.inference.particle import kernels
+from statefit.inference.particle.intervals import ParticlePrediction, Rerun
 from statefit.inference.particle.lookahead import log_twists
 from statefit.inference.particle.planning import LONGEST_LAG, PROPOSALS, choose
 from statefit.inference.particle.prediction import predicted
@@ -21,6 +22,7 @@ from statefit.inference.results import Prediction, States
 from statefit.inference.verbs import check_count
 from statefit.models.parameters import Parameters
 from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.numerics.seeds import generator_of
 
 MOST_PARTICLES = 10**7
 # "auto" tries looking ahead when the log-likelihood would have a larger variance than this.
@@ -107,7 +109,7 @@ class ParticleMethod(ABC):
 
     def likelihood(self, plans: list[Plan], theta: Array, rng: Seed) -> tuple[Loglik, list[str]]:
         """The log-likelihood, and reasons to doubt it."""
-        generator, value, variance, doubts = np.random.default_rng(rng), 0.0, 0.0, []
+        generator, value, variance, doubts = generator_of(rng), 0.0, 0.0, []
         for plan in plans:
             sweep = self.sweep(plan, theta, generator, with_error=True).run()
             value, variance = value + sweep.loglik, variance + sweep.variance
@@ -120,7 +122,7 @@ class ParticleMethod(ABC):
         return value
 
     def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
-        generator, theta, found = np.random.default_rng(rng), model.parameters.theta, []
+        generator, theta, found = generator_of(rng), model.parameters.theta, []
         doubts: list[str] = []
         for plan, record in zip(self.plans(model, data), data.records, strict=True):
             sweep = self.sweep(plan, theta, generator, keep=0, with_error=True)
@@ -150,17 +152,20 @@ class ParticleMethod(ABC):
         return mean, cov, ess
 
     def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
-        generator, found, doubts = np.random.default_rng(rng), [], []
+        generator, doubts = generator_of(rng), []
+        found: list[Prediction] = []
         for plan, record in zip(self.plans(model, data, math.inf), data.records, strict=True):
             sweep = self.sweep(_causal(plan), model.parameters.theta, generator, keep=0)
             mean, cov = map(frozen, predicted(sweep, steps, generator))
-            found.append(Prediction(mean, cov, names=data.output_names, index=record.index))
+            rerun = Rerun(self, sweep.plan, sweep.theta, steps, sweep.seed)
+            names, index = data.output_names, record.index
+            found.append(ParticlePrediction(mean, cov, names=names, index=index, _rerun=rerun))
             doubts += sweep.doubts()
         warn_once(doubts)
         return found
 
     def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
-        generator, parameters, found, doubts = np.random.default_rng(rng), model.parameters, [], []
+        generator, parameters, found, doubts = generator_of(rng), model.parameters, [], []
         plans = self.plans(model, data)
         smoother = self.smoother(plans, parameters, scores=False)
         varied = smoother.varied(plans[0], parameters)
@@ -180,12 +185,9 @@ class ParticleMethod(ABC):
         return found
 
     def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
-        generator, parameters, doubts = np.random.default_rng(rng), model.parameters, []
-        plans, varied, total = (
-            self.plans(model, data),
-            Varied.of(parameters),
-            np.zeros(parameters.size),
-        )
+        generator, parameters, doubts = generator_of(rng), model.parameters, []
+        plans, varied = self.plans(model, data), Varied.of(parameters)
+        total = np.zeros(parameters.size)
         smoother = self.smoother(plans, parameters, scores=True)
         doubts += self.score_doubts(smoother, plans, parameters)
         for plan in plans:

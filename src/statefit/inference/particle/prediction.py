@@ -32,21 +32,28 @@ def _described(law: Law, rng: Draws) -> tuple[Array, Array]:
     return law.sample(rng), cov
 
 
+def state_samplers(traced: TracedModel) -> list[Lanes]:
+    """Code that draws a first state, and code that draws a next one."""
+    found = []
+    for first in (True, False):
+        step, rng = Step(traced, first), Draws()
+        state = step.law.sample(rng)
+        found.append(Lanes([step.theta, step.rows], [step.before], [state], draws=rng))
+    return found
+
+
 class _Ahead:
-    """Code for `kernels.look_ahead`. Outputs are their means, then their nonzero covariances."""
+    """Code for `kernels.predict_outputs`. Outputs are their means, then their nonzero
+    covariances."""
 
     def __init__(self, traced: TracedModel) -> None:
-        functions = []
-        for first in (True, False):
-            step, rng = Step(traced, first), Draws()
-            shared, state = [step.theta, step.rows], step.law.sample(rng)
-            functions.append(Lanes(shared, [step.before], [state], draws=rng))
-        rng = Draws()
+        step, rng = Step(traced, first=False), Draws()
         mean, cov = _described(step.observation, rng)
         self.noisy = np.array([[not is_zero(entry) for entry in row] for row in cov])
         outputs = [*mean, *cov[self.noisy]]
         self.rows = len(outputs)
-        self.code = Code((*functions, Lanes(shared, [step.x], [outputs], draws=rng)))
+        describe = Lanes([step.theta, step.rows], [step.x], [outputs], draws=rng)
+        self.code = Code((*traced.program(state_samplers), describe))
 
 
 def predicted(sweep: Sweep, steps: int, rng: np.random.Generator) -> tuple[Array, Array]:
@@ -54,16 +61,11 @@ def predicted(sweep: Sweep, steps: int, rng: np.random.Generator) -> tuple[Array
     traced, length, count = sweep.plan.traced, len(sweep.plan), sweep.count
     ahead, p = traced.program(_Ahead), traced.n_outputs
     mean, cov = np.empty((length, ahead.rows)), np.empty((length, p, p))
-    fixed = (
-        min(steps, length),
-        ahead.code.addresses,
-        new_control(count, rng),
-        sweep.theta,
-        sweep.table,
-    )
+    control = new_control(count, rng)
+    fixed = min(steps, length), ahead.code.addresses, control, sweep.theta, sweep.table
     work = new_rows(traced.n_states, count), new_rows(ahead.rows, count), mean, cov
-    kernels.look_ahead(-1, 0, *fixed, sweep.cloud, np.ones((len(sweep.cloud), count)), *work)
+    kernels.predict_outputs(-1, 0, *fixed, sweep.cloud, np.ones((len(sweep.cloud), count)), *work)
     for start, stop in sweep:
-        kernels.look_ahead(start, stop, *fixed, sweep.cloud, sweep.weights, *work)
+        kernels.predict_outputs(start, stop, *fixed, sweep.cloud, sweep.weights, *work)
     cov[:, ahead.noisy] += mean[:, p:]
     return mean[:, :p].copy(), cov

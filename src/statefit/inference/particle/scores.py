@@ -16,7 +16,7 @@ from statefit.compiler.structure import depends_on, is_smooth
 from statefit.compiler.tracing import map_arrays, symbols, values_of
 from statefit.inference.particle.step import Step, has_density
 from statefit.models.laws import CustomLaw, Independent, Law, Normal, Transformed, is_zero
-from statefit.models.parameters import Fixed, Parameters
+from statefit.models.parameters import Parameters
 from statefit.models.traced import TracedModel
 
 
@@ -39,9 +39,7 @@ class Varied:
 
     @classmethod
     def of(cls, parameters: Parameters) -> "Varied":
-        fixed = parameters.pack(
-            np.full(one.value.size, isinstance(one, Fixed)) for one in parameters.values()
-        ).astype(bool)
+        fixed = parameters.fixed
         zeros = fixed & (parameters.theta == 0)
         return cls(tuple(np.flatnonzero(~fixed).tolist()), tuple(np.flatnonzero(zeros).tolist()))
 

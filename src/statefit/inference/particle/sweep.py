@@ -24,7 +24,7 @@ from statefit.numerics.resampling import Index
 MOST_BYTES = 4 * 2**30
 # Values that a stretch of samples should hold, to stay in the cache; and particle-steps between
 # two chances for Ctrl-C.
-_CACHED, _UNINTERRUPTED = 2**15, 2**22
+_CACHED, UNINTERRUPTED = 2**15, 2**22
 _LARGEST_SPARE = 2**23
 _spare_blocks: deque[Array] = deque(maxlen=2)
 
@@ -48,10 +48,8 @@ class Plan:
         return len(self.table) - 1
 
     def place(self, row: int) -> str:
-        time, sample = (
-            self.table[row + 1, self.traced.n_known - 1],
-            self.positions.searchsorted(row),
-        )
+        time = self.table[row + 1, self.traced.n_known - 1]
+        sample = self.positions.searchsorted(row)
         return f"time index {sample}{'' if time == sample else f' (t = {time:g})'}{self.label}"
 
 
@@ -63,14 +61,8 @@ def blind_plans(model: Any, data: Data) -> list[Plan]:
         y, known = model.rows(data, record)
         table = np.zeros((len(y) + 1, traced.n_known + traced.n_outputs))
         table[1:, : traced.n_known], table[1:, traced.n_known :] = known, y
-        plans.append(
-            Plan(
-                traced,
-                table,
-                model.positions(record),
-                f" of record {number}" if data.several else "",
-            )
-        )
+        label = f" of record {number}" if data.several else ""
+        plans.append(Plan(traced, table, model.positions(record), label))
     return plans
 
 
@@ -113,7 +105,7 @@ class Sweep:
         length, width = len(plan), width_for(count)
         cached = keep is not None and keep < length
         self._stretch = max(
-            1, _CACHED // (width * program.rows) if cached else _UNINTERRUPTED // width
+            1, _CACHED // (width * program.rows) if cached else UNINTERRUPTED // width
         )
         depth = 2 if keep is None else min(length, self._stretch + max(keep, 1))
         rows = depth * (program.rows + 1.5) + program.carried + program.search_rows + 3

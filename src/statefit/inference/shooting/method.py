@@ -27,7 +27,12 @@ from statefit.inference.shooting.profiled import (
     first_starts,
     log_volumes,
 )
-from statefit.inference.shooting.segments import Segments, start_size
+from statefit.inference.shooting.segments import (
+    Segments,
+    density_has_kinks,
+    start_size,
+    uncertain_states,
+)
 from statefit.models.continuous import ContinuousModel, Grid
 from statefit.models.laws import Normal, Transformed
 from statefit.models.nonlinear import NonlinearModel, centre_of
@@ -36,10 +41,8 @@ from statefit.numerics.arrays import Array, Seed, frozen
 
 
 def _obstacle(traced: TracedModel, varied: Varied) -> str | None:
-    step, noise = (
-        varied.simplified(traced.transition, traced.theta),
-        symbols("noise", traced.transition.noise_size),
-    )
+    step = varied.simplified(traced.transition, traced.theta)
+    noise = symbols("noise", step.noise_size)
     if depends_on(step.from_noise(noise), noise):
         return 'this model has process noise; to ignore it in a fit, use focus="simulation"'
     if not traced.initial.gaussian_noise:
@@ -80,7 +83,7 @@ class Shooting:
         if not isinstance(model, ContinuousModel) or model.grid is not None:
             return model
         rough = along(model, data)
-        if not _uncertain_states(rough.traced_for(data)):
+        if not rough.traced_for(data).program(uncertain_states):
             return rough
         segments, v = self._starts(rough, data)
         firsts = zip(data.records, segments.states(model.parameters.theta, v), strict=True)
@@ -88,18 +91,19 @@ class Shooting:
 
     def _starts(self, model: Any, data: Data) -> tuple[Segments, Array]:
         model = self.gridded(model, data)
+        segments = Segments(model, data, self.prior)
         with np.errstate(all="ignore"):
-            return Segments(model, data, self.prior), first_starts(model, data, self.prior)
+            return segments, first_starts(segments, model.parameters.theta)
 
     def initial_states(self, model: Any, data: Data) -> Array | None:
         """The most probable first state of each record; None if the model fixes it."""
-        if not _uncertain_states(traced_for(model, data)):
+        if not traced_for(model, data).program(uncertain_states):
             return None
         segments, v = self._starts(model, data)
         return frozen(segments.states(model.parameters.theta, v).copy())
 
     def unknown_states(self, model: Any, data: Data) -> int:
-        return _uncertain_states(traced_for(model, data))
+        return traced_for(model, data).program(uncertain_states)
 
     def _logliks(self, segments: Segments, theta: Array, v: Array) -> Array:
         shots = segments.shoot(theta, v)
@@ -114,7 +118,7 @@ class Shooting:
     def objective(self, model: Any, data: Data) -> Likelihood:
         """The log-likelihood and the score as a function of `theta`, prepared for many calls."""
         segments, v = self._starts(model, data)
-        integrated = self.prior and _uncertain_states(segments.traced) > 0
+        integrated = self.prior and segments.traced.program(uncertain_states) > 0
         explicit = model.on(Grid(False, {})) if isinstance(model, ContinuousModel) else model
         kinked = explicit.traced_for(data).program(_has_kinks)
         return Likelihood(Profiled(segments, model.parameters, [v]), integrated, kinked)
@@ -148,16 +152,10 @@ class Shooting:
         return EKF().predict(self._linearised(model, data)[0], data, steps)
 
 
-def _uncertain_states(traced: TracedModel) -> int:
-    """How many entries of the first state the initial law leaves uncertain."""
-    noise = symbols("noise", traced.initial.noise_size)
-    return sum(depends_on(entry, noise) for entry in traced.initial.from_normal(noise))
-
-
 def _has_kinks(traced: TracedModel) -> bool:
     centres = [*centre_of(traced.transition), *centre_of(traced.observation)]
     switches = [expr.args[0] for expr in ordered(centres) if expr.op in ("select", "fabs")]
-    return depends_on(switches, [*traced.x, *traced.theta])
+    return depends_on(switches, [*traced.x, *traced.theta]) or density_has_kinks(traced)
 
 
 def _tangent_model(traced: TracedModel, prior: bool) -> TracedModel:

@@ -1,14 +1,18 @@
 """The likelihood as a function of the parameters alone, with the starts fitted at each value."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from statefit.data.records import Data
 from statefit.errors import NumericalError
-from statefit.inference.shooting.segments import Segments, Shots, solved
-from statefit.models.parameters import Fixed, Parameters
+from statefit.inference.shooting.segments import (
+    Segments,
+    Shots,
+    density_has_kinks,
+    solved,
+    uncertain_states,
+)
+from statefit.models.parameters import Parameters
 from statefit.numerics.arrays import Array
 
 EXACT = 1e-11
@@ -23,11 +27,12 @@ def diverges() -> NumericalError:
     )
 
 
-def first_starts(model: Any, data: Data, prior: bool) -> Array:
+def first_starts(whole: Segments, theta: Array) -> Array:
     """Each record's start, fitted over ever longer heads: a long one has many local maxima."""
-    theta, whole = model.parameters.theta, Segments(model, data, prior)
-    guesses, length = [np.zeros((len(data.records), whole.size))], 2 * whole.size
-    while length < max(map(len, data.records)):
+    guesses, length = [np.zeros((len(whole.spans), whole.size))], 2 * whole.size
+    if not whole.traced.program(uncertain_states):
+        return guesses[0]
+    while length < whole.longest:
         guesses.append(whole.heads(length).fit_starts(theta, guesses[-1:] + guesses[:1], 1e-7)[0])
         length *= 4
     # A head may be too short to judge a start, so the law's own centre competes to the end.
@@ -60,8 +65,7 @@ class Profiled:
         self, segments: Segments, parameters: Parameters, guesses: list[Array], tol: float = EXACT
     ) -> None:
         self.segments, self._guesses, self._tol = segments, guesses, tol
-        moving = [np.full(p.value.size, not isinstance(p, Fixed)) for p in parameters.values()]
-        self.free = np.flatnonzero(parameters.pack(moving))
+        self.free = np.flatnonzero(~parameters.fixed)
         self.best: Profile | None = None
 
     def at(self, theta: Array) -> Profile:
@@ -100,7 +104,8 @@ class Profiled:
                 ends.append(np.column_stack([log_volumes(shots, r), shots.gradient]))
             changes[:, :, j] = (ends[0] - ends[1]) / (2 * steps[:, j, None])
         changes[~np.isfinite(changes).all(axis=(1, 2))] = 0.0
-        slopes = solved(-changes[:, 1:, :r], changes[:, 1:, r:])
+        smooth = not self.segments.traced.program(density_has_kinks)
+        slopes = solved(-changes[:, 1:, :r], changes[:, 1:, r:]) if smooth else at.slopes
         return changes[:, 0, r:].sum(axis=0) + np.einsum("ki,kij->j", changes[:, 0, :r], slopes)
 
 

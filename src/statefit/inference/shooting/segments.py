@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import objects, substitute
+from statefit.compiler.arrays import objects
 from statefit.compiler.calling import call
 from statefit.compiler.derivatives import gradient, jacobian
+from statefit.compiler.graph import ordered
 from statefit.compiler.lowering import Compiled
+from statefit.compiler.structure import depends_on
 from statefit.compiler.tracing import symbols
 from statefit.data.records import Data
+from statefit.inference.nonlinear_simulation import run_rows
 from statefit.models.laws import is_zero
 from statefit.models.nonlinear import centre_of
 from statefit.models.traced import TracedModel
@@ -25,6 +28,26 @@ from statefit.numerics.jit import kernel
 
 # Sensitivities that fade are cut to zero before they become subnormal numbers, which are slow.
 _FADED = 1e-100
+
+
+def uncertain_states(traced: TracedModel) -> int:
+    """How many entries of the first state the initial law leaves uncertain."""
+    noise = symbols("noise", traced.initial.noise_size)
+    return sum(depends_on(entry, noise) for entry in traced.initial.from_normal(noise))
+
+
+def density_has_kinks(traced: TracedModel) -> bool:
+    """Whether the outputs' log-density has a corner that moves in a fit, as Laplace's does."""
+    y = symbols("y", traced.n_outputs)
+    order = ordered([traced.observation.log_density(y)])
+    magnitudes = {expr.args[0].key for expr in order if expr.op == "log"}
+    corners = [e for e in order if e.op == "fabs" and e.key not in magnitudes]
+    for condition, *branches in (expr.args for expr in order if expr.op == "select"):
+        edge = any(type(branch) is float and not math.isfinite(branch) for branch in branches)
+        if condition.op in ("less", "less_equal") and not edge:
+            corners.append(condition)
+    moving = [*traced.x, *traced.theta]
+    return bool(corners) and depends_on(corners, y) and depends_on(corners, moving)
 
 
 def start_size(traced: TracedModel) -> int:
@@ -51,7 +74,10 @@ class _Code:
         carried = chained(jacobian(following, both))
         carried = np.where(np.abs(carried) < _FADED, 0.0, carried)
         density = traced.observation.log_density(y, y == y)
-        rows = traced.observation.information_root(y, y == y, both)
+        if traced.program(density_has_kinks):  # it has no curvature, but its slope has a variance
+            rows = gradient(density, both)[None]
+        else:
+            rows = traced.observation.information_root(y, y == y, both)
         rows = rows[[not all(map(is_zero, row)) for row in objects(rows)]]
         terms = [density, *chained(np.vstack([gradient(density, both), rows])).flat]
         self.sizes = S.shape[1], len(terms)
@@ -60,14 +86,6 @@ class _Code:
             Compiled([state, y, known, theta], [terms]),
         )
         self.addresses = np.array([loop.address for loop in self._loops], np.int64)
-
-
-def _restarting(traced: TracedModel) -> Compiled:
-    """A step from the given state, or if that is NaN the carried one; it returns both ends."""
-    given = symbols("given", traced.n_states)
-    state = np.where(np.isnan(given), traced.x, given)
-    following = substitute(centre_of(traced.transition), (traced.x, state))
-    return Compiled([traced.x, given, traced.known, traced.theta], [following, state])
 
 
 @kernel
@@ -133,7 +151,7 @@ class Segments:
 
     def __init__(self, model: Any, data: Data, prior: bool, length: int | None = None) -> None:
         self.traced = model.traced_for(data)
-        self.size = start_size(self.traced)
+        self.size, self.longest = start_size(self.traced), max(map(len, data.records))
         rows = [model.rows(data, record) for record in data.records]
         self.y, self.known = (np.concatenate(part) for part in zip(*rows, strict=True))
         spans, offset = [], 0
@@ -141,13 +159,12 @@ class Segments:
         """For each record, the samples at which its stretches begin."""
         for record, (y, _) in zip(data.records, rows, strict=True):
             positions, span = model.positions(record), min(length or len(record), len(record))
-            cuts = np.linspace(0, len(record), len(record) // span + 1).astype(int)
-            spans.append(
-                offset + np.column_stack([positions[cuts[:-1]], positions[cuts[1:] - 1] + 1])
-            )
+            pieces = len(record) // span
+            cuts = np.arange(pieces + 1) * len(record) // pieces
+            spans.append(offset + np.array([positions[cuts[:-1]], positions[cuts[1:] - 1] + 1]).T)
             self.samples.append(cuts[:-1])
             offset += len(y)
-        self.spans = np.concatenate(spans)
+        self.spans = np.ascontiguousarray(np.concatenate(spans))
         self.first = np.concatenate(self.samples) == 0
         self._weights = 1.0 * self.first * prior
 
@@ -171,15 +188,8 @@ class Segments:
 
     def path(self, theta: Array, v: Array) -> Array:
         """The state at every row."""
-        x, restarts = (
-            np.zeros(self.traced.n_states),
-            np.full((len(self.y), self.traced.n_states), np.nan),
-        )
-        restarts[self.spans[:, 0]] = self.states(theta, v)
-        self.traced.program(_restarting).run(
-            len(restarts), x, restarts, self.known, theta, x, restarts
-        )
-        return restarts
+        rows = self.spans[:, 0]
+        return run_rows(self.traced, theta, self.known, self.states(theta, v), None, rows)
 
     def shoot(
         self, theta: Array, v: Array, free: tuple[int, ...] = (), brief: bool = False
@@ -204,9 +214,10 @@ class Segments:
             new = self.shoot(theta, guess)
             better = new.value > best.value
             v, best = np.where(better[:, None], guess, v), new.where(better, best)
-        damping = np.full(len(v), 1e-9)
+        damping, reach = np.full(len(v), 1e-9), np.ones(len(v))
         for _ in range(60 if tol < 1e-6 else 10):
             step = solved(best.information, best.gradient[:, :, None], damping)[:, :, 0]
+            step *= reach[:, None]
             promise = 0.5 * np.sum(step * best.gradient, axis=1)
             moving = promise > tol + 1e-14 * np.abs(best.value)
             if not moving.any():
@@ -215,6 +226,8 @@ class Segments:
             better = moving & (new.value > best.value)
             share = np.where(better, new.value - best.value, 0.0) / np.maximum(promise, 1e-300)
             damping = np.where(share > 0.25, 0.1 * damping, np.clip(30 * damping, 0.1, 1e30))
+            # Where the value rises as a line does, the information says nothing of how far.
+            reach = np.where(share > 1.8, 4 * reach, np.maximum(reach / 4, 1.0))
             v, best = np.where(better[:, None], v + step, v), new.where(better, best)
         return v, best
 
