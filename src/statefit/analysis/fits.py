@@ -33,6 +33,9 @@ def refit(fit: Fit, model: Any, data: Data, rng: Seed = None) -> Fit:
         options["stderr"] = False
     else:
         options["local"] = True
+        if options.get("focus") != "simulation":
+            # By default a doubtful pole is held on the circle, which would hide how doubtful it is.
+            options.setdefault("stable", False)
     return newton(model, data, fit.method, rng, **options)
 
 
