@@ -50,7 +50,7 @@ SAVED = {
     "quotes": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
     "typographic minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
     "Fortran": CLEAN.replace("21.5", "2.15D+01"),
-    **{word: CLEAN.replace(",\n", f",{word}\n") for word in ["NA", "#N/A", "null", "n/a", "-"]},
+    **{word: CLEAN.replace(",\n", f",{word}\n") for word in ["NA", "#N/A", "null", "-", "1.#IND"]},
 }
 
 

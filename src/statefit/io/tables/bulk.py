@@ -18,7 +18,7 @@ from statefit.io.tables.table import Table
 # Earlier versions round the last digit wrongly by default, and later ones have no such option.
 _OLD_PANDAS = tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1)
 _ROUNDING = {"float_precision": "round_trip"} if _OLD_PANDAS else {}
-_SAMPLED_CELLS = 4000
+_SAMPLED_CELLS = 1000
 
 
 def table_by_pandas(
