@@ -1,3 +1,4 @@
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -306,3 +307,22 @@ def test_more_outputs_than_noises_give_the_simulated_states(seed):
     for states in (sf.filter(model, data), sf.smooth(model, data)):
         close(states.mean[5:], run.x[5:], 1e-7), close(states.cov[5:], 0.0)
         assert np.isfinite(states.loglik)
+
+
+@pytest.mark.parametrize("P0", STARTS)
+def test_a_forecast_after_a_long_record_takes_little_memory(P0, monkeypatch, tmp_path):
+    rng = np.random.default_rng(0)
+    model = random_model(rng, 8, 1, 2, P0=P0)
+    data, future = random_data(rng, model, 400_000, 0.001), rng.standard_normal(4)
+    np.save(tmp_path / "y.npy", data.y)
+    stored = sf.Data(np.load(tmp_path / "y.npy", mmap_mode="r"), data.u)
+    monkeypatch.setattr(batches, "_CHUNK", 1 << 14)
+    sf.forecast(model, data[:50], u=future)
+    tracemalloc.start()
+    ahead = sf.forecast(model, stored, u=future)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.5 * 400_000 * 8 * 8
+    monkeypatch.setattr("statefit.inference.forecasting._LONG", np.inf)
+    whole = sf.forecast(model, data, u=future)
+    close(ahead.mean, whole.mean), close(ahead.cov, whole.cov)

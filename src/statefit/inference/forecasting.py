@@ -1,7 +1,9 @@
 """Forecasts and residuals. Both are one-step predictions: past the record's end, or against it."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,17 @@ from statefit.data import columns
 from statefit.data.records import Data, Record, as_data, per_record
 from statefit.data.timing import as_times, is_dated
 from statefit.errors import DataError
-from statefit.inference.results import Residuals
+from statefit.inference.kalman import filtering
+from statefit.inference.results import Prediction, Residuals
 from statefit.inference.verbs import Method, check_count, choose_method, gather
+from statefit.models.matrices import is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 
 _LONGEST = 10**8
+_LONG, _RECENT = 1 << 15, 1 << 10
+
+Future = tuple[Any, Any, int | None]
+"""A record's future inputs, their stamps, and the number of steps, as the user gave them."""
 
 
 def forecast(
@@ -33,21 +41,46 @@ def forecast(
     stamps `time`. Either one implies `steps`.
     """
     data = as_data(data)
-    count = len(data.records)
-    futures = zip(
-        data.records, per_record(u, "u", count), per_record(time, "time", count), strict=True
-    )
-    longer = data.with_records([_extended(data, *future, steps) for future in futures])
-    if time is not None:
+    count, chosen = len(data.records), choose_method(model, data, method, rng)
+    futures = [
+        (inputs, stamps, steps)
+        for inputs, stamps in zip(
+            per_record(u, "u", count), per_record(time, "time", count), strict=True
+        )
+    ]
+    if is_linear(model) and max(map(len, data.records)) > _LONG:
+        return gather(data, list(map(partial(_after_long_record, model), data.each(), futures)))
+    return gather(data, _tails(lambda longer: chosen.predict(model, longer, 1, rng), data, futures))
+
+
+def _after_long_record(model: Any, data: Data, future: Future) -> Prediction:
+    """The state stands in for all but the last samples, so that memory does not grow."""
+    first = max(len(data) - _RECENT, 0)
+    law = filtering.state_at(model.matrices(data), data, first) if first else None
+
+    def predict(longer: Data) -> list[Prediction]:
+        matrices = model.matrices(longer)
+        return filtering.predict(
+            replace(matrices, x0=law[0], P0=law[1]) if law else matrices, longer, 1
+        )
+
+    return _tails(predict, data[first:] if law else data, [future])[0]
+
+
+def _tails(
+    predict: Callable[[Data], list[Prediction]], data: Data, futures: list[Future]
+) -> list[Prediction]:
+    pairs = zip(data.records, futures, strict=True)
+    longer = data.with_records([_extended(data, record, *future) for record, future in pairs])
+    if futures[0][1] is not None:
         longer = longer.with_records(longer.records, dt=None)
-    whole = choose_method(model, data, method, rng).predict(model, longer, 1, rng)
     tails, names = [], data.output_names
-    for record, prediction in zip(data.records, whole, strict=True):
+    for record, prediction in zip(data.records, predict(longer), strict=True):
         end, index = len(record), prediction.index
         mean, cov = frozen(prediction.mean[end:].copy()), prediction.cov_from(end)
         index = None if index is None else index[end:]
         tails.append(replace(prediction, mean=mean, _cov=cov, _part=None, names=names, index=index))
-    return gather(data, tails)
+    return tails
 
 
 def _extended(data: Data, record: Record, u: Any, time: Any, steps: int | None) -> Record:

@@ -92,7 +92,7 @@ def reproduce(
 
         if x0 is None:
             x0 = [fit_start(model, *r.read(), data.times(r), deviations) for r in data.records]
-        runs = simulate(model, data.with_records(data.records, several=True), x0=x0)
+        runs = simulate(model, data.as_list(), x0=x0)
         curves, starts = runs.y, np.array([run.x[0] for run in runs])
     elif x0 is None:
         method = choose_method(model, data, method, rng)

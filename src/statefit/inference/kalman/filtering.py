@@ -1,5 +1,6 @@
 """Filtered states and predicted outputs of a linear model."""
 
+from collections import deque
 from collections.abc import Iterator
 from functools import cached_property, partial
 
@@ -37,6 +38,20 @@ def last_prediction(matrices: Matrices, data: Data) -> tuple[Array, Array]:
     ready, (batch,) = prepare(matrices, data)
     track = Track(ready, batch, "predicted")
     return track.means[0, -1], _state_cov(track)[-1]
+
+
+def state_at(matrices: Matrices, data: Data, t: int) -> tuple[Array, Array] | None:
+    """The mean and covariance of one record's x[t] given the outputs before it, in little memory.
+
+    None while a diffuse start still matters.
+    """
+    ready, (batch,) = prepare(matrices, data)
+    n, start = ready.system.n, ready.start(batch)
+    if start.diffuse and start.diffuse.head >= t:
+        return None
+    ((_, last),) = deque(blocks(ready.system, batch, start.mark, t), maxlen=1)
+    U = last.steps[-1, :n, :n]
+    return last.means[0, -1, :n].copy(), U.T @ U
 
 
 def _state_cov(track: Track) -> Array:
