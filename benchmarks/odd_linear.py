@@ -6,6 +6,7 @@ records and its time is scaled up. `--only` takes parts of the cases' names.
 
 import argparse
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ class Case(NamedTuple):
     radii: tuple = (0.5, 0.97)
     form: object = np.asarray
     correlated: bool = False
+    reused: bool = False
 
 
 CASES = {
@@ -42,6 +44,7 @@ CASES = {
     "200 correlated outputs": Case(5, 1, 200, 2000, correlated=True),
     "80% gaps": Case(4, 1, 2, 20_000, 0.8),
     "3,000 records": Case(3, 1, 2, 20, 0.0, 3000),
+    "3,000 records, `Data` reused": Case(3, 1, 2, 20, 0.0, 3000, reused=True),
     "3,000 records, 20% gaps": Case(3, 1, 2, 20, 0.2, 3000),
     "poles at 0.999": Case(4, 1, 1, 100_000, radii=(0.999, 0.999)),
     "float32": Case(6, 2, 2, 50_000, form=lambda a: a.astype(np.float32)),
@@ -115,9 +118,13 @@ def time_case(name, case, jobs):
     records = [record(system, case.samples, rng, case.missing) for _ in range(case.records)]
     ys, us = ([case.form(np.array(getattr(r, key))) for r in records] for key in "yu")
     signals = (ys, us) if case.records > 1 else (ys[0], us[0])
-    cells = []
+    cells, data = [], sf.Data(*signals) if case.reused else None
+
+    def run(job):
+        return OURS[job](sf.LinearModel(**matrices), data or sf.Data(*signals))
+
     for job in jobs:
-        ours = best_time(lambda j=job: OURS[j](sf.LinearModel(**matrices), sf.Data(*signals)), 0.05)
+        ours = best_time(partial(run, job), 0.05)
         theirs, peer = peer_time(job, case, ys, us, matrices)
         cells.append(f"{shown(ours)}, {theirs / ours:.3g}x" + "*" * (peer == "dynamax"))
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
