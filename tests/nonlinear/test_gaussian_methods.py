@@ -9,6 +9,7 @@ import statefit as sf
 from benchmarks.kok import ssm2
 from statefit.compiler import lowering
 from statefit.inference.gaussian import sweep
+from statefit.inference.gaussian.online import GaussianStream
 
 METHODS = [sf.EKF(), sf.UKF(), sf.GaussNewton()]
 TIGHT = {"rtol": 1e-8, "atol": 1e-8}
@@ -101,6 +102,22 @@ def test_the_unrolled_step_and_the_general_kernels_agree(method, model, inputs, 
     assert_allclose(unrolled, everything(data), rtol=1e-7, atol=1e-9)
     alone = sf.smooth(model, parts[-1], method).mean
     assert_allclose(sf.smooth(model, data, method).mean[-1], alone, atol=1e-12)
+
+
+@pytest.mark.parametrize("method", [sf.EKF(), sf.UKF()], ids=repr)
+@pytest.mark.parametrize(("model", "inputs"), [(pendulum(), 1), (many_outputs(), 0)])
+def test_the_quick_online_step_equals_the_filter(method, model, inputs):
+    data = record(model, 12, inputs, missing=0.3)
+    y, u = data.records[0].read()
+    stream = GaussianStream(model, method).advance(y[:1], u[:1], np.zeros(1))[1]
+    states, ahead = sf.filter(model, data, method), sf.predict(model, data, 1, method)
+    for t in range(1, 12):
+        assert stream.step(np.full_like(y[:1], np.inf), u[t : t + 1], float(t)) is None
+        update, stream = stream.step(y[t : t + 1], u[t : t + 1], float(t))
+        exact = states.mean, states.cov, ahead.mean, ahead.cov
+        for ours, theirs in zip(update[:4], exact, strict=True):
+            assert_allclose(ours, theirs[t], atol=1e-12)
+    assert_allclose(update.loglik, states.loglik)
 
 
 def textbook_loglik(y, transform, f, g):

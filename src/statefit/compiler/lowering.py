@@ -226,6 +226,14 @@ class Compiled:
         vars(bound)["kept_alive"] = self, arrays
         return bound
 
+    def once(self, given: Array) -> Array:
+        """For code with one input and one output: a single pass, with the least overhead."""
+        found = np.empty(self._sizes[1])
+        source = (ctypes.c_double * self._sizes[0]).from_buffer(given)
+        target = ctypes.c_double.from_buffer(found.data)
+        self._run(1, struct.pack("4q", ctypes.addressof(source), 0, ctypes.addressof(target), 0))
+        return found
+
     def __call__(self, *inputs: Any) -> list[Array]:
         """The outputs for 1-D inputs; with a leading axis if any input has rows."""
         arrays = [np.ascontiguousarray(a, dtype=float) for a in inputs]

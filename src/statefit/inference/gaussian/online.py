@@ -1,10 +1,12 @@
 """The extended and the unscented filter, resumed as samples arrive."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from statefit.compiler.lowering import Compiled
 from statefit.compiler.tracing import symbols
 from statefit.errors import DataError, ModelError, warn
 from statefit.inference.continuous.grids import choose_steps, from_start
@@ -12,6 +14,7 @@ from statefit.inference.gaussian.batches import Batch
 from statefit.inference.gaussian.ekf import EKF
 from statefit.inference.gaussian.method import GaussianMethod
 from statefit.inference.gaussian.sweep import Sweep
+from statefit.inference.gaussian.unrolled_step import unrolled_step
 from statefit.inference.results import Update
 from statefit.models.continuous import ContinuousModel, Grid
 from statefit.models.laws import Normal
@@ -30,13 +33,17 @@ def _resumed(traced: TracedModel) -> TracedModel:
     return replace(traced, initial=initial, n_theta=size + len(moments))
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class GaussianStream:
+def _quick_step(traced: TracedModel, method: GaussianMethod) -> Compiled | None:
+    step = unrolled_step(traced, method.way, singly=True)
+    return step.online if step else None
+
+
+class GaussianStream(NamedTuple):
     """An update begins at the last sample, whose step may depend on the next time and input."""
 
     model: Any
     method: GaussianMethod
-    last: tuple[Array, Array, Array, Array] | None = None
+    last: tuple[Array, float, Array, Array] | None = None
     """That sample's inputs and time, and its filtered mean and covariance."""
     loglik: float = 0.0
 
@@ -47,6 +54,23 @@ class GaussianStream:
                 f"{type(method).__name__} needs the whole record; filter online with EKF() or UKF()"
             )
         return cls(model, method or EKF())
+
+    def step(self, y: Array, u: Array, time: float) -> "tuple[Update, GaussianStream] | None":
+        """For one row of each, after the first sample. None unless the sample is an ordinary
+        one."""
+        model, method, last, loglik = self
+        if last is None or isinstance(model, ContinuousModel):
+            return None
+        if not (code := model.traced(u.size).program(_quick_step, method)):
+            return None
+        (before, then, mean, cov), theta = last, model.parameters.theta
+        n, p = len(mean), y.size
+        found = code.once(np.concatenate([mean, cov, before, then, u, time, y, theta], axis=None))
+        if not math.isfinite(loglik := loglik + found.item(-1)):
+            return None
+        mean, cov, ahead = frozen(found)[:n], found[n : n + n * n].reshape(n, n), found[n + n * n :]
+        update = Update(mean, cov, ahead[:p], ahead[p:-1].reshape(p, p), loglik)
+        return update, GaussianStream(model, method, (u[0], time, mean, cov), loglik)
 
     def advance(self, y: Array, u: Array, times: Array) -> "tuple[Update, GaussianStream]":
         size = _STRETCH if isinstance(self.model, ContinuousModel) else len(y)
@@ -77,7 +101,7 @@ class GaussianStream:
             part[at] for part in (sweep.filtered_mean(), sweep.filtered_cov(), *sweep.look_ahead(1))
         )
         last = u[-1].copy(), times[-1], means[-1].copy(), covs[-1].copy()
-        return [means, covs, *ahead], replace(self, last=last, loglik=loglik)
+        return [means, covs, *ahead], self._replace(last=last, loglik=loglik)
 
     def _steps(self, u: Array, times: Array, x0: Array | None) -> tuple[TracedModel, Array, Array]:
         """The model, its `known` rows, and which of them are the samples."""

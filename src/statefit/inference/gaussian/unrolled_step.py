@@ -87,10 +87,10 @@ def _is_diagonal(matrix: Any) -> bool:
     return all(map(is_zero, objects(matrix)[np.tril_indices(len(matrix), -1)]))
 
 
-def unrolled_step(traced: TracedModel, way: Way) -> "UnrolledStep | None":
-    """None for a model that is better served by the general kernels."""
+def unrolled_step(traced: TracedModel, way: Way, singly: bool = False) -> "UnrolledStep | None":
+    """None for a model that the general kernels serve better, even if samples come `singly`."""
     n, p = traced.n_states, traced.n_outputs
-    if n * n * (2 * n + p) > _MOST_PRODUCTS or (n > _FEW_STATES and p < 4 * n):
+    if n * n * (2 * n + p) > _MOST_PRODUCTS or (n > _FEW_STATES and p < 4 * n and not singly):
         return None
     bent = [s for s in range(3) if isinstance(way, SigmaRule) and sigma_form(traced, s)]
     if sum(len(ordered(values_of(traced.laws[s]))) for s in bent) * (2 * n + 1) > _MOST_OPERATIONS:
@@ -121,6 +121,8 @@ class UnrolledStep:
         value, H, R, safe = _linearised(traced, OBSERVATION, way, x, P)
         mean, cov, self._gain = self._conditioned(x, P, value, H, R)
         following, F, Q, also = _linearised(traced, TRANSITION, way, mean, cov)
+        self._traced, self._way, self._prior = traced, way, (x, P)
+        self._observed = value, H, R, self._gain + _unless(safe)
         self._filtered, self._F = (mean, cov), F
         self._following = following, _symmetric(F @ cov @ F.T + Q)
         finite = np.isfinite(np.sum(mean) + np.trace(cov))
@@ -128,14 +130,20 @@ class UnrolledStep:
 
         first, _, spread, _ = _linearised(traced, INITIAL, way, x, P[:0, :0])
         self._first = np.append(_packed(first, spread), 0.0)
-        self.start = Compiled([self._known, self.theta], [self._first])
         following = np.append(_packed(*self._following), total)
         shown = {"mean": mean, "cov": cov, "loglik": total, "value": value, "H": H, "R": R, "P": P}
         row = self._tape_row(shown, [e for e in ordered(following) if e.op in ELEMENTARY])
         self.size, self.width = len(self._state), len(row)
         self._reads = [row, restart, self._y, self._known, symbols("point", n), self.theta]
-        written = [*row[self.size :], *np.where(self._last, restart[1:], following)]
-        self.forward = Compiled([self._state, *self._reads[1:]], [written])
+        self._written = [*row[self.size :], *np.where(self._last, restart[1:], following)]
+
+    @cached_property
+    def start(self) -> Compiled:
+        return Compiled([self._known, self.theta], [self._first])
+
+    @cached_property
+    def forward(self) -> Compiled:
+        return Compiled([self._state, *self._reads[1:]], [self._written])
 
     def _conditioned(self, x: Any, P: Any, value: Any, H: Any, R: Any) -> tuple[Any, Any, Value]:
         """The filtered mean and covariance, and the log-density of y.
@@ -229,3 +237,21 @@ class UnrolledStep:
             symbols("doubt", 1) + positive,
         ]
         return Compiled([*self._reads, carried, symbols("doubt", 1)], outputs)
+
+    @cached_property
+    def online(self) -> Compiled:
+        """From one filtered state to the next.
+
+        It reads the mean, the covariance, their `known` row, the next row, its outputs and theta.
+        It writes the new mean and covariance, those predicted of y, and y's log-density or NaN.
+        """
+        (x, P), (value, H, R, gain) = self._prior, self._observed
+        before, stored = symbols("before", len(self._known)), symbols("P", len(x), len(x))
+        moved, F, Q, safe = _linearised(self._traced, TRANSITION, self._way, x, P)
+        step = [moved, _symmetric(F @ P @ F.T + Q), [_unless(safe)]]
+        mean, cov, doubt = (substitute(part, (self._known, before)) for part in step)
+        parts = [*self._filtered, value, _symmetric(R + H @ P @ H.T), gain]
+        *found, gain = substitute(np.concatenate([*map(np.ravel, parts)]), (x, mean), (P, cov))
+        finite = np.isfinite(np.sum(traced_array([*found, *self._known])))
+        read = [*x, *stored.flat, *before, *self._known, *self._y, *self.theta]
+        return Compiled([read], [[*found, gain + doubt[0] + _unless([finite])]])
