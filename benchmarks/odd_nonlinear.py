@@ -118,7 +118,7 @@ def gauss_newton(size):
 
 
 def fit(size):
-    """With standard errors. The peer runs L-BFGS alone."""
+    """With standard errors, which the peer takes from differences of the gradient."""
 
     def cost(theta, y):
         found = ssm.extended_kalman_filter(size.dynamax(theta), y, output_fields=[])
@@ -126,10 +126,12 @@ def fit(size):
 
     y, start = jnp.asarray(size.full), size.model.with_params(theta=0.7 * TRUE)
     both = jax.jit(jax.value_and_grad(lambda theta: jax.vmap(cost, (None, 0))(theta, y).sum()))
-    return (
-        lambda: sf.newton(start, size.data, sf.EKF(), progress=False),
-        ("dynamax", lambda: minimize(both, 0.7 * TRUE, jac=True, method="L-BFGS-B")),
-    )
+
+    def theirs():
+        best = minimize(both, 0.7 * TRUE, jac=True, method="L-BFGS-B").x
+        return np.array([both(best + h)[1] - both(best - h)[1] for h in 1e-5 * np.eye(3)])
+
+    return lambda: sf.newton(start, size.data, sf.EKF(), progress=False), ("dynamax", theirs)
 
 
 def simulation(size):

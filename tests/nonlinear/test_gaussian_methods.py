@@ -217,6 +217,18 @@ def test_a_wide_start_and_sharp_outputs_lose_no_digits():
     assert_allclose(sf.loglik(restated(linear), data, sf.EKF()), sf.loglik(linear, data), rtol=1e-7)
 
 
+@pytest.mark.parametrize("method", METHODS, ids=repr)
+@pytest.mark.parametrize("gap", [0, 5])
+def test_smoothing_after_a_wide_start_keeps_its_digits(method, gap):
+    A, C = np.array([[1.0, 0.1], [0.0, 0.98]]), np.array([[1.0, 0.3]])
+    linear = sf.LinearModel(A, np.ones((2, 1)), C, Q=0.01 * np.eye(2), R=0.1, P0=1e8 * np.eye(2))
+    y = np.where(np.arange(60) < gap, np.nan, np.random.default_rng(0).normal(size=60))
+    data = sf.Data(y, np.zeros(60))
+    ours, exact = sf.smooth(restated(linear), data, method), sf.smooth(linear, data)
+    assert_allclose(ours.cov, exact.cov, atol=1e-6)
+    assert_allclose(ours.lag_cov, exact.lag_cov, atol=1e-6)
+
+
 def test_new_values_and_data_compile_nothing():
     for method in METHODS:
         sf.score(ssm2(), record(ssm2(), 20), method)
@@ -237,6 +249,21 @@ def test_a_breakdown_names_its_sample(method):
     assert np.isfinite(sf.loglik(model, np.zeros(8), method))
     with pytest.raises(sf.NumericalError, match="sample 8"):
         sf.loglik(model, np.zeros(20), method)
+
+
+@pytest.mark.parametrize("method", [sf.EKF(), sf.UKF()], ids=repr)
+def test_an_output_may_be_undefined_where_it_is_missing(method):
+    def made(gain):
+        return sf.NonlinearModel(
+            {"a": 0.5},
+            lambda p: sf.Normal(0.0, 1.0),
+            lambda x, u, p, t: sf.Normal(p.a * x, 1.0),
+            lambda x, u, p, t: sf.Normal(np.sin(x) * gain(t), 1.0),
+        )
+
+    y, ours, plain = [0.3, np.nan, -0.2], made(lambda t: (t - 1) / (t - 1)), made(lambda t: 1.0)
+    assert_allclose(sf.smooth(ours, y, method).mean, sf.smooth(plain, y, method).mean)
+    assert_allclose(sf.score(ours, y, method)["a"], sf.score(plain, y, method)["a"])
 
 
 def test_an_exact_output_that_disagrees_is_impossible():

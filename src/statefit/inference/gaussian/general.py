@@ -13,6 +13,8 @@ from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.factors import symmetric, triangular_roots
 from statefit.numerics.simd import padded
 
+SHRUNK = 1e-4
+"""Smoothing a variance down to this share costs half its digits, if that is done by subtraction."""
 _NONE = np.zeros((0, 0, 0))
 
 
@@ -41,9 +43,29 @@ def semidefinite(covs: Array) -> Array:
     return covs
 
 
-def _lag_cov(filtered: Array, predicted_root: Array, designs: Array, Ns: Array) -> Array:
+def _lag_cov(
+    filtered: Array, predicted_root: Array, designs: Array, Ns: Array, mended: dict[int, Array]
+) -> Array:
     moved = designs.mT @ filtered
-    return moved - predicted_root.mT @ (predicted_root @ (Ns @ moved))
+    found = moved - predicted_root.mT @ (predicted_root @ (Ns @ moved))
+    for t, lag_cov in mended.items():
+        found[t] = lag_cov
+    return found
+
+
+def _regressed(
+    root: Array, design: Array, next_root: Array, next_cov: Array
+) -> tuple[Array, Array]:
+    """A smoothed covariance, and that with the next state, by Rauch, Tung and Striebel's step.
+
+    It needs an inverse, but keeps its digits after a wide initial law or a long gap.
+    """
+    deviations = np.linalg.norm(next_root, axis=0)
+    scale = 1 / np.where(deviations > 0, deviations, np.inf)
+    inverse = scale[:, None] * np.linalg.pinv(next_root * scale, rcond=1e-12)
+    explained = root.T @ (root @ design @ inverse)
+    gain = explained @ inverse.T
+    return root.T @ root - explained @ explained.T + gain @ next_cov @ gain.T, next_cov @ gain.T
 
 
 class GeneralSweep:
@@ -97,9 +119,14 @@ class GeneralSweep:
         samples, n = len(self._y), self._n
         Ns, designs = np.empty((2 * samples, n, n)), np.empty((samples, n, n))
         mean, _ = self.smoothed_mean(Ns, designs)
-        P = self.filtered_cov()
-        lag_cov = Once(_lag_cov, P[:-1], self._root(filtered=False)[1:], designs[1:], Ns[2::2])
-        return Smoothed(mean, semidefinite(symmetric(P - P @ Ns[1::2] @ P)), lag_cov)
+        root, next_root = self._root(filtered=True), self._root(filtered=False)[1:]
+        P, mended = root.mT @ root, {}
+        cov = P - P @ Ns[1::2] @ P
+        shrunk = (cov.diagonal(0, 1, 2) < SHRUNK * P.diagonal(0, 1, 2)).any(axis=1)
+        for t in np.flatnonzero(shrunk)[::-1].tolist():
+            cov[t], mended[t] = _regressed(root[t], designs[t + 1], next_root[t], cov[t + 1])
+        lag_cov = Once(_lag_cov, P[:-1], next_root, designs[1:], Ns[2::2], mended)
+        return Smoothed(mean, semidefinite(symmetric(cov)), lag_cov)
 
     def look_ahead(self, steps: int) -> tuple[Array, Array]:
         y, batch, spare = self._y, self._batch, _track(1, self._n, self._k)

@@ -122,6 +122,19 @@ def _update(w: Workspace, stage: int, y: Array, step: Array, mean: Array) -> flo
     return -half_logdet - 0.5 * (squares + used * math.log(2 * math.pi))
 
 
+@subroutine
+def _pass_gap(w: Workspace, y: Array, step: Array, mean: Array) -> bool:
+    """If every output is missing, as between a continuous model's samples, keep the state."""
+    for value in y:
+        if not math.isnan(value):
+            return False
+    for i in range(len(step)):
+        mean[i] = w.narrow[at.STATE_VECTORS, at.MEAN, i] if i < w.n else 0.0
+        for c in range(step.shape[1]):
+            step[i, c] = w.narrow[at.ROOT, i, c] if c <= i < w.n else 0.0
+    return True
+
+
 @kernel
 def forward(
     w: Workspace, y: Array, known: Array, ages: Array, points: Array, track: Track, logliks: Array
@@ -133,8 +146,10 @@ def forward(
         logliks[t] = logliks[t - 1] if ages[t] else 0.0
         for observing in range(2):
             stage, s = _begin(w, track, t, ages[t], observing)
-            _linearise(w, stage, points[min(s, len(points) - 1)], known[s])
             step = observed[slot] if observing else entered[slot]
+            if observing and _pass_gap(w, y[t], step, means[slot, 1]):
+                continue
+            _linearise(w, stage, points[min(s, len(points) - 1)], known[s])
             logliks[t] += _update(w, stage, y[t, : w.p * observing], step, means[slot, observing])
             if math.isnan(logliks[t]):
                 return t
@@ -217,6 +232,15 @@ def _pull(w: Workspace, stage: int, k: int, point: Array, known: Array, total: A
     add_product(N, 1.0, r[at.R : at.R + 1, :n].T, r[at.R :])
 
 
+@inlined
+def _is_idle(step: Array, n: int) -> bool:
+    """Whether an observation used no output, and so left the state as it was."""
+    used = 0
+    for j in range(n, len(step)):
+        used += read(step, j, j) != 0.0
+    return used == 0
+
+
 @kernel
 def backward(
     w: Workspace, known: Array, ages: Array, points: Array, track: Track, terms: Array, kept: Track
@@ -236,12 +260,18 @@ def backward(
         for observing in range(1, -1, -1):
             stage, s = _begin(w, track, t, ages[t], observing)
             point, step = points[min(s, len(points) - 1)], track[2][t] if observing else track[1][t]
-            _linearise(w, stage, point, known[s])
+            idle = observing and _is_idle(step, n)
+            if not idle:
+                _linearise(w, stage, point, known[s])
             if len(Ns):
                 for i in range(n):
                     for j in range(n):
                         Ns[2 * t + observing, i, j] = read(N, i, j)
                         designs[t, i, j] = w.wide[stage][at.DESIGN, i, j]
+            if idle:
+                for j in range(n if len(rhos) else 0):
+                    rhos[t, 1, j] = read(r, at.R, j)
+                continue
             by_noise = w.rules[stage, 0] > 0 or w.table[stage, BY_NOISE] > 0
             _step_back(w, stage, step, means[t, 1], len(terms) > 0 and by_noise)
             if len(terms):

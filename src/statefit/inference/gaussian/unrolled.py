@@ -114,10 +114,12 @@ class UnrolledSweep:
         """The means, r, the covariances and the lag ones; and whether all are safely positive."""
         n, count = self._n, self._count
         shapes = [(count, n)] * 2 + [(count, n, n) if covariances else (n * n,)] * 2
-        found, carried, doubt = [*map(np.empty, shapes)], np.zeros(n * n + n), np.zeros(1)
+        found, carried, doubt = [*map(np.empty, shapes)], np.zeros(n * n + n), np.zeros(2)
         outputs = (part[::-1] if part.ndim > 1 else part for part in found)
         self._step.smoother.run(count, *self._backwards, carried, doubt, carried, *outputs, doubt)
         _checked(found[0])
+        if covariances and doubt[1] != 0:
+            raise Unsafe
         return found, doubt[0] == 0
 
     def smoothed_mean(self) -> tuple[Array, Array]:

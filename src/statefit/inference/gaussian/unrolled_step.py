@@ -18,6 +18,7 @@ from statefit.compiler.derivatives import gradient
 from statefit.compiler.graph import ELEMENTARY, Expr, Value, apply, ordered, select
 from statefit.compiler.lowering import Compiled
 from statefit.compiler.tracing import symbols, values_of
+from statefit.inference.gaussian.general import SHRUNK
 from statefit.inference.gaussian.stages import (
     INITIAL,
     OBSERVATION,
@@ -209,8 +210,8 @@ class UnrolledStep:
     def smoother(self) -> Compiled:
         """Bryson and Frazier's step back, which carries the r and N of `kalman_step`.
 
-        It gives the smoothed mean, r, the covariance, that with the next state, and a number that
-        is NaN unless the covariance is safely positive.
+        It gives the smoothed mean, r, the covariance and that with the next state. Two more numbers
+        turn NaN unless that covariance is safely positive, and has kept its digits.
         """
         (mean, cov), F, n = self._filtered, self._F, len(self._F)
         carried = symbols("carried", n + 1, n)
@@ -227,16 +228,10 @@ class UnrolledStep:
                     [np.column_stack([N, column]), np.append(column, weight - gain @ column)]
                 )
             r, N = G.T @ r, _symmetric(G.T @ N @ G)
-        positive = _unless(np.diag(traced_array(linalg.cholesky(objects(smoothed[1])))) > 0.0)
-        outputs = [
-            np.vstack([r, N]),
-            smoothed[0],
-            r,
-            smoothed[1],
-            lag,
-            symbols("doubt", 1) + positive,
-        ]
-        return Compiled([*self._reads, carried, symbols("doubt", 1)], outputs)
+        positive = np.diag(traced_array(linalg.cholesky(objects(smoothed[1])))) > 0.0
+        precise, doubts = np.diag(smoothed[1]) >= SHRUNK * np.diag(cov), symbols("doubts", 2)
+        outputs = [smoothed[0], r, smoothed[1], lag, doubts + [_unless(positive), _unless(precise)]]
+        return Compiled([*self._reads, carried, doubts], [np.vstack([r, N]), *outputs])
 
     @cached_property
     def online(self) -> Compiled:
