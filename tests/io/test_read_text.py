@@ -94,6 +94,8 @@ def test_outputs_may_be_left_out_only_where_that_is_safe(read):
         ('a,b\n"1,120",1\n963,2\n', "may be 1120 or 1.12", {"decimal": "."}, [1120, 963]),
         ("a;b\n1.120;1\n963;2\n", "decimals or thousands", {"decimal": ","}, [1120, 963]),
         ("a\n1,5\n2,25\n", "decimal marks or delimiters", {"delimiter": " "}, [1.5, 2.25]),
+        ("a\n1.020,5\n2.000,25\n", "marks or delimiters", {"delimiter": " "}, [1020.5, 2000.25]),
+        ("a\n1,020.5\n2,000.25\n", "marks or delimiters", {"delimiter": " "}, [1020.5, 2000.25]),
         ("a\n1\n\n3\n", "line 3 is blank", {"blank_rows": "gap"}, [1, np.nan, 3]),
         ("a,b\n1,2\n,\n3,4\n", "line 3 is blank", {"blank_rows": "skip"}, [1, 3]),
         ("a,b\n1,2\noff,3\n4,5\n", "holds 'off'", {"missing": "OFF"}, [1, np.nan, 4]),

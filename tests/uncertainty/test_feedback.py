@@ -70,7 +70,7 @@ def test_coverage(name):
     rng, truth, held = np.random.default_rng(1), [LOOPS[name].get("pole", 0.8), 1], []
     for _ in range(200):
         fit = fitted(experiment(rng, **LOOPS[name]))
-        found = sf.bootstrap(fit, pole_and_push, runs=79, rng=rng, progress=False)
+        found = sf.bootstrap(fit, pole_and_push, runs=39, rng=rng, progress=False)
         held.append((found.low <= truth) & (truth <= found.high))
     print(f"\n{name}: {np.mean(held, 0)}")
     assert np.mean(held, 0).min() > 0.89

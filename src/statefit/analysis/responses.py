@@ -38,8 +38,7 @@ class TimeResponse(Estimate):
     output_names: tuple[str, ...]
     input_names: tuple[str, ...]
     unit: TimeUnit
-    """That of the table and the plots, such as days for daily data. `time` is in the model's
-    own."""
+    """That of the table and the plots, such as days for daily data; `time` is in the model's."""
 
     def _table(self) -> tuple[Any, dict[str, Any]]:
         parts = {name: getattr(self, name) for name in ("value", "stderr", "low", "high")}

@@ -17,6 +17,7 @@ from statefit.data.records import Data
 from statefit.errors import DataError, ModelError
 from statefit.inference.verbs import Method, check_count
 from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.numerics.seeds import generator_of
 
 _MOST_LAGS = 1000
 _MOST_NAMED = 5
@@ -128,7 +129,7 @@ def validate(
     by default: fewer for short records, and more for high orders.
     """
     subject, reach = Subject.of(fit, data, method), quantile(level)
-    seed = int(np.random.default_rng(rng).integers(1 << 63))
+    seed = int(generator_of(rng).integers(1 << 63))
     data, model = subject.data, subject.model
     lags = _lags(lags, data, getattr(fit, "order", getattr(model, "order", 0)))
     errors = subject.errors(seed)

@@ -88,8 +88,7 @@ def _filtered(record: Record, first: int, count: int, factor: int) -> Array:
 
 
 def _reflect(signals: Array, begin: int, end: int) -> None:
-    """Fill each row around `begin:end`. Reflecting through the end points keeps levels and slopes,
-    so the ends do not ring."""
+    """Fill rows around `begin:end`. Keeping the level and slope at each end stops it ringing."""
     if end - begin == 1:
         signals[:] = signals[:, begin:end]
         return

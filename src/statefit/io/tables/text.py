@@ -24,7 +24,8 @@ imported, above a fiftieth of this."""
 # Numbers with a few letters give no evidence between code pages: given all, detectors pick Big5.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 _COMMENT = re.compile(r"\s*(#(?!N/?A|NV|[A-Z/0]+[!?])|%|//|```|sep=.$)[#%\s]*")
-_COMMA_PAIRS = re.compile(r"\s*((-?\d+(,\d+)?(e[+-]\d+)?|nan?)(\s+|$))+", re.IGNORECASE)
+_COMMA_NUMBER = r"-?(\d+(\.\d{3})*(,\d+)?(e[+-]\d+)?|\d{1,3}(,\d{3})+\.\d+)"
+_COMMA_NUMBERS = re.compile(rf"\s*(({_COMMA_NUMBER}|nan?)(\s+|$))+", re.IGNORECASE)
 _WORD = re.compile(r'"([^"]*)"|(\S+(?: [\[(][^\s\])]*[\])](?<=[^\d\s].))?)')
 _INNER_SPACE = re.compile(r"(?<=[^\s,;|]) +[^\s,;|]")
 _SPACED_DATE = re.compile(rf"(\d )?({MONTHS})[a-z]* |(?<=\d) (?=\d\d?:\d\d|[ap]m\b)", re.IGNORECASE)
@@ -132,7 +133,7 @@ def _words(line: str) -> list[str]:
 
 
 def _check_commas(head: list[str], layout: Layout, options: Options) -> str:
-    """Refuse lines such as 1,5 where the rest of the file suggests decimal commas.
+    """Refuse lines such as 1,5 or 1,020.5 where the rest of the file suggests single numbers.
 
     Where nothing speaks for either reading, return the doubt: the chosen columns may settle it.
     """
@@ -141,7 +142,7 @@ def _check_commas(head: list[str], layout: Layout, options: Options) -> str:
         [line for line in part if line.strip()] for part in (head[:start], head[start:])
     )
     lines = [line for line in below if not _COMMENT.match(line)]
-    if not all(map(_COMMA_PAIRS.fullmatch, lines)):
+    if not all(map(_COMMA_NUMBERS.fullmatch, lines)):
         return ""
     if above and not _COMMENT.match(above[-1]):
         doubt = "," not in above[-1]
