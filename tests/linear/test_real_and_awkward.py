@@ -73,3 +73,22 @@ def test_climbs_end_at_a_maximum_on_the_unit_circle_or_under_misfit(seed):
     fit = sf.newton(sf.subspace(data, order).model, data, local=True)
     further = sf.newton(fit.model, data, tol=1e-8, max_iter=100, local=True)
     assert fit.converged and fit.iterations < 120 and further.loglik < fit.loglik + 0.02
+
+
+def test_a_predictor_that_never_forgets_is_named_or_avoided():
+    _, system, data, order = stress.problem(73)
+    fresh = sf.simulate(system, data.u, rng=0).data
+    given, chosen = sf.identify(data, order), sf.identify(data)
+    losses = [
+        sf.compare(f.model, fresh, 1).rmse / sf.compare(system, fresh, 1).rmse
+        for f in (given, chosen)
+    ]
+    assert "may build up" in given.summary() and losses[0].max() > 1.5
+    assert "may build up" not in chosen.summary() and losses[1].max() < 1.2
+
+
+@needs_data
+@pytest.mark.study
+def test_the_glass_furnace_is_predicted():
+    data = sf.read(DATA / "daisy" / "glassfurnace.dat", inputs="2-4", outputs="5-10")
+    assert sf.compare(sf.identify(data[:623]).model, data[623:], 1).fit_percent.mean() > 80

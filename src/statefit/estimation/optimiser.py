@@ -22,6 +22,7 @@ _LEAST_DAMPING = 1e-10
 _MOST_DAMPING = 1e12
 _CORRECTIONS = 3
 _RIDGE = 50
+_WINDING = 8
 
 
 class Point:
@@ -40,8 +41,13 @@ class Point:
         """
         return None, None
 
-    def local_curvatures(self, exact: bool) -> tuple[Coordinates, Array | None, Array | None]:
-        """Coordinates that may leave out redundant directions, and the curvatures in those."""
+    def local_curvatures(
+        self, exact: bool, winding: bool = False
+    ) -> tuple[Coordinates, Array | None, Array | None]:
+        """Coordinates that may leave out redundant directions, and the curvatures in those.
+
+        `winding` says that the climb follows a curved valley, where redundancy gives steps room.
+        """
         return ENTRIES, *self.curvatures(exact)
 
 
@@ -136,6 +142,8 @@ class _Search:
         self.by_differences = False
         self.wary = 0
         """Steps for which a recent failure slows the easing of the damping."""
+        self.winding = 0
+        """Steps for which the valley counts as curved, after a step fell short of its promise."""
         self.gain, self.thorough = np.inf, thorough
 
     def run(self, max_iter: int, progress: Progress, rough: Array | None) -> tuple[bool, str]:
@@ -210,7 +218,7 @@ class _Search:
         # Scoring has a few steps first. It crawls where the model does not fit the data.
         exact = len(self.path) > 4 and self.gain < 10
         previous = self.positive if self.coordinates is ENTRIES else None
-        self.coordinates, information, self.exact = point.local_curvatures(exact)
+        self.coordinates, information, self.exact = point.local_curvatures(exact, self.winding > 0)
         self.age, self.upward = 0, None
         self.by_differences = information is None or not np.isfinite(information).all()
         if information is None or self.by_differences:
@@ -265,6 +273,8 @@ class _Search:
         x, point = self.best
         promise = model.gain(point.gradient, step)
         target, new = self.land(model, x + step)
+        foreseen = new is not None and new.value - point.value > 0.5 * promise
+        self.winding = max(self.winding - 1, 0) if foreseen else _WINDING
         # In a curved valley a step runs up the side, and one more from there leads back down.
         for _ in range(0 if self.by_differences or self.age else _CORRECTIONS):
             if new is None or new.value - point.value > 0.5 * promise or len(self.path) < 3:

@@ -11,6 +11,7 @@ from statefit.estimation.linear.order import (
     by_likelihood,
     by_simulation,
     noise_model,
+    reconsidered,
     without_drift,
 )
 from statefit.estimation.linear.predictor import Signals
@@ -37,7 +38,7 @@ def _explore(
         found = [s for size, s in explorer.found.items() if order in (None, size[0])]
         if not found:
             raise
-        best = replace(min(found, key=search.bic), converged=False, message=INTERRUPTED)
+        best = replace(min(found, key=explorer.bic), converged=False, message=INTERRUPTED)
         return Choice((best.form.order, best.form.drifts), {}, "the best so far"), best
 
 
@@ -47,7 +48,7 @@ def _settle(explorer: Explorer, simulation: bool, stable: bool | None) -> tuple[
     if choice.doubts_instability:
         summit = search.settle_stability(continued(explorer.found[choice.size], search), True)
     else:
-        summit = explorer.best(choice.size)
+        choice, summit = reconsidered(explorer, choice, explorer.best(choice.size))
         summit = search.settle_stability(summit, stable, explorer.stable.get(choice.size))
     if simulation and not summit.interrupted:
         stable, steady = (

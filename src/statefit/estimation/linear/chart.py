@@ -17,6 +17,8 @@ from statefit.numerics.arrays import Array
 from statefit.numerics.lapack import upper_root
 from statefit.numerics.recursions import lyapunov, spectral_radius
 
+_ALWAYS = 1000
+"""Free entries from which a chart saves so much arithmetic that it always pays."""
 _DISCOUNT = 0.98
 """Keeps the Gramian finite, and the condition effective, for poles on or past the unit circle."""
 
@@ -71,6 +73,10 @@ class Chart:
         return cls(
             free, (Columns(places, span, np.arange(p * len(places))), Columns.of(free & ~tied))
         )
+
+    @property
+    def size(self) -> int:
+        return sum(len(group.picked) for group in self.groups)
 
     def local(self, vectors: Array) -> Array:
         """For an x that begins with `theta[free]`; its further entries are coordinates too."""
@@ -132,6 +138,12 @@ class Chart:
         rows = [np.concatenate([picked(g, h) for h in self.groups], axis=1) for g in self.groups]
         half = np.concatenate(rows)
         return half + half.T
+
+
+def chart_for(form: Innovations, free: Array, winding: bool) -> Chart | None:
+    """Where it pays. In a curved valley a chart takes more steps, since a weak mode cannot move
+    within it without disturbing the strong ones."""
+    return None if winding and free.sum() <= _ALWAYS else Chart.around(form, free)
 
 
 def _outer(a: Array, b: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from statefit.errors import ModelError
-from statefit.estimation.linear.chart import Chart
+from statefit.estimation.linear.chart import Chart, chart_for
 from statefit.estimation.linear.condensed import condensed_gradient
 from statefit.estimation.linear.gaps import with_outputs
 from statefit.estimation.linear.initial import Volume, shared_law
@@ -130,8 +130,10 @@ class ExactPoint(Point):
             return form.transformed(objective.volume.stretch(form.A, form.C) * np.eye(len(form.A)))
         return replace(form, shared=self._law) if objective.law == "shared" else form
 
-    def local_curvatures(self, exact: bool) -> tuple[Coordinates, Array | None, Array | None]:
-        chart = Chart.around(self._form, self._objective.free)
+    def local_curvatures(
+        self, exact: bool, winding: bool = False
+    ) -> tuple[Coordinates, Array | None, Array | None]:
+        chart = chart_for(self._form, self._objective.free, winding)
         return chart or ENTRIES, *self.curvatures(exact, chart)
 
     def curvatures(

@@ -129,6 +129,20 @@ class Innovations:
     def unstable(self) -> bool:
         return spectral_radius(self.plant) > 1 + 1e-8
 
+    def amplification(self, samples: int) -> float:
+        """The variance that the predictor builds up from old errors over this many samples.
+
+        It is relative to the innovations', and zero for a predictor that forgets.
+        """
+        colour, F = np.linalg.cholesky(self.cov), self.F
+        state = np.linalg.matrix_power(F, samples // 2) @ self.K @ colour
+        seen = np.linalg.solve(colour, self.C)
+        return (
+            float(np.sum((seen @ state) ** 2) + np.sum((seen @ F @ state) ** 2))
+            * samples
+            / (2 * len(seen))
+        )
+
     def with_states(
         self, A: Array, C: Array, K: Array | None = None, drifts: int = 0
     ) -> "Innovations":

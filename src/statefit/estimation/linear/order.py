@@ -10,10 +10,12 @@ from statefit.estimation.linear.gaps import with_outputs
 from statefit.estimation.linear.innovations import Innovations
 from statefit.estimation.linear.predictor import Signals
 from statefit.estimation.linear.search import Summit
-from statefit.estimation.linear.starts import Explorer, Size
+from statefit.estimation.linear.starts import Explorer, Size, continued
 from statefit.estimation.linear.surveying import survey
 from statefit.inference.kalman.smoother import smooth
 from statefit.numerics.recursions import spectral_radius
+
+_RUNNERS_UP = 4
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,13 @@ def lowest(scores: dict[int, float], criterion: str) -> str:
 
 def by_likelihood(explorer: Explorer, stable: bool | None) -> Choice:
     """Walk from the subspace method's order to a neighbour for as long as BIC improves."""
-    search, look = explorer.search, explorer.survey
+    look = explorer.survey
     best: Size = (look.likely_order, 0)
     explorer.attempt(look.start(best[0]))
     tried, doubted = {best}, stable is False or not look.feedback
 
     def bic(size: Size) -> float:
-        return search.bic(explorer.found[size]) if size in explorer.found else math.inf
+        return explorer.bic(explorer.found[size]) if size in explorer.found else math.inf
 
     while not explorer.interrupted:
         if not doubted and best in explorer.found and explorer.found[best].unstable:
@@ -59,6 +61,30 @@ def by_likelihood(explorer: Explorer, stable: bool | None) -> Choice:
         best = min(tried, key=bic)
     scores = {n: bic((n, drifts)) for n, drifts in sorted(tried) if drifts == best[1]}
     return Choice(best, scores, lowest(scores, "BIC"))
+
+
+def reconsidered(explorer: Explorer, choice: Choice, summit: Summit) -> tuple[Choice, Summit]:
+    """The last climb may end with a predictor that never forgets; the runners-up then get
+    theirs."""
+    search, best = explorer.search, summit
+    if explorer.merit(summit) > summit.value - 1:
+        return choice, summit
+    others = sorted(
+        (s for size, s in explorer.found.items() if size != choice.size), key=explorer.bic
+    )
+    for other in others[:_RUNNERS_UP]:
+        if explorer.bic(other) < explorer.bic(best) and not explorer.interrupted:
+            other = continued(other, search)
+            explorer.interrupted, best = other.interrupted, min(best, other, key=explorer.bic)
+    if best is summit:
+        return choice, summit
+    size = best.form.order, best.form.drifts
+    scores = {
+        n: explorer.bic(s) for (n, drifts), s in sorted(explorer.found.items()) if drifts == size[1]
+    }
+    return Choice(
+        size, scores, "the lowest BIC, with a price on predictors that never forget"
+    ), best
 
 
 def _neighbours(explorer: Explorer, size: Size) -> list[Size]:

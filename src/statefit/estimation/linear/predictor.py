@@ -15,7 +15,7 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.data.summary import summarise
-from statefit.estimation.linear.chart import Chart
+from statefit.estimation.linear.chart import Chart, chart_for
 from statefit.estimation.linear.condensed import Condensed, condensed
 from statefit.estimation.linear.innovations import Innovations
 from statefit.estimation.linear.sensitivity import Sensitivity, information_by_sample
@@ -161,8 +161,15 @@ class Predictor:
     """The objective. Its x is the free entries of theta, then the first states."""
 
     def __init__(
-        self, signals: Signals, form: Innovations, free: Array, diagonal: bool = False
+        self,
+        signals: Signals,
+        form: Innovations,
+        free: Array,
+        diagonal: bool = False,
+        hasty: bool = False,
     ) -> None:
+        self.most_summed = _KEPT // 4 if hasty else _KEPT
+        """Values up to which the information may be a sum over samples."""
         self.signals, self._form, self.free, self.diagonal = signals, form, free, diagonal
         self.count = int(free.sum())
         self.start = np.concatenate([form.theta[free], form.starts.ravel()])
@@ -252,10 +259,12 @@ class PredictorPoint(Point):
             by_theta += self._bulk.sums(self._rho, self._xi)
         return np.concatenate([by_theta[self._objective.free], by_starts.ravel()])
 
-    def local_curvatures(self, exact: bool) -> tuple[Coordinates, Array | None, Array | None]:
+    def local_curvatures(
+        self, exact: bool, winding: bool = False
+    ) -> tuple[Coordinates, Array | None, Array | None]:
         # Scoring needs no chart, and on a small model making one would take longer than it saves.
         pays = exact or self._objective.count > 100
-        chart = Chart.around(self.form, self._objective.free) if pays else None
+        chart = chart_for(self.form, self._objective.free, winding) if pays else None
         return chart or ENTRIES, *self.curvatures(exact, chart)
 
     def curvatures(
@@ -272,9 +281,26 @@ class PredictorPoint(Point):
         exact = exact and signals.complete and run.signals.longest * len(self.form.theta) < _KEPT
         share = np.sqrt(signals.observed / signals.data.n_samples)
         weight = self._weight * share * share[:, None] if weight is None else weight
-        sums = Sensitivity.of(self.form, weight, signals.longest, exact)
+        information = rest = None
+        if sums := self._sensitivity(weight, exact):
+            information, rest = sums.curvatures(
+                chart, starts, self._objective.diagonal, signals.floor
+            )
+        if self._needs_sum_by_sample(information, chart):
+            records = [
+                np.concatenate([self._rows(stretch, None)[0] for stretch in run.again(number)])
+                for number in range(len(self.form.starts))
+            ]
+            information = information_by_sample(self.form, weight, records, chart, starts)
+        return information, None if rest is None else information + rest
+
+    def _sensitivity(self, weight: Array, exact: bool) -> Sensitivity | None:
+        sums, run = (
+            Sensitivity.of(self.form, weight, self._objective.signals.longest, exact),
+            self._run,
+        )
         if sums is None:
-            return None, None
+            return None
         for number in range(len(self.form.starts)):
             if exact:
                 pieces = reversed(list(run.adjoints(number, self._weight)))
@@ -283,23 +309,19 @@ class PredictorPoint(Point):
                 sums.add_record(self._rows(stretch, None) for stretch in run.again(number))
         if self._bulk:
             sums.add_bulk(self._bulk, self._xi, self._rho)
-        information, rest = sums.curvatures(chart, starts, self._objective.diagonal, signals.floor)
-        if self._needs_sum_by_sample(information):
-            records = [
-                np.concatenate([self._rows(stretch, None)[0] for stretch in run.again(number)])
-                for number in range(len(self.form.starts))
-            ]
-            information = information_by_sample(self.form, weight, records, chart, starts)
-        return information, None if rest is None else information + rest
+        return sums
 
-    def _needs_sum_by_sample(self, information: Array) -> bool:
+    def _needs_sum_by_sample(self, information: Array | None, chart: Chart) -> bool:
         """Whether a predictor that never forgets has spoiled it, and the cure is affordable."""
         signals = self._objective.signals
+        size, near = signals.data.n_samples * len(self.form.cov) * chart.size, 1 / signals.longest
+        if self.at_floor or size > self._objective.most_summed:
+            return False
+        if not max(1 - 0.1 * near, 0.999) < spectral_radius(self._run.F) < 1 + 5 * near:
+            return False
         return (
-            not self.at_floor
-            and signals.data.n_samples * len(self.form.cov) * len(information) < _KEPT
-            and spectral_radius(self._run.F) > max(1 - 0.1 / signals.longest, 0.999)
-            and upper_root(information - np.diag(1e-8 * information.diagonal())) is None
+            information is None
+            or upper_root(information + np.diag(1e-10 * information.diagonal())) is None
         )
 
     def _rows(self, stretch: Stretch, r: Array | None) -> tuple[Array, Array | None]:

@@ -27,6 +27,10 @@ MOST_PARAMETERS = 6_000
 _MOST_START_PARAMETERS = 600
 _UNSTABLE_EVIDENCE = 3.0
 """The gain in log-likelihood that an unstable model must show on a long record: a 1% test."""
+_NEVER_FORGETS = (
+    "the predictor has a pole on the unit circle, so its errors on other records may build up; to"
+    " predict, lower the order or use initial='stationary'"
+)
 
 
 def check_focus(focus: str) -> bool:
@@ -76,6 +80,8 @@ class Search:
     progress: Progress = SILENT
     thorough: bool = False
     """Whether to make sure that a stationary point is no saddle."""
+    hasty: bool = False
+    """Whether climbs only compare starts, so that a costly curvature is not worth it."""
 
     @property
     def data(self) -> Data:
@@ -134,6 +140,12 @@ class Search:
         starts = form.drifts * (len(self.data.records) - 1)
         return (self.n_params(form.blind()) + starts) * price + tests - 2 * summit.value
 
+    def amplification(self, form: Innovations) -> float:
+        """Of a predictor with a pole on the unit circle, over the longest record; else zero."""
+        longest = self.signals.longest
+        on_edge = self.law == "estimated" and spectral_radius(form.F) > 1 - 0.1 / longest
+        return form.amplification(longest) if on_edge else 0.0
+
     def may_drift(self, form: Innovations) -> bool:
         return self.law == "estimated" and self.offsets and form.drifts < self.data.n_outputs
 
@@ -149,7 +161,9 @@ class Search:
         law = "estimated" if simulation else self.law
         direct = law == "estimated" and (self.signals.complete or simulation)
         if direct and form.starts.size <= _MOST_START_PARAMETERS:
-            return Predictor(self.signals, best_starts(self.signals, form), free, simulation)
+            return Predictor(
+                self.signals, best_starts(self.signals, form), free, simulation, self.hasty
+            )
         return ExactLikelihood(self.signals, form, free, law, simulation)
 
     def climb(
@@ -280,6 +294,8 @@ class Search:
         }
         options |= {} if summit.errors is None else {"focus": "simulation"}
         options |= {"drifts": form.drifts} if form.drifts else {}
+        if self.amplification(form) > 3:
+            notes += (_NEVER_FORGETS,)
         return LinearFit(
             model=model,
             converged=summit.converged,

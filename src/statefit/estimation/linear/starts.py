@@ -27,7 +27,9 @@ class Explorer:
     def __init__(self, search: Search, survey: Survey) -> None:
         self.search, self.survey = search, survey
         # Enough to tell maxima apart.
-        self.scout = replace(search, tol=max(search.tol, 0.02), max_iter=min(search.max_iter, 40))
+        self.scout = replace(
+            search, tol=max(search.tol, 0.02), max_iter=min(search.max_iter, 40), hasty=True
+        )
         self.found: dict[Size, Summit] = {}
         self.stable: dict[Size, Summit] = {}
         """The same among stable models."""
@@ -45,7 +47,7 @@ class Explorer:
         except (NumericalError, np.linalg.LinAlgError):
             return
         self.interrupted = summit.interrupted
-        lead = summit.value - self.found[size].value if size in self.found else math.inf
+        lead = self.merit(summit) - self.merit(self.found[size]) if size in self.found else math.inf
         self._arrivals[size] = 1 if lead > 0.1 else self._arrivals[size] + (lead > -0.1)
         if lead > 1e-3:
             self.found[size] = summit
@@ -53,6 +55,20 @@ class Explorer:
             size not in self.stable or summit.value > self.stable[size].value
         ):
             self.stable[size] = summit
+
+    def merit(self, summit: Summit) -> float:
+        """The log-likelihood; less, where the order is ours to choose, a price for never
+        forgetting.
+
+        Such a predictor turns its fitted first state into trends that fit this record alone.
+        """
+        if self.survey.request.order:
+            return summit.value
+        price = math.log1p(self.search.amplification(summit.form))
+        return summit.value - 2 * self.search.data.n_outputs * price
+
+    def bic(self, summit: Summit) -> float:
+        return self.search.bic(summit) + 2 * (summit.value - self.merit(summit))
 
     def errors(self, form: Innovations) -> Errors:
         return Errors(self.survey.sample, form)

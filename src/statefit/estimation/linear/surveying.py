@@ -1,6 +1,10 @@
 """Making a `Survey`, which for data with gaps means filling them first."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, islice
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +18,13 @@ from statefit.estimation.linear.units import Units
 from statefit.inference.kalman.likelihood import loglik
 from statefit.inference.kalman.wide import is_many
 
+_MOST_ROUNDS = 40
+_HEAT = 6
+"""Rounds after which only the better of two first fillings goes on."""
+
 
 def survey(data: Data, request: Request, units: Units | None = None) -> Survey:
+    """In these units, or else in the data's own."""
     if data.dt is None:
         raise DataError(
             "the data are unevenly sampled; put them on a regular grid with NaN for missing"
@@ -37,17 +46,28 @@ def _survey_with_gaps(data: Data, units: Units, request: Request) -> Survey:
     fills = [gaps.interpolated(data)]
     if summarise(data).count.min() < 0.75 * len(data):
         fills.append(gaps.at_mean(data))
-    rounds = [_refill(data, fill, units, request) for fill in fills]
-    _, filled = max(rounds, key=lambda pair: pair[0])
-    return Survey(filled, units, request)
+    runs = [_rounds(data, fill, units, request) for fill in fills]
+    heats = [max(islice(run, _HEAT), key=_likelihood) for run in runs]
+    leader = max(range(len(runs)), key=lambda i: _likelihood(heats[i]))
+    best = max(chain([heats[leader]], runs[leader]), key=_likelihood)
+    return Survey(best.filled, units, request)
 
 
-def _refill(data: Data, filled: Data, units: Units, request: Request) -> tuple[float, Data]:
-    """The highest likelihood that a round reached, and the filled data that its model came from."""
-    rng, best, failures = np.random.default_rng(0), (-np.inf, filled), 0
+class _Round(NamedTuple):
+    loglik: float
+    filled: Data
+    """What the model of that likelihood came from."""
+
+
+_likelihood = attrgetter("loglik")
+
+
+def _rounds(data: Data, filled: Data, units: Units, request: Request) -> Iterator[_Round]:
+    """Until two in a row bring no clear gain."""
+    rng, best, failures = np.random.default_rng(0), -np.inf, 0
     # The model that fills the gaps must not share the limits of the one that is asked for.
     open_minded = replace(request, past=None, future=None, weighting=None, feedthrough=None)
-    for _ in range(40):
+    for _ in range(_MOST_ROUNDS):
         look = Survey(filled, units, open_minded)
         order = max(look.likely_order, request.order or 1)
         form = look.start(order).with_forgetting()
@@ -58,9 +78,9 @@ def _refill(data: Data, filled: Data, units: Units, request: Request) -> tuple[f
             W[order:, order:] = np.diag(form.cov.diagonal())
         matrices = units.matrices(form.system, W, np.zeros(order), np.eye(order))
         value = loglik(matrices, data)
-        failures = 0 if value > best[0] + 1 + 1e-4 * len(data) else failures + 1
-        best = (value, filled) if value > best[0] else best
+        yield _Round(value, filled)
+        failures = 0 if value > best + 1 + 1e-4 * len(data) else failures + 1
+        best = max(best, value)
         if failures == 2 or not np.isfinite(value):
-            break
+            return
         filled = gaps.drawn(matrices, data, rng)
-    return best
