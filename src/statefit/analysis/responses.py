@@ -17,7 +17,6 @@ from statefit.analysis.transfer import (
     blocks,
     by_columns,
     relative_stderr,
-    resolved,
     time_stderr,
     transfer_changes,
 )
@@ -26,6 +25,7 @@ from statefit.errors import ModelError
 from statefit.inference.verbs import check_count
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.recursions import state_sequence
+from statefit.numerics.resolvent import resolved
 
 _LONGEST = 10**7
 
@@ -89,7 +89,9 @@ def gain(fit: Any, level: float = 0.95) -> Estimate:
     """The steady-state change of each output per unit of each input: (outputs, inputs)."""
     system = _driven(system_of(fit))
     try:
-        factors = resolved(system, np.array([0.0 if system.continuous else 1.0]))
+        factors = resolved(
+            system.A, system.B, system.C, np.array([0.0 if system.continuous else 1.0])
+        )
     except np.linalg.LinAlgError:
         raise ModelError("the model has an integrator, so its gain is not finite") from None
     value = (system.C @ factors[0] + system.D)[0]
@@ -108,7 +110,7 @@ def frequency_response(fit: Any, frequencies: Any = None, level: float = 0.95) -
     stderr = np.full((2, *value.shape), np.nan)
     for part in blocks(len(grid), system.A.size + system.B.size + system.C.size):
         try:
-            reached, seen = resolved(system, points[part])
+            reached, seen = resolved(system.A, system.B, system.C, points[part])
         except np.linalg.LinAlgError:
             raise ModelError("one of the frequencies lies on a pole; leave it out") from None
         value[part] = system.C @ reached + system.D

@@ -1,4 +1,4 @@
-"""The arithmetic of preparing a record: trends, the anti-alias filter, and bridges over gaps."""
+"""The arithmetic of preparing a record: trends, and the anti-alias filter."""
 
 from functools import cached_property, lru_cache
 
@@ -7,6 +7,7 @@ import numpy as np
 from statefit.data.records import Record
 from statefit.errors import DataError
 from statefit.numerics.arrays import Array
+from statefit.numerics.signals import bridge_gaps
 
 _REACH = 16
 """Kept samples on each side that the anti-alias filter draws on."""
@@ -75,8 +76,8 @@ def _filtered(record: Record, first: int, count: int, factor: int) -> Array:
     known = signals[:, begin : begin + len(y)]
     known[: y.shape[1]], known[y.shape[1] :] = y.T, u.T
     gaps = np.isnan(known)
-    for channel in np.flatnonzero(gaps.any(1)):
-        bridge_gaps(known[channel], np.arange(float(len(y))))
+    if gaps.any():
+        bridge_gaps(known.T, np.arange(float(len(y))))
     _reflect(signals, begin, begin + len(y))
     # Each row of taps meets each run of `factor` samples; the sums lie on diagonals.
     products = _taps(factor) @ signals.reshape(len(signals), -1, factor).mT
@@ -106,22 +107,3 @@ def _taps(factor: int) -> Array:
     lags = np.arange(-_REACH * factor, _REACH * factor + 1)
     taps = np.sinc(0.85 * lags / factor) * np.kaiser(len(lags), 7.4)
     return np.pad(taps / taps.sum(), (0, factor - 1)).reshape(-1, factor)
-
-
-def bridge_gaps(channel: Array, times: Array | None) -> bool:
-    """Fill NaN in place, by lines in `times` or else with the last value; False if all is NaN."""
-    gaps = np.flatnonzero(np.isnan(channel))
-    if len(gaps) in (0, len(channel)):
-        return not len(gaps)
-    if times is None:
-        sources = gaps - 1
-        sources[1:] *= sources[1:] != gaps[:-1]
-        np.maximum.accumulate(sources, out=sources)
-        if not gaps[0]:
-            leading = np.searchsorted(sources, 0, "right")
-            sources[:leading] = leading
-        channel[gaps] = channel[sources]
-    else:
-        known = np.flatnonzero(channel == channel)
-        channel[gaps] = np.interp(times[gaps], times[known], channel[known])
-    return True

@@ -11,10 +11,11 @@ from typing import Any, Literal
 import numpy as np
 
 from statefit.data import columns, timing
-from statefit.data.filtering import Trend, bridge_gaps, decimated
+from statefit.data.filtering import Trend, decimated
 from statefit.data.records import Data, Record, as_data
 from statefit.errors import DataError
 from statefit.numerics.arrays import Array, frozen
+from statefit.numerics.signals import bridge_gaps
 
 Fill = Literal["hold", "linear"]
 FILLS = ("hold", "linear")
@@ -136,10 +137,9 @@ def fill_inputs(u: Any, method: Fill = "hold", *, time: Any = None) -> Any:
     records = []
     for record in signals.records:
         values = np.array(record.read()[0])
-        times = _clock(signals, record) if method == "linear" else None
-        for number, channel in enumerate(values.T, 1):
-            if not bridge_gaps(channel, times):
-                raise DataError(f"input {number} has no values to fill from; leave it out")
+        times = _clock(signals, record) if method == "linear" else ()
+        if (empty := bridge_gaps(values, np.array(times, float))) >= 0:
+            raise DataError(f"input {empty + 1} has no values to fill from; leave it out")
         records.append(replace(record, y=values))
     return _like(u, signals.with_records(records))
 

@@ -8,7 +8,7 @@ from statefit.data import columns
 from statefit.data.records import default_names
 from statefit.data.timing import checked_dt
 from statefit.errors import DataError
-from statefit.inference.kalman.online import FixedStream, KalmanStream
+from statefit.inference.kalman.online import KalmanStream
 from statefit.inference.results import Prediction, Update
 from statefit.inference.verbs import Method, check_count, check_method
 from statefit.models.matrices import is_linear
@@ -21,6 +21,9 @@ class Stream(Protocol):
     """An immutable filter state."""
 
     def advance(self, y: Array, u: Array, times: Array) -> "tuple[Update, Stream]": ...
+
+    def step(self, y: Array, u: Array, time: float) -> "tuple[Update, Stream] | None":
+        """A quicker way for one unchecked row of each; None unless the sample is ordinary."""
 
 
 class OnlineFilter:
@@ -49,25 +52,24 @@ class OnlineFilter:
 
     def step(self, y: Any, u: Any = None, *, time: float | None = None) -> Update:
         """One sample: a value for each output and input. The result has no time axis."""
-        if time is None and type(self._stream) is FixedStream:
-            outputs, inputs = _plain_row(y, self._sizes[0]), _plain_row(u, self._sizes[1])
-            if (
-                outputs is not None
-                and inputs is not None
-                and (quick := self._stream.step(outputs, inputs))
-            ):
-                found, self._stream = quick
-                self.samples, self.loglik, self._time = (
-                    self.samples + 1,
-                    found.loglik,
-                    self._time + self._dt,
-                )
-                return found
+        if time is None and self.samples and (found := self._quick_step(y, u)):
+            return found
         rows = [None if part is None else _as_row(part) for part in (y, u)]
         found = self.update(*rows, time=None if time is None else [time])
         return Update(
             found.mean[0], found.cov[0], found.predicted[0], found.predicted_cov[0], found.loglik
         )
+
+    def _quick_step(self, y: Any, u: Any) -> Update | None:
+        outputs, inputs = _plain_row(y, self._sizes[0]), _plain_row(u, self._sizes[1])
+        if outputs is None or inputs is None:
+            return None
+        time = self._time + self._dt
+        if not (quick := self._stream.step(outputs, inputs, time)):
+            return None
+        found, self._stream = quick
+        self.samples, self.loglik, self._time = self.samples + 1, found.loglik, time
+        return found
 
     def update(self, y: Any, u: Any = None, *, time: Any = None) -> Update:
         """A block of samples, with time on axis 0."""

@@ -12,6 +12,7 @@ from statefit.data.timing import checked_dt
 from statefit.errors import DataError, ModelError
 from statefit.models.matrices import Matrices, as_covariance, as_matrix, check_semidefinite
 from statefit.numerics.arrays import Array, frozen
+from statefit.numerics.resolvent import resolved
 
 _FIELDS = (
     *("A", "B", "C", "D", "Q", "R", "S", "x0", "P0", "dt"),
@@ -206,8 +207,10 @@ class LinearModel:
     def frequency_response(self, frequencies: Any) -> Array:
         """At frequencies in cycles per unit time: complex, (frequencies, outputs, inputs)."""
         z = np.exp(2j * np.pi * self.dt * np.atleast_1d(frequencies))
-        resolvent = z[:, None, None] * np.eye(self.order) - self.A
-        return self.C @ np.linalg.solve(resolvent, self.B[None]) + self.D
+        try:
+            return self.C @ resolved(self.A, self.B, self.C[:0], z)[0] + self.D
+        except np.linalg.LinAlgError:
+            raise ModelError("one of the frequencies lies on a pole; leave it out") from None
 
     def transformed(self, T: Any) -> "LinearModel":
         """The same system with the state T x."""

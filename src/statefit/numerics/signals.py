@@ -51,3 +51,28 @@ def standardise_into(out: Array, u: Array, y: Array, centre: Array, scale: Array
             source = u[start:, j] if j < m else y[start:, j - m]
             for t in range(len(column)):
                 column[t] = (source[t] - middle) * factor
+
+
+@kernel
+def bridge_gaps(values: Array, times: Array) -> int:
+    """Fill NaN in place, by lines in `times`, or with the last value if that is empty.
+
+    Past the known values, the nearest is used. Returns the last column that has none, or -1.
+    """
+    empty = -1
+    for j in range(values.shape[1]):
+        last, level = -1, math.nan
+        for t in range(len(values)):
+            value = read(values, t, j)
+            if math.isnan(value):
+                values[t, j] = level
+                continue
+            if last < 0:
+                values[:t, j] = value
+            elif len(times) and last < t - 1:
+                slope = (value - level) / (times[t] - times[last])
+                for s in range(last + 1, t):
+                    values[s, j] = level + slope * (times[s] - times[last])
+            last, level = t, value
+        empty = j if last < 0 else empty
+    return empty

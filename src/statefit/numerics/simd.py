@@ -32,12 +32,14 @@ np.empty(1 << 21)
 
 
 def padded_width(columns: int) -> int:
-    return -(-columns // PAD) * PAD
+    width = -(-columns // PAD) * PAD
+    # Rows a multiple of 2 kB apart would all compete for the same few lines of the cache.
+    return width if width % 256 or not width else width + PAD
 
 
 def padded(*shape: int, make: Callable[..., Array] = np.zeros) -> Array:
     """A new array whose last axis is padded, and whose rows start on cache lines if it is large."""
-    width = -(-shape[-1] // PAD) * PAD
+    width = padded_width(shape[-1])
     size = prod(shape[:-1]) * width
     if width <= PAD and size < 1 << 14:
         return make((*shape[:-1], width))

@@ -61,6 +61,9 @@ class KalmanStream:
         before = update.loglik - float(block.sample_logliks(n)[0, -1])
         return update, KalmanStream(self.model, held, mark, before)
 
+    def step(self, y: Array, u: Array, time: float) -> None:
+        """There is no quicker way while the matrices may change."""
+
     def _begin(
         self, matrices: Matrices, system: System, data: Data, samples: Samples, count: int
     ) -> "tuple[Update, KalmanStream]":
@@ -107,8 +110,7 @@ class FixedStream(NamedTuple):
         update, block = _resume(self.system, batch, mark, self.loglik, len(y))
         return update, self.of(self.system, block.after(), update.loglik)
 
-    def step(self, y: Array, u: Array) -> "tuple[Update, FixedStream] | None":
-        """For one writeable row of each. None unless the sample is an ordinary one."""
+    def step(self, y: Array, u: Array, time: float) -> "tuple[Update, FixedStream] | None":
         system, matrices, work, state, loglik = self
         n, k, new = system.n, system.k, state.copy()
         if math.isnan(loglik := loglik + sample_pass(new, state, matrices, y, u, work)):
