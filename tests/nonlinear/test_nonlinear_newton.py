@@ -8,6 +8,10 @@ from numpy.testing import assert_allclose
 
 import statefit as sf
 from benchmarks.kok import exact_fit, ssm1, ssm2
+from statefit.estimation.climb import Climb
+from statefit.estimation.progress import SILENT
+from statefit.estimation.surface import Surface
+from statefit.models.parameters import Parameters
 
 METHODS = [sf.EKF(), sf.UKF(), sf.GaussNewton()]
 each_method = pytest.mark.parametrize("method", METHODS, ids=lambda m: type(m).__name__)
@@ -223,3 +227,16 @@ def test_gauss_newton_refuses_a_state_that_only_scales_the_noise(level):
     )
     with pytest.raises(sf.ModelError, match=r"x\[1\] reaches the outputs only through"):
         sf.newton(model, sf.simulate(model, 50, rng=0).data, sf.GaussNewton())
+
+
+@pytest.mark.parametrize("gradient_noise", [0.0, 1e9])
+def test_a_rough_likelihood_gives_no_standard_errors(gradient_noise):
+    """A chaotic filter's gradient varies wildly over distances that hardly change its value."""
+
+    def likelihood(theta):
+        miss = theta - 1
+        return -0.5 * miss @ miss, -miss - gradient_noise * np.tanh(1e6 * miss)
+
+    climb = Climb(Surface.of(Parameters({"a": 1.0}), likelihood), 50, 1e-4, SILENT)
+    climb.run(curvature_wanted=True)
+    assert climb.converged == (climb.directions is not None) == (not gradient_noise)

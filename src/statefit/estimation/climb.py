@@ -142,6 +142,20 @@ class Climb:
         if self.converged and not directions.is_maximum:
             self.converged = False
             self.message = "this is a saddle point or a kink, not a maximum; try other starts"
+        elif self.converged and self._is_rough(z, directions):
+            self.converged, self.directions = False, None
+            self.message = (
+                "the likelihood is rough here, as where the model is chaotic; try other starts, or"
+                " a particle method"
+            )
+
+    def _is_rough(self, z: Array, directions: Directions) -> bool:
+        """Whether a tiny standard error is belied by a value that hardly falls over its length."""
+        if not len(directions.root) or not (abs(move := directions.root[-1]) < 1e-6 * abs(z)).all():
+            return False
+        points = [self.surface.probe(z + way * move) for way in (-1, 0, 1)]
+        before, here, after = (point.value if point else -np.inf for point in points)
+        return bool(abs(2 * here - before - after) < 0.05)
 
     def _polished(
         self, z: Array, gradient: Array, directions: Directions, goal: float

@@ -152,6 +152,8 @@ def _disagreement(
     centre = both(z)
     for move in _moves(fit, z):
         up, down = both(z + move) - centre, both(z - move) - centre
+        if not np.isfinite(up + down).all():
+            return "has standard errors that reach to where the model breaks down"
         size = max(1.0, abs(up[0] + down[0]))
         slope, bend = np.diff(up - down)[0] / 2, np.diff(up + down)[0]
         if not abs(slope) < _SLOPE * size + 2 * noise:

@@ -1,7 +1,7 @@
 """A whole step of a small model's Gaussian filter, and of its smoother, as expressions.
 
-This is a second Kalman update beside `kalman_step.condition`, which spends nine tenths of so small
-a step on its loops. That one cannot be traced: its loops depend on the gaps and on the rank, and
+This is a second Kalman update beside `kalman_step.condition`, which spends most of so small a step
+on its loops. That one cannot be traced: its loops depend on the gaps and on the rank, and
 its roots have no derivative where a covariance is singular. This one works on covariances, and
 answers NaN wherever cancellation could cost it digits. A test holds the two to each other.
 """
@@ -84,6 +84,13 @@ def _through_points(rule: SigmaRule, point: Any, value: Any, own: Any, mean: Any
     return [middle + bias, design.T, own + rest.T @ rest, list(clear | (variances == 0.0))]
 
 
+def _predicted(traced: TracedModel, way: Way, mean: Any, P: Any) -> list[Any]:
+    """The next state's mean and covariance, its slopes, and conditions for these to be precise."""
+    value, F, Q, safe = _linearised(traced, TRANSITION, way, mean, P)
+    cov = _symmetric(F @ P @ F.T + Q)
+    return [value, cov, F, [*safe, *(np.diag(cov) >= _LEAST_SHARE * (F**2 @ np.diag(P)))]]
+
+
 def _is_diagonal(matrix: Any) -> bool:
     return all(map(is_zero, objects(matrix)[np.tril_indices(len(matrix), -1)]))
 
@@ -121,11 +128,11 @@ class UnrolledStep:
 
         value, H, R, safe = _linearised(traced, OBSERVATION, way, x, P)
         mean, cov, self._gain = self._conditioned(x, P, value, H, R)
-        following, F, Q, also = _linearised(traced, TRANSITION, way, mean, cov)
+        following, ahead, F, also = _predicted(traced, way, mean, cov)
         self._traced, self._way, self._prior = traced, way, (x, P)
         self._observed = value, H, R, self._gain + _unless(safe)
         self._filtered, self._F = (mean, cov), F
-        self._following = following, _symmetric(F @ cov @ F.T + Q)
+        self._following = following, ahead
         finite = np.isfinite(np.sum(mean) + np.trace(cov))
         total = self._state[-1] + (self._gain + _unless([*safe, *also, finite]))
 
@@ -242,8 +249,8 @@ class UnrolledStep:
         """
         (x, P), (value, H, R, gain) = self._prior, self._observed
         before, stored = symbols("before", len(self._known)), symbols("P", len(x), len(x))
-        moved, F, Q, safe = _linearised(self._traced, TRANSITION, self._way, x, P)
-        step = [moved, _symmetric(F @ P @ F.T + Q), [_unless(safe)]]
+        moved, ahead, _, safe = _predicted(self._traced, self._way, x, P)
+        step = [moved, ahead, [_unless(safe)]]
         mean, cov, doubt = (substitute(part, (self._known, before)) for part in step)
         parts = [*self._filtered, value, _symmetric(R + H @ P @ H.T), gain]
         *found, gain = substitute(np.concatenate([*map(np.ravel, parts)]), (x, mean), (P, cov))
