@@ -118,11 +118,8 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--workers", type=int, default=None)
     arguments = parser.parse_args()
-    seeds, tally, slowest = (
-        range(arguments.first, arguments.first + arguments.count),
-        Counter(),
-        0.0,
-    )
+    seeds = range(arguments.first, arguments.first + arguments.count)
+    tally, slowest = Counter(), 0.0
     with ProcessPoolExecutor(arguments.workers) as pool:
         for seed, (kind, found) in zip(seeds, pool.map(guarded, seeds), strict=True):
             tally["correctly specified"] += kind not in MISSPECIFIED

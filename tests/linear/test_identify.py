@@ -138,12 +138,9 @@ def test_integrators_and_unstable_poles_are_kept(estimate, pole, order):
 @ESTIMATORS
 def test_short_noisy_records_give_stable_models(estimate):
     slow = PLANT.replace(A=[[0.97, 0.1], [0, 0.8]], Q=0.3, R=1.0)
-    free = 0
-    for seed in range(8):
-        data = noisy(slow, 50, seed)
-        free += abs(estimate(data, 3, stable=False).model.poles[0]) > 1
-        assert abs(estimate(data, 3).model.poles[0]) <= 1
-    assert free > 0
+    records = [noisy(slow, 50, seed) for seed in range(8)]
+    assert all(abs(estimate(data, 3).model.poles[0]) <= 1 for data in records)
+    assert any(abs(estimate(data, 3, stable=False).model.poles[0]) > 1 for data in records)
 
 
 @ESTIMATORS
@@ -401,3 +398,12 @@ def test_noise_is_seen_under_an_exploding_output(samples):
     model = sf.LinearModel(A=1.01, B=1.0, C=1.0, Q=0.01, R=0.1, P0=1.0)
     fit = sf.identify(noisy(model, samples), 1)
     assert_allclose(fit.model.innovation_cov, model.innovation_cov, rtol=0.15)
+
+
+@ESTIMATORS
+def test_a_given_choice_on_stability_holds_for_refits(estimate):
+    data = noisy(sf.LinearModel(A=1.01, B=1.0, C=1.0, Q=0.01, R=0.1, P0=1.0), 300)
+    fit = estimate(data, 1, stable=True)
+    again = sf.newton(fit.model, data, **fit.options)
+    assert abs(again.poles[0]) <= 1 < abs(sf.newton(fit.model, data).poles[0])
+    assert again.options["stable"] and "stable" not in estimate(data, 1).options

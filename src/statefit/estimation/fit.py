@@ -13,6 +13,9 @@ from statefit.estimation.markup import table, tag
 from statefit.estimation.optimiser import INTERRUPTED
 from statefit.numerics.arrays import Array, frozen
 
+TWO_STAGES = "the dynamics minimise the simulation error, and the noise was then fitted to the rest"
+"""The note of a fit with a simulation focus."""
+
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Fit:
@@ -41,8 +44,7 @@ class Fit:
     warnings: tuple[str, ...] = ()
     """Reasons to doubt the result."""
     options: Mapping[str, Any] = field(default_factory=dict)
-    """Keywords with which `newton(fit.model, data, fit.method, **options)` solves the same
-    problem."""
+    """With these, `newton(fit.model, data, fit.method, **options)` solves the same problem."""
 
     @cached_property
     def loglik(self) -> float:
@@ -51,9 +53,7 @@ class Fit:
     @property
     def history(self) -> Mapping[str, Array]:
         """A value per iteration, from the starting model on; always has "loglik"."""
-        return (
-            {"loglik": frozen(np.array([self.loglik]))} if self._history is None else self._history
-        )
+        return self._history or {"loglik": frozen(np.array([self.loglik]))}
 
     @property
     def iterations(self) -> int:
@@ -76,14 +76,18 @@ class Fit:
     def bic(self) -> float:
         return self.n_params * math.log(self.n_observed) - 2 * self.loglik
 
+    @property
+    def _ending(self) -> str:
+        status = "yes" if self.converged else "NO"
+        return f"{status}, after {self.iterations} iterations: {self.message}"
+
     def summary(self) -> "Text":
         """The result as text; print it."""
-        status = "yes" if self.converged else "NO"
         head = [
             f"{self.model!r} fitted by {self.estimator}",
             f"Log-likelihood  {self.loglik:.4f}    AIC {self.aic:.2f}    BIC {self.bic:.2f}",
             f"Observations    {self.n_observed}    Parameters {self.n_params}",
-            f"Converged       {status}, after {self.iterations} iterations: {self.message}",
+            f"Converged       {self._ending}",
         ]
         tail = [f"Note: {note}" for note in self.notes]
         tail += [f"Warning: {warning}" for warning in self.warnings]
@@ -95,12 +99,11 @@ class Fit:
         return []
 
     def _repr_html_(self) -> str:
-        status = "yes" if self.converged else "NO"
         facts = [
             ("Log-likelihood", f"{self.loglik:.4f}"),
             ("AIC, BIC", f"{self.aic:.2f}, {self.bic:.2f}"),
             ("Observations, parameters", f"{self.n_observed}, {self.n_params}"),
-            ("Converged", f"{status}, after {self.iterations} iterations: {self.message}"),
+            ("Converged", self._ending),
         ]
         doubt = "border-left: 4px solid #d55e00; padding-left: 0.6em"
         return tag(

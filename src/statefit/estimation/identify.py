@@ -11,13 +11,10 @@ from statefit.errors import StatefitWarning, warn
 from statefit.estimation.em import em
 from statefit.estimation.linear.best import best_fit
 from statefit.estimation.linear.condensed import condensed
-from statefit.estimation.linear.dead_time import estimate_delays, with_delays
-from statefit.estimation.linear.delays import check_delays, delayed
+from statefit.estimation.linear.dead_time import chosen_delays, with_delays
+from statefit.estimation.linear.delays import delayed
 from statefit.estimation.linear.initial import choose_law
-from statefit.estimation.linear.order import (
-    lowest,
-)
-from statefit.estimation.linear.predictor import Signals
+from statefit.estimation.linear.order import lowest
 from statefit.estimation.linear.request import Request, check_choice
 from statefit.estimation.linear.result import LinearFit
 from statefit.estimation.linear.search import Search, check_focus
@@ -67,24 +64,19 @@ def identify(
     check_stopping(max_iter, tol)
     with one_blas_thread(), Progress("identify", progress) as bar:
         condensed(data, executor)
-        lags = None
-        if delays is not None:
-            estimate = isinstance(delays, str) and delays == "auto" and data.n_inputs
-            lags = estimate_delays(data, request) if estimate else check_delays(delays, data)
+        lags = chosen_delays(delays, data, request)
         # An input that was applied earlier cannot be a reaction to the present output.
         if lags and all(lags) and feedthrough is None:
             request = replace(request, feedthrough=True)
         shifted = delayed(data, lags) if lags and any(lags) else data
         look = survey(shifted, request)
         law = choose_law(initial, data, request.order or look.likely_order)
-        signals, inputs = Signals(shifted, look.units), look.channels.inputs
-        search = Search(signals, inputs, law, look.feedthrough, offsets, max_iter, tol, bar)
+        search = replace(Search.of(shifted, look, law), max_iter=max_iter, tol=tol, progress=bar)
         if simulation or search.affords(request.order or look.likely_order):
-            fit = replace(best_fit(search, look, simulation, stable), delays=lags)
+            fit = best_fit(search, look, simulation, stable).asked_for(stable)
         else:
-            fit = replace(_by_em(search, look, stable, progress), delays=lags)
-        if lags and any(lags):
-            fit = with_delays(fit, data, lags)
+            fit = _by_em(search, look, stable, progress)
+        fit = fit if lags is None else with_delays(fit, data, lags)
     for warning in fit.warnings:
         warn(warning)
     return fit
@@ -106,6 +98,8 @@ def _by_em(search: Search, look: Survey, stable: bool | None, progress: bool | N
                 start.model, search.data, max_iter=search.max_iter, progress=progress, **choices
             )
         kept = {name: getattr(start, name) for name in ("singular_values", "horizon", "warnings")}
+        if stable and abs(fit.poles[0]) > 1:
+            kept["warnings"] += ("EM cannot hold poles within the unit circle, and has left it",)
         return replace(fit, notes=(*start.notes, note), **kept)
 
     best = refined(order)

@@ -34,8 +34,7 @@ class Point:
     """For how many steps a curvature is carried by secant updates before it is worth a new one."""
 
     def curvatures(self, exact: bool) -> tuple[Array | None, Array | None]:
-        """A positive semidefinite stand-in for minus the Hessian and, if `exact`, minus the
-        Hessian.
+        """A positive semidefinite stand-in for minus the Hessian and, if `exact`, that itself.
 
         Either may be unknown. Without the first, the optimiser takes differences of the gradient.
         """
@@ -52,6 +51,8 @@ class Point:
 
 
 class Evaluated(Point):
+    """A point that knows only its value and gradient."""
+
     def __init__(self, value: float, gradient: Array) -> None:
         self.value, self.gradient = value, gradient
 
@@ -61,6 +62,8 @@ Objective = Callable[[Array], Point]
 
 @dataclass(frozen=True, eq=False)
 class Ascent:
+    """Where `maximise` ended, and how it got there."""
+
     x: Array
     point: Point
     converged: bool
@@ -121,6 +124,8 @@ def maximise(
 
 
 class _Search:
+    """The state of one climb. `age` counts the steps since the curvature was last computed."""
+
     def __init__(
         self, objective: Objective, x: Array, limits: Limits | None, tol: float, thorough: bool
     ) -> None:
@@ -214,6 +219,7 @@ class _Search:
         return point.gradient if point and np.isfinite(point.gradient).all() else None
 
     def refresh(self) -> None:
+        """Compute the curvature anew."""
         x, point = self.best
         # Scoring has a few steps first. It crawls where the model does not fit the data.
         exact = len(self.path) > 4 and self.gain < 10
@@ -242,6 +248,7 @@ class _Search:
         return 100 * (across.T / (across**2 / self.metric).sum(1)) @ across
 
     def damped(self, damping: float) -> Damped:
+        """From the exact curvature if this damping makes it positive, else from its stand-in."""
         assert self.positive is not None
         along = partial(Damped, metric=self.metric, coordinates=self.coordinates)
         if self.exact is not None and (model := along(self.exact, damping=damping)).positive:
@@ -262,11 +269,9 @@ class _Search:
     def land(self, model: Damped, x: Array) -> tuple[Array, Point | None]:
         """The objective at x, or at the nearest point within the limits."""
         target = model.within(x, self.limits) if self.limits and np.isfinite(x).all() else x
-        return (
-            (x, None)
-            if target is None or not np.isfinite(target).all()
-            else (target, self.try_at(target))
-        )
+        if target is None or not np.isfinite(target).all():
+            return x, None
+        return target, self.try_at(target)
 
     def attempt(self, model: Damped, step: Array) -> bool:
         """Take the step if it climbs, and set the damping by how well the model foresaw it."""
@@ -290,10 +295,8 @@ class _Search:
             return False
         self.gain = new.value - point.value
         ratio = self.gain / promise
-        easing, self.wary = (
-            0.4 if self.wary and not self.by_differences else 0.1,
-            max(self.wary - 1, 0),
-        )
+        easing = 0.4 if self.wary and not self.by_differences else 0.1
+        self.wary = max(self.wary - 1, 0)
         self.damping *= easing if ratio > 0.75 else 0.5 if ratio > 0.5 else 1 if ratio > 0.25 else 3
         self.damping = max(self.damping, _LEAST_DAMPING)
         self.accept(target, new)
@@ -335,11 +338,8 @@ class _Search:
                 if self.limits and (self.limits(target)[0] > 0).any():
                     continue
                 new = self.try_at(target)
-                if (
-                    new
-                    and new.value > point.value + max(self.tol, 1e-9)
-                    and np.isfinite(new.gradient).all()
-                ):
+                higher = new and new.value > point.value + max(self.tol, 1e-9)
+                if new and higher and np.isfinite(new.gradient).all():
                     self.accept(target, new)
                     self.refresh()
                     return True

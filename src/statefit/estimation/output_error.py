@@ -7,19 +7,18 @@ inv(H) V inv(H), with V the covariance of its gradient under the noise that the 
 
 from collections.abc import Callable
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from statefit.data.records import Data
-from statefit.data.summary import summarise
+from statefit.data.summary import observed_values, summarise
 from statefit.errors import ModelError, NumericalError
 from statefit.estimation.climb import Climb
 from statefit.estimation.curvature import differenced
+from statefit.estimation.fit import TWO_STAGES
 from statefit.estimation.optimiser import INTERRUPTED
-from statefit.estimation.parametric import count_observed, history
-from statefit.estimation.parametric_fit import ParametricFit
+from statefit.estimation.parametric_fit import ParametricFit, history
 from statefit.estimation.progress import Progress
 from statefit.estimation.surface import Surface
 from statefit.estimation.uncertainty import Directions, Uncertainty, doubts
@@ -34,6 +33,7 @@ from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.factors import root, triangular_roots
 from statefit.numerics.recursions import state_sequence
 
+_NO_NOISE = "the model has no noise, so the likelihood is that of white errors in its outputs"
 _FLOOR = 1e-16
 """The least error variance, as a share of its output's."""
 
@@ -92,11 +92,10 @@ class _Simulator:
 
 
 def _climb(
-    parameters: Parameters, objective: Callable[[Array], Any], data: Data, *settings: Any
+    parameters: Parameters, objective: Callable[[Array], Any], *settings: Any
 ) -> tuple[Climb, Array]:
     """The climb, and each theta on its path."""
-    method = SimpleNamespace(objective=lambda model, data: objective)
-    climb = Climb(Surface(SimpleNamespace(parameters=parameters), data, method), *settings)
+    climb = Climb(Surface.of(parameters, objective), *settings)
     climb.run(curvature_wanted=False)
     return climb, np.array([parameters.constrain(z)[0] for z in climb.path])
 
@@ -111,7 +110,7 @@ def fit_output_error(
     show: bool | None,
 ) -> ParametricFit:
     """`history` follows the first stage, whose own criterion is its "loglik"."""
-    parameters, observed = model.parameters, count_observed(data)
+    parameters = model.parameters
     noisy = model.matrices(data).noise_cov.any()
     simulator, size = _Simulator(model, data), parameters.size
     shaping = simulator.shaping()
@@ -125,7 +124,7 @@ def fit_output_error(
         )
     both = Parameters({**parameters, " ": Positive(variances + _FLOOR * simulator.spread)})
     with Progress("newton", show) as progress:
-        first, path = _climb(both, simulator.objective, data, max_iter, tol, progress)
+        first, path = _climb(both, simulator.objective, max_iter, tol, progress)
         theta, variances = np.split(path[-1], [size])
         fitted = model.with_parameters(parameters.with_theta(theta))
         stages = [first]
@@ -136,7 +135,7 @@ def fit_output_error(
                 value, gradient = whole(np.where(shaping, theta, moved))
                 return value, np.where(shaping, 0.0, gradient)
 
-            second, rest = _climb(fitted.parameters, of_noise, data, max_iter, tol, progress)
+            second, rest = _climb(fitted.parameters, of_noise, max_iter, tol, progress)
             fitted = model.with_parameters(
                 parameters.with_theta(np.where(shaping, theta, rest[-1]))
             )
@@ -146,11 +145,7 @@ def fit_output_error(
     uncertainty = Uncertainty.unknown(parameters)
     if stderr and last.message != INTERRUPTED:
         uncertainty = _sandwich(_Simulator(fitted, data), variances, stages)
-    notes = [
-        "the dynamics minimise the simulation error, and the noise was then fitted to the rest"
-    ]
-    if not noisy:
-        notes = ["the model has no noise, so the likelihood is that of white errors in its outputs"]
+    note = TWO_STAGES if noisy else _NO_NOISE
     warnings = [] if last.converged else [f"the fit did not converge: {last.message}"]
     starts = fitted_starts(simulator.matrices(theta, variances)[0], data)
     return ParametricFit(
@@ -160,12 +155,12 @@ def fit_output_error(
         message=last.message,
         n_params=parameters.n_free,
         data=data,
-        n_observed=observed,
+        n_observed=observed_values(data),
         _loglik=method.loglik(fitted, data) if noisy else logliks[-1],
         _history=history(model, path[:, :size], logliks),
         method=method,
         initial_states=None if simulator.known_start else frozen(starts),
-        notes=tuple(notes),
+        notes=(note,),
         warnings=(*warnings, *doubts(uncertainty, fitted.parameters)),
         options={"focus": "simulation"},
         uncertainty=uncertainty,

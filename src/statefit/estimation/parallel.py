@@ -19,6 +19,7 @@ from statefit.data.chunks import check_executor
 from statefit.errors import StatefitWarning
 from statefit.estimation.progress import SILENT, Progress
 from statefit.numerics.arrays import Seed
+from statefit.numerics.seeds import generator_of
 
 # Many jobs travel in groups, because sending a task can cost more than a small fit.
 _FEWEST_TASKS, _LARGEST_GROUP = 64, 16
@@ -35,7 +36,7 @@ class Outcomes:
 
 def seeds(rng: Seed, count: int) -> list[np.random.SeedSequence]:
     """Independent seeds. Asking for more leaves the first ones as they were."""
-    return np.random.SeedSequence(np.random.default_rng(rng).integers(1 << 63, size=2)).spawn(count)
+    return np.random.SeedSequence(generator_of(rng).integers(1 << 63, size=2)).spawn(count)
 
 
 def run_jobs(

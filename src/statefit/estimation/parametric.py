@@ -24,7 +24,6 @@ from statefit.numerics.arrays import Seed
 from statefit.numerics.seeds import generator_of
 
 Starts = int | Sequence[Mapping[str, Any]]
-count_observed = observed_values
 _PARTICLE_OPTIONS = ("schedule", "curvature", "threads")
 
 

@@ -35,15 +35,10 @@ class Progress:
             )
         else:
             # A log cannot redraw a line.
-            self._due, total = (
-                time.monotonic() + _LOG_INTERVAL,
-                f" of {self._total}" if self._total else "",
-            )
-            print(
-                f"{self._title}: step {self._count}{total}, {status}".rstrip(", "),
-                file=sys.stderr,
-                flush=True,
-            )
+            self._due = time.monotonic() + _LOG_INTERVAL
+            total = f" of {self._total}" if self._total else ""
+            line = f"{self._title}: step {self._count}{total}, {status}".rstrip(", ")
+            print(line, file=sys.stderr, flush=True)
 
     def __enter__(self) -> "Progress":
         return self

@@ -16,6 +16,7 @@ from statefit.compiler.tracing import symbols
 from statefit.data.records import Data
 from statefit.data.summary import summarise
 from statefit.errors import ModelError, NumericalError
+from statefit.estimation.fit import TWO_STAGES
 from statefit.estimation.parametric_fit import ParametricFit
 from statefit.estimation.uncertainty import Directions, Uncertainty, doubts
 from statefit.inference.nonlinear_simulation import Simulator, private_rng
@@ -71,7 +72,6 @@ def fit_simulation_error(
     uncertainty = Uncertainty.unknown(fitted.parameters)
     if stderr and not last.interrupted:
         uncertainty = _joined(fitted, _sandwich(first, fitted, data), second.uncertainty, shaping)
-    note = "the dynamics minimise the simulation error, and the noise was then fitted to the rest"
     own = doubts(first.uncertainty, first.model.parameters)
     warnings = [text for text in (*first.warnings, *second.warnings) if text not in own]
     warnings += doubts(uncertainty, fitted.parameters)
@@ -84,7 +84,7 @@ def fit_simulation_error(
         n_params=fitted.parameters.n_free,
         _history={name: path for name, path in first.history.items() if name != _ERRORS},
         initial_states=first.initial_states,
-        notes=tuple(dict.fromkeys((note, *first.notes, *second.notes))),
+        notes=tuple(dict.fromkeys((TWO_STAGES, *first.notes, *second.notes))),
         warnings=tuple(dict.fromkeys(warnings)),
         options={"focus": "simulation"},
         uncertainty=uncertainty,

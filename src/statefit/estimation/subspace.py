@@ -13,7 +13,6 @@ from statefit.errors import ModelError, NumericalError, warn
 from statefit.estimation.linear.condensed import condensed
 from statefit.estimation.linear.innovations import EDGE, Innovations
 from statefit.estimation.linear.order import Choice, before_instability
-from statefit.estimation.linear.predictor import Signals
 from statefit.estimation.linear.projection import innovations_form
 from statefit.estimation.linear.request import Request, check_choice
 from statefit.estimation.linear.result import LinearFit
@@ -28,6 +27,8 @@ from statefit.numerics.recursions import spectral_radius
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class SubspaceFit(LinearFit):
+    """The result of `subspace`, which keeps its factorisation for other orders."""
+
     _survey: Survey | None = field(default=None, metadata={"saved": False})
 
     def at_order(self, order: int | None, stable: bool | None = None) -> "SubspaceFit":
@@ -57,28 +58,22 @@ def subspace(
     See `identify` for the other options. The model is in innovations form.
     """
     data, request = as_data(data), Request.of(order, horizon, weighting, feedthrough, offsets)
+    stable = check_choice(stable, "stable")
     if executor is not None:
         condensed(data, executor)
     # BLAS keeps small matrices to one thread by itself, and switching takes a tenth of their time.
-    small = (
-        request.past
-        and request.future
-        and (request.past + request.future) * (data.n_inputs + data.n_outputs) < 64
-    )
+    window = (request.past or 64) + (request.future or 64)
+    small = window * (data.n_inputs + data.n_outputs) < 64
     with nullcontext() if small else one_blas_thread():
-        fit = fit_at_order(
-            data, survey(data, request), request.order, check_choice(stable, "stable")
-        )
+        fit = fit_at_order(data, survey(data, request), request.order, stable)
     for warning in fit.warnings:
         warn(warning)
     return fit
 
 
 def fit_at_order(data: Data, look: Survey, order: int | None, stable: bool | None) -> SubspaceFit:
-    projection, signals = look.projection, Signals(data, look.units)
-    search = Search(
-        signals, look.channels.inputs, "estimated", look.feedthrough, look.request.offsets
-    )
+    """The survey's model of this order, or with None of the best."""
+    projection, search = look.projection, Search.of(data, look)
     choice = Choice((order, 0), {}, "given") if order else _choose_order(search, look, stable)
     order = choice.size[0]
     if order > projection.highest_order:
@@ -111,7 +106,7 @@ def fit_at_order(data: Data, look: Survey, order: int | None, stable: bool | Non
         _survey=look,
         order_scores=choice.scores,
         order_reason=choice.reason,
-    )
+    ).asked_for(stable)
 
 
 def _choose_order(search: Search, look: Survey, stable: bool | None) -> Choice:

@@ -20,7 +20,7 @@ from statefit.estimation.linear.search import Search, Summit
 from statefit.estimation.linear.starts import Explorer, continued, simulated_best
 from statefit.estimation.linear.survey import Survey
 from statefit.estimation.linear.surveying import survey
-from statefit.estimation.optimiser import INTERRUPTED, Stopping
+from statefit.estimation.optimiser import Stopping
 
 EXCERPT = 1_000_000
 """Samples on which choices are made, where there are many more."""
@@ -38,7 +38,7 @@ def _explore(
         found = [s for size, s in explorer.found.items() if order in (None, size[0])]
         if not found:
             raise
-        best = replace(min(found, key=explorer.bic), converged=False, message=INTERRUPTED)
+        best = min(found, key=explorer.bic).cut_short()
         return Choice((best.form.order, best.form.drifts), {}, "the best so far"), best
 
 
@@ -51,10 +51,8 @@ def _settle(explorer: Explorer, simulation: bool, stable: bool | None) -> tuple[
         choice, summit = reconsidered(explorer, choice, explorer.best(choice.size))
         summit = search.settle_stability(summit, stable, explorer.stable.get(choice.size))
     if simulation and not summit.interrupted:
-        stable, steady = (
-            stable is not False and not summit.unstable,
-            without_drift(explorer, summit),
-        )
+        stable = stable is not False and not summit.unstable
+        steady = without_drift(explorer, summit)
         if order is None:
             simulating, simulated = by_simulation(steady, summit, stable)
             choice = replace(simulating, warnings=choice.warnings)
@@ -65,9 +63,7 @@ def _settle(explorer: Explorer, simulation: bool, stable: bool | None) -> tuple[
         explorer.interrupted = steady.interrupted or simulated.interrupted
         shaped = noise_model(explorer, simulated, summit.form, order is None)
         summit = search.with_noise_model(simulated, shaped)
-    if explorer.interrupted:
-        summit = replace(summit, converged=False, message=INTERRUPTED)
-    return choice, summit
+    return choice, summit.cut_short() if explorer.interrupted else summit
 
 
 def _explore_excerpts(
@@ -90,9 +86,7 @@ def _explore_excerpts(
     )
     whole = replace(search, max_iter=0) if summit.interrupted else search
     found = whole.refit(form, simulation, stable)
-    if summit.interrupted:
-        found = replace(found, converged=False, message=INTERRUPTED)
-    return choice, found
+    return choice, found.cut_short() if summit.interrupted else found
 
 
 def best_summit(
@@ -105,6 +99,7 @@ def best_summit(
 
 
 def best_fit(search: Search, look: Survey, simulation: bool, stable: bool | None) -> LinearFit:
+    """`best_summit` as a result, with the choices that led to it."""
     choice, summit = best_summit(search, look, simulation, stable)
     fit = search.fit(
         summit,

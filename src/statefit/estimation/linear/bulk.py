@@ -1,7 +1,6 @@
 """Sums over the middle of long records, computed from lag products at a cost free of their length.
 
-A signal is represented by its response to [u; y; 1] at each frequency: (frequencies, rows,
-channels).
+A signal stands as its response to [u; y; 1], with axes (frequencies, rows, channels).
 """
 
 import numpy as np
@@ -15,6 +14,8 @@ _RESOLVED = 1e-6
 
 
 class Bulk:
+    """The `count` samples that have these lag products and sums, in these units."""
+
     def __init__(self, products: Array, sums: Array, count: int, units: Units) -> None:
         lags, channels, _ = products.shape
         self.count, self._units = count, units

@@ -40,6 +40,8 @@ class Columns(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Chart:
+    """Orthonormal coordinates for changes of theta's `free` entries, by groups of columns."""
+
     free: Array
     groups: tuple[Columns, ...]
 
@@ -58,21 +60,17 @@ class Chart:
         A, C = form.plant, form.C[:, :n]
         A = A * (discount := _DISCOUNT / max(spectral_radius(A), 1.0))
         gramian = lyapunov(A.T, C.T @ C)
-        root = None if gramian is None else upper_root(gramian)
-        if (
-            gramian is None
-            or root is None
-            or (root.diagonal() ** 2 < 1e-10 * gramian.diagonal()).any()
-        ):
+        if gramian is None or (root := upper_root(gramian)) is None:
+            return None
+        if (root.diagonal() ** 2 < 1e-10 * gramian.diagonal()).any():
             return None
         span = np.zeros((len(free), p))
         span[rows] = np.linalg.qr(np.vstack([discount * gramian @ A, C]), "complete")[0][:, n:]
         tied, constant = np.arange(free.shape[1]) < n, -p - 1
         tied[constant] = free[rows, constant].all()
         places = np.flatnonzero(tied)
-        return cls(
-            free, (Columns(places, span, np.arange(p * len(places))), Columns.of(free & ~tied))
-        )
+        charted = Columns(places, span, np.arange(p * len(places)))
+        return cls(free, (charted, Columns.of(free & ~tied)))
 
     @property
     def size(self) -> int:
@@ -141,8 +139,10 @@ class Chart:
 
 
 def chart_for(form: Innovations, free: Array, winding: bool) -> Chart | None:
-    """Where it pays. In a curved valley a chart takes more steps, since a weak mode cannot move
-    within it without disturbing the strong ones."""
+    """A chart, where one pays.
+
+    In a curved valley it takes more steps: within it, a weak mode moves only by upsetting others.
+    """
     return None if winding and free.sum() <= _ALWAYS else Chart.around(form, free)
 
 

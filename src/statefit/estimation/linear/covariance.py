@@ -58,7 +58,7 @@ class BlackBoxSpread:
 def parameter_spread(fit: LinearFit) -> BlackBoxSpread:
     """From the inverse of the information. A simulation focus allows for the errors' colour."""
     model, data = fit.without_delays()
-    choices = dict(fit.options)
+    choices = {name: value for name, value in fit.options.items() if name != "stable"}
     simulation = choices.pop("focus", None) == "simulation"
     with one_blas_thread(), np.errstate(all="ignore"):
         problem = Problem.of(model, data, **choices)

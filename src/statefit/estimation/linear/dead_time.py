@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -9,9 +10,8 @@ from scipy.linalg import block_diag
 from statefit.data.records import Data
 from statefit.data.summary import observed_values, summarise
 from statefit.estimation.linear.best import EXCERPT
-from statefit.estimation.linear.delays import delayed, find_delays, with_delay_states
+from statefit.estimation.linear.delays import check_delays, delayed, find_delays, with_delay_states
 from statefit.estimation.linear.gaps import causally_filled, has_gaps
-from statefit.estimation.linear.predictor import Signals
 from statefit.estimation.linear.request import Request
 from statefit.estimation.linear.result import LinearFit
 from statefit.estimation.linear.search import Search
@@ -23,7 +23,14 @@ from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root
 
 
-def estimate_delays(data: Data, request: Request) -> tuple[int, ...]:
+def chosen_delays(delays: Any, data: Data, request: Request) -> tuple[int, ...] | None:
+    """What `delays=` comes to, for each input."""
+    if isinstance(delays, str) and delays == "auto" and data.n_inputs:
+        return _estimated(data, request)
+    return None if delays is None else check_delays(delays, data)
+
+
+def _estimated(data: Data, request: Request) -> tuple[int, ...]:
     best = find_delays(survey(causally_filled(data), request))
     if not has_gaps(data):
         return best
@@ -36,15 +43,7 @@ def estimate_delays(data: Data, request: Request) -> tuple[int, ...]:
         if lags not in scores:
             shifted = delayed(data[lead - max(lags) : EXCERPT], lags)
             look = survey(shifted, request)
-            search = Search(
-                Signals(shifted, look.units),
-                look.channels.inputs,
-                "estimated",
-                look.feedthrough,
-                request.offsets,
-                20,
-                0.1,
-            )
+            search = replace(Search.of(shifted, look), max_iter=20, tol=0.1)
             scores[lags] = search.bic(search.climb(look.start(request.order or look.likely_order)))
         return scores[lags]
 
@@ -76,6 +75,9 @@ def _with_first_state(
 
 
 def with_delays(fit: LinearFit, data: Data, lags: tuple[int, ...]) -> LinearFit:
+    """From a fit to the shifted inputs, one to the data as recorded."""
+    if not any(lags):
+        return replace(fit, delays=lags)
     model = with_delay_states(fit.model, lags)
     unknown = sum(lags) * len(data.records)
     if len(data.records) == 1 and not isinstance(fit.model.P0, str):
@@ -87,6 +89,7 @@ def with_delays(fit: LinearFit, data: Data, lags: tuple[int, ...]) -> LinearFit:
         fit,
         model=model,
         data=data,
+        delays=lags,
         n_observed=observed_values(data),
         n_params=fit.n_params + unknown,
         _loglik=partial(loglik, model, data),

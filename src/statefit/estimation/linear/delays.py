@@ -53,9 +53,8 @@ def find_delays(survey: Survey) -> tuple[int, ...]:
     delays = np.zeros(survey.data.n_inputs, int)
     for place, channel in enumerate(channels.inputs):
         rows = len(channels.constant) + place + c * np.arange(depth - first, -1, -1)
-        evidence = (solve_upper(triangular_factor(inverse[rows].T), effects[rows], True) ** 2).sum(
-            1
-        )
+        scores = solve_upper(triangular_factor(inverse[rows].T), effects[rows], transposed=True)
+        evidence = (scores**2).sum(1)
         cost = np.append(0.0, np.cumsum(evidence - p * np.log(windows.count)))
         delays[channel] = 0 if cost.argmin() == len(rows) else first + cost.argmin()
     return tuple(delays.tolist())
@@ -77,14 +76,13 @@ def _oldest(delays: tuple[int, ...]) -> Array:
 
 
 def with_delay_states(model: LinearModel, delays: tuple[int, ...]) -> LinearModel:
-    """The model from the inputs as recorded. Its first state includes inputs from before the
-    record, which nobody knows, so a fitted x0 becomes one that is fitted to each record."""
+    """The model from the inputs as recorded, with further states that hold them until they act.
+
+    Its first state includes inputs from before the record, so a fitted x0 no longer holds.
+    """
     n, extra = model.order, sum(delays)
-    A, B, C = (
-        np.pad(model.A, (0, extra)),
-        np.pad(model.B, ((0, extra), (0, 0))),
-        np.pad(model.C, ((0, 0), (0, extra))),
-    )
+    A, B = np.pad(model.A, (0, extra)), np.pad(model.B, ((0, extra), (0, 0)))
+    C = np.pad(model.C, ((0, 0), (0, extra)))
     D, x0 = model.D.copy(), np.zeros(n + extra)
     for j, (delay, last) in enumerate(zip(delays, n + _oldest(delays), strict=True)):
         if delay:
@@ -101,6 +99,7 @@ def with_delay_states(model: LinearModel, delays: tuple[int, ...]) -> LinearMode
 
 
 def core_model(model: LinearModel, delays: tuple[int, ...]) -> LinearModel:
+    """Undo `with_delay_states`."""
     n, waits = model.order - sum(delays), np.array(delays) > 0
     oldest = n + _oldest(delays)
     start = {"x0": np.zeros(n), "P0": model.P0 if isinstance(model.P0, str) else "estimated"}

@@ -10,13 +10,12 @@ from statefit.estimation.linear.innovations import Innovations
 from statefit.estimation.linear.request import Request
 from statefit.estimation.linear.search import Search, Summit
 from statefit.estimation.linear.surveying import survey
-from statefit.estimation.optimiser import INTERRUPTED
 from statefit.inference.kalman.likelihood import gradient
 from statefit.numerics.factors import inverse_root
 from statefit.numerics.recursions import lyapunov, spectral_radius
 
 _WORTH_LEAVING = 0.05
-_SAMPLES = 5_000
+_RECORDS, _SAMPLES = 50, 5_000
 _FADING = 0.95
 """Bounds the memory of a predictor with a pole on the unit circle."""
 
@@ -35,12 +34,10 @@ def escaped(search: Search, summit: Summit, stable: bool | None) -> Summit:
     except (DataError, ModelError, NumericalError):
         return summit  # subspace starts need longer records than a climb does
     except KeyboardInterrupt:
-        return replace(summit, converged=False, message=INTERRUPTED)
+        return summit.cut_short()
     gain = other.value - summit.value
     if not gain > _WORTH_LEAVING:
-        return (
-            replace(summit, converged=False, message=INTERRUPTED) if other.interrupted else summit
-        )
+        return summit.cut_short() if other.interrupted else summit
     note = (
         f"the maximum nearest the start had a weak mode; other starts led {gain:.3g} higher, in a"
         " new basis (local=True keeps to the nearest)"
@@ -56,7 +53,7 @@ def _has_weak_mode(search: Search, form: Innovations) -> bool:
     each step that the predictor remembers. With gaps, fewer pairs of samples bear on it.
     """
     n, data = form.order, search.data
-    sample = data.with_records(data.records[: _SAMPLES // 100])[:_SAMPLES]
+    sample = data.with_records(data.records[:_RECORDS])[:_SAMPLES]
     matrices = search.units.matrices(form.system, form.noise_cov, form.starts[0], "free")
     gram = search.units.standard_gradient(gradient(matrices, sample))[2]
     explained = inverse_root(gram[n:, n:]) @ gram[n:, :n]

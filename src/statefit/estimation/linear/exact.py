@@ -35,8 +35,7 @@ def lower_root(cov: Array) -> Array:
 
 
 def factor_information(weight: Array, L: Array, free: Array, count: float) -> Array:
-    """Of `count` samples of precision `weight`, about the free entries of their covariance's
-    factor."""
+    """About the free entries of L, from `count` samples of covariance L L' and this precision."""
     i, j = np.nonzero(free)
     mixed, inner = weight @ L, L.T @ weight @ L
     # The last term stands for what keeps the likelihood curved where the factor vanishes.
@@ -45,19 +44,13 @@ def factor_information(weight: Array, L: Array, free: Array, count: float) -> Ar
 
 
 class ExactLikelihood:
-    """The objective. Its x is theta's free entries, a factor of cov(e), and any shared x0 and
-    P0."""
+    """The objective. Its x is theta's free entries, a factor of cov(e), and any shared x0, P0."""
 
     def __init__(
         self, signals: Signals, form: Innovations, free: Array, law: str, diagonal: bool = False
     ) -> None:
-        self.signals, self._form, self.free, self.law, self.diagonal = (
-            signals,
-            form,
-            free,
-            law,
-            diagonal,
-        )
+        self.signals, self._form, self.free = signals, form, free
+        self.law, self.diagonal = law, diagonal
         n, _, p = form.sizes
         self.noise = np.eye(p, dtype=bool) if diagonal else np.tri(p, dtype=bool)
         self.spread = np.tri(n, dtype=bool)
@@ -89,6 +82,8 @@ class ExactLikelihood:
 
 
 class ExactPoint(Point):
+    """L and U are the lower factors of cov(e), less its floor, and of a shared P0."""
+
     lasts = 25
 
     def __init__(
@@ -105,10 +100,8 @@ class ExactPoint(Point):
             self.value = -np.inf
             return
         by_system, by_W, _ = signals.units.standard_gradient(found)
-        self.value, self.at_floor = (
-            found.loglik,
-            bool(np.linalg.eigvalsh(form.cov)[0] < 2 * signals.floor),
-        )
+        self.value = found.loglik
+        self.at_floor = bool(np.linalg.eigvalsh(form.cov)[0] < 2 * signals.floor)
         if objective.volume:
             value, by_G = objective.volume.term(form.A, form.C)
             self.value, by_system[:, :n] = self.value + value, by_system[:, :n] + by_G
@@ -142,9 +135,8 @@ class ExactPoint(Point):
         objective, form, signals = self._objective, self._form, self._objective.signals
         n, records = len(form.A), len(form.starts)
         step = -(-records // _SAMPLED_RECORDS)
-        sample = (
-            signals.data.with_records(signals.data.records[::step]) if step > 1 else signals.data
-        )
+        data = signals.data
+        sample = data.with_records(data.records[::step]) if step > 1 else data
         if not signals.complete:
             sample = sample[:_SAMPLED_LENGTH]
             sample = with_outputs(sample, expected_outputs(self._matrices, sample))

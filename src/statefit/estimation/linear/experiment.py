@@ -75,8 +75,7 @@ def _independent_inputs(windows: Windows, constant: Array, warnings: list[str]) 
 
 
 def input_rank(windows: Windows, channels: Channels, tolerance: float) -> int:
-    """Of the inputs within a window: less than full if they are periodic or hold few
-    frequencies."""
+    """Of the inputs within a window: less than full if they repeat or hold few frequencies."""
     inputs, skip = windows.columns(range(windows.length), channels.inputs), len(channels.constant)
     R = windows.factor(np.append(channels.constant, inputs)) if len(inputs) else None
     if R is None or not windows.careful:
@@ -98,8 +97,7 @@ def excitation_warning(windows: Windows, channels: Channels, order: int) -> tupl
     return (
         f"the input ({names}) cannot identify a model of order {order}: it is persistently exciting"
         f" of order {rank}, and {needed:.0f} is needed. The model holds only at the frequencies"
-        " that"
-        " were excited; repeat the experiment with a richer input",
+        " that were excited; repeat the experiment with a richer input",
     )
 
 

@@ -22,6 +22,7 @@ def has_gaps(data: Data) -> bool:
 
 
 def with_outputs(data: Data, outputs: list[Array]) -> Data:
+    """The same records with other outputs, in memory."""
     pairs = zip(data.records, outputs, strict=True)
     return data.with_records(
         [replace(r, y=frozen(np.ascontiguousarray(y)), u=r.read()[1]) for r, y in pairs]
@@ -38,14 +39,15 @@ def trimmed(data: Data) -> Data:
     return data.with_records(records)
 
 
-def _filled(data: Data, places: Callable[[Array, Array, Array], Array]) -> Data:
+def _filled(data: Data, fill: Callable[[Array, Array, Array], Array]) -> Data:
+    """`fill` takes the times of one output's gaps, and the times and values of the rest."""
     outputs, means = [], summarise(data).mean
     for record in data.records:
         y = np.array(record.read()[0])
         for column, mean in zip(y.T, means, strict=False):
             gaps = np.isnan(column)
             seen = np.flatnonzero(~gaps)
-            column[gaps] = places(np.flatnonzero(gaps), seen, column[seen]) if len(seen) else mean
+            column[gaps] = fill(np.flatnonzero(gaps), seen, column[seen]) if len(seen) else mean
         outputs.append(y)
     return with_outputs(data, outputs)
 

@@ -13,6 +13,7 @@ LAWS = ("estimated", "shared", "stationary", "diffuse", "given")
 def choose_law(
     initial: str | None, data: Data, order: int, model: LinearModel | None = None
 ) -> str:
+    """One of `LAWS`: the choice, checked, or the default for these records and this start."""
     records = len(data.records)
     if initial is None:
         if model is not None and isinstance(model.P0, str) and model.P0 == "diffuse":

@@ -16,6 +16,8 @@ EDGE = 1 - 1e-9
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Innovations:
+    """[x[t+1]; y[t] - e[t]] = theta [x[t]; u[t]; 1; e[t]], with white e of covariance `cov`."""
+
     theta: Array
     """[[A, B, c, K], [C, D, d, 0]]"""
     cov: Array
@@ -47,6 +49,7 @@ class Innovations:
 
     @property
     def sizes(self) -> tuple[int, int, int]:
+        """States with drifts, inputs and outputs."""
         n, p = self.starts.shape[1], len(self.cov)
         return n, self.theta.shape[1] - n - p - 1, p
 
@@ -64,6 +67,7 @@ class Innovations:
 
     @property
     def F(self) -> Array:
+        """The predictor's transition matrix."""
         return self.A - self.K @ self.C
 
     @property
@@ -83,8 +87,7 @@ class Innovations:
         n = len(self.A)
         made = Innovations.from_noise(self.system, self.noise_cov, n, len(self.starts))
         if not spectral_radius(made.F) < EDGE:
-            # Only a mode that no output shows can stay unstable, and it does not matter where it
-            # is.
+            # Only a mode that no output shows can stay unstable, and its place does not matter.
             return made.within_circle().with_forgetting()
         return replace(self, theta=made.theta, cov=made.cov)
 

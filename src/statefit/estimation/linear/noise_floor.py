@@ -1,5 +1,4 @@
-"""Outputs, or combinations of them, that have no noise, so that only a floor bounds the
-likelihood."""
+"""Outputs, or combinations of them, without noise: only a floor bounds their likelihood."""
 
 import numpy as np
 
@@ -43,6 +42,7 @@ def floor_notes(cov: Array, floor: float, data: Data) -> tuple[str, ...]:
 
 
 def model_floor_notes(model: LinearModel, data: Data) -> tuple[str, ...]:
+    """The same for a model in the user's units."""
     floor, scale = variance_floor(data), Units.of(data).scale[model.n_inputs :]
     if is_above_floor(np.vstack([model.A, model.C]), model.noise_cov, 2 * floor * scale**2):
         return ()

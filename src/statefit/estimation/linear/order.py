@@ -20,6 +20,8 @@ _RUNNERS_UP = 4
 
 @dataclass(frozen=True)
 class Choice:
+    """An order and a number of drifts, and why."""
+
     size: Size
     scores: dict[int, float]
     """By order, for the chosen number of drifts; lower is better."""
@@ -29,6 +31,7 @@ class Choice:
 
 
 def lowest(scores: dict[int, float], criterion: str) -> str:
+    """The reason for a choice, with the margins to its neighbours."""
     best = min(scores, key=scores.__getitem__)
     near = [
         f"{score - scores[best]:+.1f} at {n}"
@@ -136,19 +139,18 @@ def before_instability(explorer: Explorer, order: int) -> Choice | None:
     best = min(misses, key=misses.__getitem__)
     warning = (
         f"orders from {n} on are likelier but unstable, while the lower ones are stable and"
-        " simulate the"
-        " record. Under feedback that suggests a feedthrough or a nonlinearity rather than an"
-        " unstable"
-        " plant; try feedthrough=True, or stable=False if the plant is unstable"
+        " simulate the record. Under feedback that suggests a feedthrough or a nonlinearity rather"
+        " than an unstable plant; try feedthrough=True, or stable=False if the plant is unstable"
     )
-    return Choice(
-        (best, 0), {}, f"the best simulation of the stable orders 1 to {n - 1}", (warning,), True
-    )
+    reason = f"the best simulation of the stable orders 1 to {n - 1}"
+    return Choice((best, 0), {}, reason, (warning,), doubts_instability=True)
 
 
 def by_simulation(explorer: Explorer, likeliest: Summit, stable: bool) -> tuple[Choice, Summit]:
-    """AIC on the simulation error, counting correlated errors as the fewer independent ones they
-    are worth. The order is at most that of the likeliest model."""
+    """The order with the lowest AIC of the simulation error, up to that of the likeliest model.
+
+    Correlated errors count as the fewer independent ones that they are worth.
+    """
     search, form = explorer.search, likeliest.form
     worth = len(search.data) / float(np.mean(explorer.errors(form.blind()).persistence))
     per_state = (search.data.n_outputs + len(search.inputs)) * 2
@@ -202,7 +204,5 @@ def without_drift(explorer: Explorer, likeliest: Summit) -> Explorer:
     for record, states in zip(search.data.records, smooth(matrices, search.data), strict=True):
         outputs.append(record.y - states.mean[:, form.order :] @ shows.T)
     steady = with_outputs(search.data, outputs)
-    return Explorer(
-        replace(search, signals=Signals(steady, search.units)),
-        survey(steady, explorer.survey.request, search.units),
-    )
+    look = survey(steady, explorer.survey.request, search.units)
+    return Explorer(replace(search, signals=Signals(steady, search.units)), look)

@@ -56,6 +56,7 @@ class Signals:
         return variance_floor(self.data)
 
     def starts(self, number: int) -> range:
+        """Of this record's blocks."""
         return range(0, len(self.data.records[number]), self._size)
 
     def block(self, number: int, start: int) -> Array:
@@ -71,6 +72,8 @@ class Signals:
 
 @dataclass(frozen=True, slots=True)
 class Stretch:
+    """A block of signals z, with the predictor's states x and errors e."""
+
     z: Array
     x: Array
     """Padded, with a last row for the state after the stretch."""
@@ -111,6 +114,7 @@ class Run:
         return Stretch(z, x, e)
 
     def first_pass(self) -> Iterator[Stretch]:
+        """All stretches in order, leaving marks from which `again` repeats them."""
         room = _KEPT
         for number, first in enumerate(pad(self.form.starts)):
             self._marks.append([])
@@ -158,7 +162,10 @@ def best_starts(signals: Signals, form: Innovations) -> Innovations:
 
 
 class Predictor:
-    """The objective. Its x is the free entries of theta, then the first states."""
+    """The objective. Its x is the free entries of theta, then the first states.
+
+    `diagonal` holds the covariance of e diagonal. `hasty` settles for a cheaper curvature.
+    """
 
     def __init__(
         self,
@@ -176,9 +183,8 @@ class Predictor:
         n, m, p = form.sizes
         self.scale_term = float(signals.observed @ np.log(signals.units.scale[m:]))
         # A curvature costs about n / 2 passes over the data.
-        self.lasts = (
-            1 if signals.data.n_samples * n * (n + m + p) ** 2 + self.count**2 * n < 2e7 else 6
-        )
+        work = signals.data.n_samples * n * (n + m + p) ** 2 + self.count**2 * n
+        self.lasts = 1 if work < 2e7 else 6
 
     def form(self, x: Array) -> Innovations:
         theta = self._form.theta.copy()

@@ -27,11 +27,14 @@ from statefit.numerics.arrays import Array
 
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """A start, its data, the initial law, and what is free."""
+
     structure: Structure
     data: Data
     law: str
     feedthrough: bool
     inputs: Array
+    """Those whose effect can be estimated."""
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     options: dict[str, Any]
@@ -119,9 +122,8 @@ def _at_data_scale(structure: Structure, data: Data) -> LinearModel:
     model, std, p = structure.model, summarise(data).std, data.n_outputs
     response = abs(model.impulse_response(model.order + 1)).max(0) * std[p:]
     excess = (response / np.where(std[:p] > 0, std[:p], np.inf)[:, None]).max(0, initial=0.0)
-    held = (structure.held["B"] & (model.B != 0)).any(0) | (
-        structure.held["D"] & (model.D != 0)
-    ).any(0)
+    fixed = [structure.held[name] & (getattr(model, name) != 0) for name in "BD"]
+    held = np.vstack(fixed).any(0)
     if not (swamps := (excess > 1000) & ~held).any():
         return model
     factors = np.where(swamps, excess, 1.0)
@@ -132,18 +134,15 @@ def _at_data_scale(structure: Structure, data: Data) -> LinearModel:
 
 
 def _at_data_level(model: LinearModel, data: Data, law: str) -> LinearModel:
-    """Move the start's offsets if they are far off. Its poles would otherwise go to 1 to make
-    up."""
+    """Move the start's offsets if they are far off, lest its poles go to 1 to make up for it."""
     summary, p = summarise(data), model.n_outputs
     y_mean, u_mean, drive = summary.mean[:p], summary.mean[p:], summary.mean[p:] - model.u_offset
     miss = y_mean - _steady_output(model, u_mean)
     if (abs(miss) <= summary.std[:p]).all() and (abs(drive) <= 3 * summary.std[p:]).all():
         return model
     shifted = model.replace(y_offset=model.y_offset + miss)
-    sample, start = (
-        data[:10_000],
-        {} if law == "given" else {"P0": "estimated" if law == "shared" else law},
-    )
+    sample = data[:10_000]
+    start = {} if law == "given" else {"P0": "estimated" if law == "shared" else law}
 
     def value(candidate: LinearModel) -> float:
         try:
@@ -170,9 +169,8 @@ def _useful_inputs(data: Data, units: Units, offsets: bool) -> tuple[Array, tupl
     if data.n_inputs < 2 and summarise(data).std.all():
         return np.arange(data.n_inputs), ()
     # Gaps in the outputs leave NaN only in entries that are not looked at.
-    channels = find_channels(
-        Windows.of(data, units if offsets else Units.of(data, 0.0), 1), offsets
-    )
+    windows = Windows.of(data, units if offsets else Units.of(data, 0.0), 1)
+    channels = find_channels(windows, offsets)
     return channels.inputs, channels.warnings
 
 

@@ -28,8 +28,6 @@ class Projection:
 
     windows: Windows
     channels: Channels
-    past: int
-    future: int
     feedthrough: bool
     singular_values: Array
     _R: Array
@@ -51,6 +49,7 @@ class Projection:
         return solve_upper(past, directions / (norms + 1e-300))
 
     def statistics(self, order: int) -> Statistics:
+        """For the regression of [x[t+1]; y[t]] on [x[t]; u[t]; 1]."""
         R, weights, c = self._R, self.state_map(order), len(self._present)
         past, now, inputs = R[:, self._history], R[:, self._present], self.channels.inputs
         n, m, used = order, self.windows.units.m, len(inputs)
@@ -58,10 +57,8 @@ class Projection:
         z[:, :n], z[:, n + inputs] = past @ weights, now[:, :used]
         if len(self.channels.constant):
             z[:, -1] = R[:, 0]
-        targets[:, :n], targets[:, n:] = (
-            past[:, c:] @ weights[:-c] + now @ weights[-c:],
-            now[:, used:],
-        )
+        targets[:, :n] = past[:, c:] @ weights[:-c] + now @ weights[-c:]
+        targets[:, n:] = now[:, used:]
         return Statistics.of_rows(targets, z, self.windows.count)
 
     def free(self, order: int) -> Array:
@@ -88,6 +85,7 @@ def innovations_form(statistics: Statistics, free: Array, n: int) -> tuple[Array
 
 
 def floored(cov: Array) -> Array:
+    """With no variance, in any direction, below the floor."""
     root = upper_root(cov)
     if root is not None and min(root.diagonal().tolist()) ** 2 > 1e3 * VARIANCE_FLOOR:
         return cov
@@ -98,6 +96,7 @@ def floored(cov: Array) -> Array:
 def project(
     windows: Windows, channels: Channels, past: int, future: int, weighting: Any, feedthrough: bool
 ) -> Projection:
+    """Regress the future outputs on the past, and rank the past's directions by (14)."""
     m, p, skip = len(channels.inputs), len(channels.outputs), len(channels.constant)
     both, ahead = channels.both, range(past, past + future)
     if isinstance(weighting, str) and weighting == "ssarx":
@@ -137,18 +136,8 @@ def project(
         if weighting == "n4sid":
             weighted = R[skip : history.stop, history] @ solve_upper(R[history, history], explained)
     values, vectors = _right_singular(weighted, windows.careful)
-    return Projection(
-        windows,
-        channels,
-        past,
-        future,
-        feedthrough,
-        values,
-        R,
-        history,
-        present,
-        explained @ vectors,
-    )
+    directions = explained @ vectors
+    return Projection(windows, channels, feedthrough, values, R, history, present, directions)
 
 
 def _right_singular(matrix: Array, careful: bool) -> tuple[Array, Array]:
@@ -185,9 +174,8 @@ def _given_weights(
     if not isinstance(weighting, tuple | list) or len(weighting) != 2:
         raise ModelError(f"weighting must be one of {WEIGHTINGS}, or a pair of matrices (Wf, Wp)")
     size, (Wf, Wp) = future * p, weighting
-    left = (np.eye(size) if Wf is None else as_matrix(Wf, "Wf", None, size)) * np.tile(
-        scale[m:], future
-    )
+    left = np.eye(size) if Wf is None else as_matrix(Wf, "Wf", None, size)
+    left = left * np.tile(scale[m:], future)
     if Wp is None:
         return left / np.sqrt(windows.count), None
     right = as_matrix(Wp, "Wp", past * (m + p), None).reshape(past, m + p, -1)

@@ -19,15 +19,10 @@ def redundant_directions(values: list[Array], free: list[Array], n: int) -> int:
     """How many changes of basis, of origin and of realisation the fixed entries still allow."""
     (theta, W), (free_theta, free_noise) = values[:2], free[:2]
     origin = n * bool(free_theta[:, -1].all())
-    if (
-        free_noise.all()
-        and free_theta[:n, :n].all()
-        and free_theta[n:, :n].all()
-        and (free_theta[:n] | (theta[:n] == 0).all(0)).all()
-    ):
+    all_free = free_noise.all() and free_theta[:, :n].all()
+    if all_free and (free_theta[:n] | (theta[:n] == 0).all(0)).all():
         return origin + n * n + n * (n + 1) // 2
-    # A random mix of the fixed entries has the same rank as all of them, at a size that stays
-    # small.
+    # A random mix of the fixed entries has the same rank as all of them, and stays small.
     rng, count = np.random.default_rng(0), n * n + n * (n + 1) // 2
     G, upper, rows = theta[:, :n], np.triu_indices(n), []
     for _ in range(count + 4):

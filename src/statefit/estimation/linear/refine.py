@@ -59,7 +59,9 @@ def refine(
         )
         start, stopping = problem.structure.model, Stopping(max_iter, tol, bar)
         if problem.free_basis:
-            fit = climb_freely(problem, start, stopping, stable, simulation, local)
+            fit = climb_freely(problem, start, stopping, stable, simulation, local).asked_for(
+                stable
+            )
         elif simulation or stable:
             raise ModelError(
                 "focus='simulation' and stable=True need all entries free; state a model with"
@@ -129,12 +131,9 @@ def searching(problem: Problem, model: LinearModel) -> tuple[Search, Innovations
     )
     form = Innovations.from_noise(*units.standard(model), model.order, len(data.records))
     form = replace(form, starts=form.starts + model.x0, drifts=problem.drifts).with_drift_pole(1.0)
-    if (
-        law == "shared"
-        and not isinstance(model.P0, str)
-        and np.linalg.matrix_rank(model.P0) == model.order
-    ):
-        form = replace(form, shared=(model.x0, model.P0))
+    regular = not isinstance(model.P0, str) and np.linalg.matrix_rank(model.P0) == model.order
+    if law == "shared" and regular:
+        form = replace(form, shared=(model.x0, np.asarray(model.P0)))
     return Search(Signals(data, units), problem.inputs, law, problem.feedthrough, offsets), form
 
 

@@ -41,14 +41,8 @@ class Request:
                 )
         elif weighting is not None and None in (past, future):
             raise ModelError("weights of your own have a fixed size; give horizon= with them")
-        return cls(
-            None if order is None else int(order),
-            past,
-            future,
-            weighting,
-            check_choice(feedthrough, "feedthrough"),
-            offsets,
-        )
+        order, feedthrough = order and int(order), check_choice(feedthrough, "feedthrough")
+        return cls(order, past, future, weighting, feedthrough, offsets)
 
 
 def check_choice(value: Any, name: str) -> bool | None:

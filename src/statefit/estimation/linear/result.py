@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -19,14 +20,13 @@ class LinearFit(Fit):
     """Whether D was estimated."""
     order_reason: str = "given"
     order_scores: Mapping[int, float] = field(default_factory=dict)
-    """The BIC of each order that was tried; lower is better."""
+    """The criterion of each order that was tried; lower is better."""
     singular_values: Array | None = None
     """Of the subspace step. With CCA weights they are canonical correlations."""
     horizon: tuple[int, int] | None = None
     """Past and future."""
     delays: tuple[int, ...] | None = None
     """Each input's delay in samples. The model's last states hold the delayed inputs."""
-
     drifts: int = 0
     """How many states, after the first `order`, are offsets that drift as random walks."""
 
@@ -46,6 +46,10 @@ class LinearFit(Fit):
         if not self.delays or not any(self.delays):
             return self.model, self.data
         return core_model(self.model, self.delays), delayed(self.data, self.delays)
+
+    def asked_for(self, stable: bool | None) -> Self:
+        """With the user's choice on stability, if there was one, among the options."""
+        return self if stable is None else replace(self, options={**self.options, "stable": stable})
 
     def after(self, earlier: "LinearFit") -> "LinearFit":
         """With a history that begins with that of an earlier, lower fit."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError
+from statefit.estimation.fit import TWO_STAGES
 from statefit.estimation.linear.exact import ExactLikelihood
 from statefit.estimation.linear.initial import Volume
 from statefit.estimation.linear.innovations import EDGE, Innovations
@@ -16,6 +17,7 @@ from statefit.estimation.linear.noise_floor import floor_notes
 from statefit.estimation.linear.pole_limits import pole_limits
 from statefit.estimation.linear.predictor import Predictor, Signals, best_starts
 from statefit.estimation.linear.result import LinearFit
+from statefit.estimation.linear.survey import Survey
 from statefit.estimation.linear.units import Units
 from statefit.estimation.optimiser import INTERRUPTED, TOLERANCE, maximise
 from statefit.estimation.progress import SILENT, Progress
@@ -64,6 +66,10 @@ class Summit:
     def unstable(self) -> bool:
         return self.form.unstable
 
+    def cut_short(self) -> "Summit":
+        """As the result of a search that Ctrl-C ended."""
+        return replace(self, converged=False, message=INTERRUPTED)
+
 
 @dataclass(frozen=True, eq=False)
 class Search:
@@ -83,6 +89,12 @@ class Search:
     hasty: bool = False
     """Whether climbs only compare starts, so that a costly curvature is not worth it."""
 
+    @classmethod
+    def of(cls, data: Data, look: Survey, law: str = "estimated") -> "Search":
+        """With the survey's choices, on data whose gaps are still open."""
+        signals, inputs = Signals(data, look.units), look.channels.inputs
+        return cls(signals, inputs, law, look.feedthrough, look.request.offsets)
+
     @property
     def data(self) -> Data:
         return self.signals.data
@@ -97,16 +109,17 @@ class Search:
         return 2 * self.data.n_outputs + self.data.n_inputs + 10
 
     def affords(self, n: int) -> bool:
+        """Whether Newton's method can handle this many states."""
         m, p = self.data.n_inputs, self.data.n_outputs
         return (n + p) * (n + m + p) <= MOST_PARAMETERS
 
     def free(self, form: Innovations) -> Array:
+        """The mask of theta's entries that a climb may change."""
         n, m, p = form.sizes
         if not self.affords(n):
             raise ModelError(
                 f"{n} states, {m} inputs and {p} outputs make {(n + p) * (n + m + p):,} entries,"
-                " past the limit of"
-                f" {MOST_PARAMETERS:,} for Newton's method; use em"
+                f" past the limit of {MOST_PARAMETERS:,} for Newton's method; use em"
             )
         free = np.zeros((n + p, n + m + 1 + p), bool)
         free[:, :n], free[:n, -p:] = True, True
@@ -121,19 +134,14 @@ class Search:
         records = len(self.data.records)
         start = {"shared": n * (n + 3) // 2, "stationary": 0}.get(self.law, n * records)
         outputs = p * (used * self.feedthrough + self.offsets) + p * (p + 1) // 2
-        return (
-            n * (2 * p + used)
-            + outputs
-            + start
-            + drifts * (2 * p - drifts + records - self.offsets)
-        )
+        drifting = drifts * (2 * p - drifts + records - self.offsets)
+        return n * (2 * p + used) + outputs + start + drifting
 
     def bic(self, summit: Summit) -> float:
-        """With each drift charged the critical value of a 1% test instead.
+        """BIC, but with each drift charged the critical value of a 1% test.
 
         A drift's variance lies on a boundary, where BIC's price does not apply. In simulations
-        without drift, twice the gain exceeded about 4.5 once in a hundred, and 6.5 more per further
-        output.
+        without drift, twice the gain passed 4.5 once in a hundred, and 6.5 more per further output.
         """
         form, price = summit.form, math.log(len(self.data))
         tests = sum(4.5 + 6.5 * (self.data.n_outputs - 1 - r) for r in range(form.drifts))
@@ -173,6 +181,7 @@ class Search:
         free: Array | None = None,
         simulation: bool = False,
     ) -> Summit:
+        """To the nearest maximum; with `stable`, among poles on or inside the unit circle."""
         free = self.free(form) if free is None else free
         stable = stable or (self.law == "stationary" and not simulation)
         if stable and not spectral_radius(form.plant) <= EDGE:
@@ -250,13 +259,12 @@ class Search:
         )
 
     def with_noise_model(self, simulated: Summit, shaped: Summit) -> Summit:
-        note = "A, B, C and D minimise the simulation error; the noise model was fitted afterwards"
         per_value = np.array(simulated.values) / self.signals.observed.sum()
         return replace(
             simulated,
             form=shaped.form,
             values=[*simulated.values[:-1], shaped.value],
-            notes=(*simulated.notes, note),
+            notes=(*simulated.notes, TWO_STAGES),
             errors=np.exp(-2 * per_value - 1) / (2 * np.pi),
         )
 
@@ -276,12 +284,12 @@ class Search:
         notes: tuple[str, ...] = (),
         **fields: Any,
     ) -> LinearFit:
+        """The result in the user's units; `fields` are further ones of `LinearFit`."""
         form, data, law = summit.form, self.data, self.law
         n = len(form.A)
         single = law == "estimated" and len(form.starts) == 1
         x0, P0 = form.shared or ((form.starts[0], np.zeros((n, n))) if single else (None, law))
-        # Just inside the circle, drifts leave gains and conversions to continuous time well
-        # defined.
+        # Just inside the circle, drifts leave gains and continuous-time forms well defined.
         system = form.with_drift_pole(EDGE).system
         model, rest = self.units.model(system, form.noise_cov, x0, P0, data, u_offset)
         history = {"loglik": frozen(np.array(summit.values))}

@@ -59,11 +59,9 @@ class Sensitivity:
         # The sums over all time need a little decay; this much is not seen within a record.
         shrink = min((1 - 1e-3 / longest) / max(radius, 0.5), 1.0)
         gramian = lyapunov(shrink * F.T, form.C.T @ weight @ form.C)
-        return (
-            None
-            if gramian is None
-            else cls(form, shrink * F, shrink * poles, weight, gramian, exact)
-        )
+        if gramian is None:
+            return None
+        return cls(form, shrink * F, shrink * poles, weight, gramian, exact)
 
     def add_record(self, pieces: Iterable[tuple[Array, Array | None]]) -> None:
         """Pieces are padded rows of xi, with rows of rho if `exact`, in time order."""

@@ -34,9 +34,11 @@ class Explorer:
         self.stable: dict[Size, Summit] = {}
         """The same among stable models."""
         self._arrivals: dict[Size, int] = {}
+        """How many starts have led to the best summit."""
         self.interrupted = False
 
     def attempt(self, form: Innovations, search: Search | None = None) -> None:
+        """Climb from this start, as a scout unless `search` says otherwise."""
         if self.interrupted:
             return
         size = (form.order, form.drifts)
@@ -51,14 +53,12 @@ class Explorer:
         self._arrivals[size] = 1 if lead > 0.1 else self._arrivals[size] + (lead > -0.1)
         if lead > 1e-3:
             self.found[size] = summit
-        if not summit.unstable and (
-            size not in self.stable or summit.value > self.stable[size].value
-        ):
+        rival = self.stable.get(size)
+        if not summit.unstable and (rival is None or summit.value > rival.value):
             self.stable[size] = summit
 
     def merit(self, summit: Summit) -> float:
-        """The log-likelihood; less, where the order is ours to choose, a price for never
-        forgetting.
+        """The log-likelihood, less a price for never forgetting if the order is ours to choose.
 
         Such a predictor turns its fitted first state into trends that fit this record alone.
         """
@@ -83,8 +83,9 @@ class Explorer:
             (usual, *half),
             ("n4sid", past, future),
             (other, past, least),
+            (usual, min(least, past), least),
         ]
-        for choice in dict.fromkeys([*choices, (usual, min(least, past), least)]):
+        for choice in dict.fromkeys(choices):
             projection = survey.project(*choice)
             if order <= projection.highest_order:
                 yield survey.start(order, projection)
@@ -109,21 +110,17 @@ class Explorer:
         return summit is not None and summit.converged and self.survey.singles_out(size[0])
 
     def _is_settled(self, size: Size, margin: float) -> bool:
-        """Whether several starts agree, and the last state gains `margin` times what chance
-        would."""
+        """Whether several starts agree, and the last state beats chance by this factor."""
         smaller = self.found.get((size[0] - 1, size[1]))
         if smaller is None or self._arrivals.get(size, 0) < 4:
             return False
         return self.found[size].value - smaller.value > margin * self.search.chance_gain
 
     def _try_other_starts(self, size: Size) -> None:
-        """Other projections agree quickly where all modes are strong; grown starts climb for
-        long."""
+        """First other projections, whose climbs are short, and then grown starts."""
         order, data = size[0], self.search.data
-        like, width = (
-            self.found[size].form if size in self.found else None,
-            order + data.n_inputs + data.n_outputs,
-        )
+        like = self.found[size].form if size in self.found else None
+        width = order + data.n_inputs + data.n_outputs
         entries = (order + data.n_outputs) * width
         work = len(data) * order * width**2 + entries**3 / 3
         each = 1 + max(int(_WORK / work), int(work < 10 * _WORK))
@@ -145,9 +142,8 @@ class Explorer:
         """Converged, and from several starts unless the first is plainly right."""
         order = size[0]
         if size not in self.found:
-            self.attempt(
-                self.survey.start(order), replace(self.search, max_iter=self.scout.max_iter)
-            )
+            first = replace(self.search, max_iter=self.scout.max_iter)
+            self.attempt(self.survey.start(order), first)
             if self.is_clear(size):
                 return self.found[size]
         if not self.is_clear(size):

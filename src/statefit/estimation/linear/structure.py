@@ -17,6 +17,8 @@ _ENTRY = re.compile(r"\s*(\w+)\s*(?:\[\s*(\d+|:)\s*(?:,\s*(\d+|:)\s*)?\])?\s*")
 
 @dataclass(frozen=True, eq=False)
 class Structure:
+    """`fixed=`, `diagonal=` and `correlated=`, as masks."""
+
     model: LinearModel
     """The start, with the zeros that the constraints ask for."""
     held: Mapping[str, Array]
@@ -76,15 +78,14 @@ def _masks(model: LinearModel, fixed: Any) -> dict[str, Array]:
     held = {name: np.zeros(getattr(model, name).shape, bool) for name in _NAMES}
     if isinstance(fixed, str) or not isinstance(fixed, Iterable | None):
         fixed = [fixed]
-    for key, mask in (
-        fixed.items() if isinstance(fixed, Mapping) else ((key, True) for key in fixed or ())
-    ):
+    masks = fixed if isinstance(fixed, Mapping) else None
+    for key in fixed or ():
         match = _ENTRY.fullmatch(str(key))
         if match is None or match[1] not in held:
             raise ModelError(
                 f"cannot fix {key!r}; name one of {_NAMES}, or an entry such as 'C[0, 1]'"
             )
-        target, mask = held[match[1]], np.asarray(mask)
+        target, mask = held[match[1]], np.asarray(True if masks is None else masks[key])
         place = tuple(
             slice(None) if part == ":" else int(part) for part in match.groups()[1:] if part
         )

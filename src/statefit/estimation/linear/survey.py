@@ -1,5 +1,4 @@
-"""One look at the data, which settles horizons, feedback and feedthrough for the subspace
-methods."""
+"""One look at the data, which settles horizons, feedback and feedthrough."""
 
 import math
 from bisect import bisect_left
@@ -39,7 +38,9 @@ class Survey:
     def __init__(self, data: Data, units: Units, request: Request) -> None:
         self.data, self.units, self.request = data, units, request
         self.shortest = math.ceil((request.order or 1) / data.n_outputs)
+        """The least horizon that can show the order."""
         self.memory: int | None = None
+        """The depth of the best ARX model, unless both horizons were given."""
         if request.past and request.future:
             self.past, self.future = request.past, request.future
             self._check_size(self.past, self.future)
@@ -66,23 +67,20 @@ class Survey:
                 need = f"at least {length * (channels + 1) + 1} samples, but there are {len(data)}"
             else:
                 need = f"records of at least {length} samples, and {lacking} more samples in those"
-            flipped = (
-                "; if time runs along axis 1, transpose the arrays" if channels > len(data) else ""
-            )
+            flip = "; if time runs along axis 1, transpose the arrays" * (channels > len(data))
             raise DataError(
                 f"too few samples: order {order} with horizons of {past} and {future} and"
-                f" {channels}"
-                f" channels needs {need}. Record more, or lower the order or the horizon{flipped}"
+                f" {channels} channels needs {need}. Record more, or lower the order or the"
+                f" horizon{flip}"
             )
 
     def _choose_horizons(self) -> None:
         """Twice the depth of the best ARX model, within what the data can carry."""
         data, request, channels = self.data, self.request, len(self.units.scale)
         self._check_size(request.past or self.shortest, request.future or self.shortest)
-        wanted = max(
-            min(_USUAL_WINDOW // (2 * channels), 60, math.isqrt(len(data))), 2 * self.shortest
-        )
-        wanted = min(wanted, max(WIDEST_WINDOW // (2 * channels), self.shortest))
+        usual = min(_USUAL_WINDOW // (2 * channels), 60, math.isqrt(len(data)))
+        widest = max(WIDEST_WINDOW // (2 * channels), self.shortest)
+        wanted = min(max(usual, 2 * self.shortest), widest)
 
         def roomy(horizon: int) -> bool:
             length = (request.past or horizon) + (request.future or horizon)
@@ -140,19 +138,16 @@ class Survey:
         return ("there is no sign of feedback, so D is estimated",)
 
     def project(self, weighting: Any, past: int, future: int) -> Projection:
-        feedthrough = self.feedthrough
-        return project(
-            self.windows(past + future), self.channels, past, future, weighting, feedthrough
-        )
+        windows = self.windows(past + future)
+        return project(windows, self.channels, past, future, weighting, self.feedthrough)
 
     @cached_property
     def projection(self) -> Projection:
         return self.project(self.weighting, self.past, self.future)
 
     def warnings(self, order: int) -> tuple[str, ...]:
-        return self.channels.warnings + excitation_warning(
-            self.projection.windows, self.channels, order
-        )
+        excitation = excitation_warning(self.projection.windows, self.channels, order)
+        return self.channels.warnings + excitation
 
     def singles_out(self, order: int) -> bool:
         """Whether the singular values drop plainly after this many."""
@@ -160,9 +155,9 @@ class Survey:
         return order < len(values) and bool(values[order - 1] > 1.5 * values[order])
 
     def start(self, order: int, projection: Projection | None = None) -> Innovations:
-        return Innovations.of(
-            *(projection or self.projection).estimate(order), len(self.data.records)
-        )
+        """The subspace model of this order, from the survey's own projection unless given one."""
+        estimate = (projection or self.projection).estimate(order)
+        return Innovations.of(*estimate, len(self.data.records))
 
     @property
     def highest_order(self) -> int:
@@ -186,9 +181,8 @@ class Survey:
         with np.errstate(all="ignore"):
             for order in range(1, self.highest_order + 1):
                 form = self.start(order).with_forgetting()
-                form = best_starts(
-                    signals, replace(form, starts=form.starts[: len(signals.data.records)])
-                )
+                sampled = replace(form, starts=form.starts[: len(signals.data.records)])
+                form = best_starts(signals, sampled)
                 objective = Predictor(signals, form, np.zeros(form.theta.shape, bool))
                 value = objective(objective.start).value * len(self.data) / len(signals.data)
                 scores[order] = order * per_state - 2 * value
@@ -203,9 +197,8 @@ class Survey:
         if not (isinstance(self.weighting, str) and self.weighting in ("cca", "ssarx")):
             return 0
         sizes = math.sqrt(self.future * p) + math.sqrt(self.past * len(self.channels.both))
-        return int(
-            (projection.singular_values > 2 * sizes / math.sqrt(projection.windows.count)).sum()
-        )
+        noise = sizes / math.sqrt(projection.windows.count)
+        return int((projection.singular_values > 2 * noise).sum())
 
     @property
     def likely_order(self) -> int:

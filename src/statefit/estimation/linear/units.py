@@ -17,8 +17,7 @@ from statefit.numerics.arrays import Array
 from statefit.numerics.signals import standardise_into
 
 VARIANCE_FLOOR = 1e-12
-"""The least innovation variance, relative to the output's. Noise-free data would have no
-maximum."""
+"""The least innovation variance, relative to the output's. Noise-free data need one."""
 
 
 def variance_floor(data: Data) -> float:

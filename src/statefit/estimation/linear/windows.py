@@ -48,6 +48,8 @@ def _columns(times: range, channels: tuple[int, ...], width: int) -> Array:
 
 @dataclass(eq=False)
 class Windows:
+    """The Gram matrix of `count` windows of `length` samples, in standard units."""
+
     data: Data
     units: Units
     length: int
@@ -65,12 +67,11 @@ class Windows:
             return cls(data, units, length, gram, ends.count + found.count)
         channels, count = len(units.scale), 0
         products, sums = lag_accumulator(channels, length), np.zeros(channels)
+        size = _CHUNK // channels + length
         heads: list[Array] = []
         tails: list[Array] = []
         for record in data.records:
-            for number, z in enumerate(
-                _stretches(record, units, length, _CHUNK // channels + length)
-            ):
+            for number, z in enumerate(_stretches(record, units, length, size)):
                 windows = len(z) - length + 1
                 add_lag_products(products, z, windows)
                 sums += np.ones(windows) @ z[:windows]
@@ -95,10 +96,8 @@ class Windows:
         """An upper-triangular R whose rows stand in for the windows: R'R is these columns' Gram."""
         if self._root is None:
             root = upper_root(self.gram.take(columns, 0).take(columns, 1))
-            if (
-                root is not None
-                and min(root.diagonal().tolist()) ** 2 > _ILL_CONDITIONED * self.count
-            ):
+            least = _ILL_CONDITIONED * self.count
+            if root is not None and min(root.diagonal().tolist()) ** 2 > least:
                 return root
             self._root = self._careful_root()
         return triangular_factor(self._root[:, columns])
