@@ -111,3 +111,13 @@ def test_the_noise_model_is_always_valid(seed):
     model = sf.subspace(data, 6).model
     assert np.linalg.eigvalsh(model.noise_cov)[0] > -1e-12
     assert np.abs(np.linalg.eigvals(model.A - model.K @ model.C)).max() <= 1
+
+
+def test_the_windows_of_many_short_records_are_those_of_each():
+    rng = np.random.default_rng(0)
+    parts = [rng.standard_normal((size, 3)) for size in rng.integers(1, 15, 60)]
+    data = sf.Data([part[:, 1:] for part in parts], [part[:, 0] for part in parts])
+    rows = np.array([[*z[t : t + 5].ravel(), 1] for z in parts for t in range(len(z) - 4)])
+    windows = Windows.of(data, Units(np.zeros(3), np.ones(3), 1), 5)
+    assert windows.count == len(rows)
+    assert_allclose(windows.gram, rows.T @ rows, atol=1e-10)

@@ -159,8 +159,7 @@ class _Run:
 def _by_newton(
     fit: LinearFit, problem: Problem, run: _Run, local: bool, progress: Progress
 ) -> LinearFit:
-    """Where Newton's method goes from EM's result. EM can stall where the noise becomes
-    singular."""
+    """Where Newton's method goes from there; EM can stall where the noise becomes singular."""
     try:
         if problem.free_basis:
             return climb_freely(problem, fit.model, Stopping(progress=progress), local=local)

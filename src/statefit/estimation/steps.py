@@ -81,8 +81,7 @@ class Damped:
         return None
 
     def pressed(self, gradient: Array, values: Array, rows: Array) -> Array:
-        """The gradients, in the coordinates, of the limits that are reached and hold a step
-        back."""
+        """The gradients, in the coordinates, of the reached limits that hold a step back."""
         rows = rows[values > -REACHED]
         moves = self.solve(rows)
         return self.coordinates.local(rows[_multipliers(moves @ gradient, rows @ moves.T) > 0])

@@ -15,8 +15,7 @@ _LAGS = 2048
 _FREQUENCIES = 256
 _REAL_POLES = (0.999, 0.99, 0.96, 0.85, 0.6, 0.2, -0.3, -0.7, -0.93)
 _SLOW_PAIRS = (0.998 + 0.005j, 0.99 + 0.003j, 0.99 + 0.04j)
-"""Too slow to show as peaks. They also stand for two slow real poles, which may only help
-together."""
+"""Too slow to show as peaks. They also stand for two slow real poles that help only together."""
 
 
 class Errors:

@@ -67,8 +67,7 @@ def by_likelihood(explorer: Explorer, stable: bool | None) -> Choice:
 
 
 def reconsidered(explorer: Explorer, choice: Choice, summit: Summit) -> tuple[Choice, Summit]:
-    """The last climb may end with a predictor that never forgets; the runners-up then get
-    theirs."""
+    """If the last climb ends with a predictor that never forgets, runners-up get theirs too."""
     search, best = explorer.search, summit
     if explorer.merit(summit) > summit.value - 1:
         return choice, summit

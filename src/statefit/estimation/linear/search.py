@@ -158,8 +158,7 @@ class Search:
         return self.law == "estimated" and self.offsets and form.drifts < self.data.n_outputs
 
     def at_scale_of(self, other: Innovations, form: Innovations) -> Innovations:
-        """The form, with its state scaled so that its diffuse likelihood compares with
-        `other`'s."""
+        """The form at the scale of state where its diffuse likelihood compares with `other`'s."""
         stretch = Volume(other.A, other.C, self.data).stretch(form.A, form.C)
         return form.transformed(stretch * np.eye(len(form.A)))
 

@@ -3,8 +3,8 @@
 They add over records and over chunks. Columns are [u[t], y[t], u[t+1], ..., 1].
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
@@ -23,6 +23,7 @@ from statefit.numerics.lag_products import (
 from statefit.numerics.lapack import triangular_factor, upper_root
 
 _CHUNK = 1 << 17
+_FEWEST_TOGETHER = 16
 _ILL_CONDITIONED = 1e-9
 """A relative squared pivot below which the Gram matrix has lost too many digits."""
 _DITHER = 1e-10
@@ -31,7 +32,7 @@ _MOST_QR_WORK = 2e10
 
 
 def window_count(data: Data, length: int) -> int:
-    return sum(max(len(record) - length + 1, 0) for record in data.records)
+    return sum(size - length + 1 for size in map(len, data.records) if size >= length)
 
 
 def _stretches(record: Record, units: Units, length: int, size: int) -> Iterator[Array]:
@@ -44,6 +45,54 @@ def _stretches(record: Record, units: Units, length: int, size: int) -> Iterator
 @lru_cache(maxsize=64)
 def _columns(times: range, channels: tuple[int, ...], width: int) -> Array:
     return frozen(np.array([t * width + channel for t in times for channel in channels], dtype=int))
+
+
+class _LagSums:
+    """The first block row of the Gram matrix, and the records' ends, which give the other rows."""
+
+    def __init__(self, units: Units, length: int) -> None:
+        self.units, self.length, self.count = units, length, 0
+        self.products = lag_accumulator(len(units.scale), length)
+        self.sums = np.zeros(len(units.scale))
+        self.heads: list[Array] = []
+        self.tails: list[Array] = []
+
+    def add_record(self, record: Record) -> None:
+        length, size = self.length, _CHUNK // len(self.sums) + self.length
+        for number, z in enumerate(_stretches(record, self.units, length, size)):
+            windows = len(z) - length + 1
+            add_lag_products(self.products, z, windows)
+            self.sums += np.ones(windows) @ z[:windows]
+            self.count += windows
+            if not number:
+                self.heads.append(z[: length - 1].flatten())
+        if len(record) >= length:
+            self.tails.append(z[windows:].flatten())
+
+    def add_short_records(self, records: Sequence[Record]) -> None:
+        """The same for several at once, since most of the work on a short one is overhead."""
+        y, u = (
+            frozen(np.concatenate(parts)) for parts in zip(*map(Record.read, records), strict=True)
+        )
+        z = self.units.fill(signal_buffer(len(y), len(self.sums)), replace(records[0], y=y, u=u), 0)
+        sizes = np.array([len(record) for record in records])
+        firsts = (sizes.cumsum() - sizes)[sizes >= self.length]
+        windows = sizes[sizes >= self.length] - self.length + 1
+        begins_window = np.zeros(len(z))
+        for first, count in zip(firsts.tolist(), windows.tolist(), strict=True):
+            add_lag_products(self.products, z[first:], count)
+            begins_window[first : first + count] = 1.0
+        self.sums += begins_window @ z
+        self.count += int(windows.sum())
+        end = np.arange((self.length - 1) * len(self.sums))
+        self.heads.extend(z.take(firsts[:, None] * len(self.sums) + end))
+        self.tails.extend(z.take((firsts + windows)[:, None] * len(self.sums) + end))
+
+    def gram(self) -> Array:
+        gram = np.empty((len(self.sums) * self.length + 1,) * 2)
+        heads, tails = np.array(self.heads), np.array(self.tails)
+        fill_gram(gram, self.products, self.sums, heads, tails, float(self.count))
+        return gram
 
 
 @dataclass(eq=False)
@@ -65,24 +114,15 @@ class Windows:
             ends = cls.of(found.ends, units, length)
             gram = ends.gram + found.window_gram(length, units)
             return cls(data, units, length, gram, ends.count + found.count)
-        channels, count = len(units.scale), 0
-        products, sums = lag_accumulator(channels, length), np.zeros(channels)
-        size = _CHUNK // channels + length
-        heads: list[Array] = []
-        tails: list[Array] = []
-        for record in data.records:
-            for number, z in enumerate(_stretches(record, units, length, size)):
-                windows = len(z) - length + 1
-                add_lag_products(products, z, windows)
-                sums += np.ones(windows) @ z[:windows]
-                count += windows
-                if not number:
-                    heads.append(z[: length - 1].flatten())
-            if len(heads) > len(tails):
-                tails.append(z[windows:].flatten())
-        gram = np.empty((channels * length + 1,) * 2)
-        fill_gram(gram, products, sums, np.array(heads), np.array(tails), float(count))
-        return cls(data, units, length, gram, count)
+        sums, channels = _LagSums(units, length), len(units.scale)
+        together = _CHUNK // (max(map(len, data.records)) * channels)
+        if min(together, len(data.records)) < _FEWEST_TOGETHER:
+            for record in data.records:
+                sums.add_record(record)
+        else:
+            for first in range(0, len(data.records), together):
+                sums.add_short_records(data.records[first : first + together])
+        return cls(data, units, length, sums.gram(), sums.count)
 
     @property
     def careful(self) -> bool:
