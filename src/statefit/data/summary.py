@@ -63,10 +63,7 @@ def _parts(data: Data, size: int) -> list[Record]:
 
 
 def _moments(record: Record) -> Array:
-    y, u = record.read()
-    moments = np.empty((4, y.shape[1] + u.shape[1]))
-    column_moments(moments, y, u)
-    return moments[:3]
+    return column_moments(*record.read())
 
 
 def _pooled(parts: Array) -> tuple[Array, Array, Array]:

@@ -2,43 +2,53 @@
 
 import math
 
+import numpy as np
+
 from statefit.numerics.arrays import Array
 from statefit.numerics.jit import kernel
 from statefit.numerics.simd import read
 
+_RUN = 96
+"""Values that are taken at a time. Each place in a run always holds the same column."""
+
+
+def column_moments(y: Array, u: Array) -> Array:
+    """The count, mean and variance of each column of [y, u], as rows. NaN is skipped."""
+    p, m = y.shape[1], u.shape[1]
+    out, work = np.empty((3, p + m)), np.empty((4, _RUN + max(p, m)))
+    _moments(out, 0, p, y.reshape(-1), work)
+    if m:
+        _moments(out, p, m, u.reshape(-1), work)
+    return out
+
 
 @kernel
-def column_moments(out: Array, y: Array, u: Array) -> None:
-    """The rows of `out` receive each column's count, mean and variance. NaN is skipped.
-
-    A fourth row is work space.
-    """
-    samples, p = y.shape
-    channels = out.shape[1]
-    for j in range(channels):
-        block, column = (y, j) if j < p else (u, j - p)
+def _moments(out: Array, first: int, columns: int, values: Array, work: Array) -> None:
+    run = min(-(-_RUN // columns) * columns, len(values))
+    origin, count, total, squares = work[0], work[1], work[2], work[3]
+    for j in range(columns):
         # Sums are taken about the first value, so that a large offset costs no accuracy.
-        t = 0
-        while t < samples - 1 and math.isnan(read(block, t, column)):
-            t += 1
-        out[0, j], out[1, j], out[2, j], out[3, j] = 0.0, 0.0, 0.0, read(block, t, column)
-    for first in range(0, samples, 512):
-        for j in range(channels):
-            block, column = (y, j) if j < p else (u, j - p)
-            origin, count, total, squares = out[3, j], 0, 0.0, 0.0
-            for t in range(first, min(first + 512, samples)):
-                value = read(block, t, column) - origin
-                if not math.isnan(value):
-                    count += 1
-                    total += value
-                    squares += value * value
-            out[0, j] += count
-            out[1, j] += total
-            out[2, j] += squares
-    for j in range(channels):
-        shift = out[1, j] / max(out[0, j], 1.0)
-        out[1, j] = out[3, j] + shift if out[0, j] else 0.0
-        out[2, j] = max(out[2, j] / max(out[0, j], 1.0) - shift * shift, 0.0)
+        at = j
+        while at < len(values) - columns and math.isnan(values[at]):
+            at += columns
+        for i in range(j, run, columns):
+            origin[i], count[i], total[i], squares[i] = values[at], 0.0, 0.0, 0.0
+    for start in range(0, len(values), run):
+        part = values[start : start + run]
+        for i in range(len(part)):
+            value = part[i] - origin[i]
+            count[i] += 0.0 if math.isnan(value) else 1.0
+            value = 0.0 if math.isnan(value) else value
+            total[i] += value
+            squares[i] += value * value
+    for j in range(columns):
+        for i in range(j + columns, run, columns):
+            count[j] += count[i]
+            total[j] += total[i]
+            squares[j] += squares[i]
+        shift = total[j] / max(count[j], 1.0)
+        out[0, first + j], out[1, first + j] = count[j], origin[j] + shift if count[j] else 0.0
+        out[2, first + j] = max(squares[j] / max(count[j], 1.0) - shift * shift, 0.0)
 
 
 @kernel
@@ -49,7 +59,12 @@ def standardise_into(out: Array, u: Array, y: Array, centre: Array, scale: Array
         for j in range(len(centre)):
             middle, factor, column = centre[j], 1.0 / scale[j], out[start : start + 256, j]
             source = u[start:, j] if j < m else y[start:, j - m]
-            for t in range(len(column)):
+            # Four reads before their writes, each of which would hold up the next read.
+            for t in range(len(column) % 4, len(column), 4):
+                four = source[t], source[t + 1], source[t + 2], source[t + 3]
+                for i in range(4):
+                    column[t + i] = (four[i] - middle) * factor
+            for t in range(len(column) % 4):
                 column[t] = (source[t] - middle) * factor
 
 
