@@ -92,3 +92,10 @@ def test_a_predictor_that_never_forgets_is_named_or_avoided():
 def test_the_glass_furnace_is_predicted():
     data = sf.read(DATA / "daisy" / "glassfurnace.dat", inputs="2-4", outputs="5-10")
     assert sf.compare(sf.identify(data[:623]).model, data[623:], 1).fit_percent.mean() > 80
+
+
+def test_four_predictor_poles_near_one_bring_no_false_claim():
+    _, _, data, order = stress.problem(781)
+    fit = sf.identify(data, order, progress=False)
+    further = sf.newton(fit.model, data, tol=1e-8, max_iter=30, local=True, progress=False)
+    assert not fit.converged or further.loglik < fit.loglik + 0.1

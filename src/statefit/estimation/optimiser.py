@@ -305,10 +305,8 @@ class _Search:
         if stale or self.age >= (max(len(x), 4) if self.by_differences else new.lasts):
             self.refresh()
         else:
-            moved, fall = self.coordinates.local(
-                np.array([target - x, point.gradient - new.gradient])
-            )
-            self.positive = secant_update(model.curvature, moved, fall)
+            secant = np.array([target - x, point.gradient - new.gradient])
+            self.positive = secant_update(model.curvature, *self.coordinates.local(secant))
             self.exact = None
         return True
 

@@ -71,22 +71,18 @@ def reconsidered(explorer: Explorer, choice: Choice, summit: Summit) -> tuple[Ch
     search, best = explorer.search, summit
     if explorer.merit(summit) > summit.value - 1:
         return choice, summit
-    others = sorted(
-        (s for size, s in explorer.found.items() if size != choice.size), key=explorer.bic
-    )
-    for other in others[:_RUNNERS_UP]:
+    others = [found for size, found in explorer.found.items() if size != choice.size]
+    for other in sorted(others, key=explorer.bic)[:_RUNNERS_UP]:
         if explorer.bic(other) < explorer.bic(best) and not explorer.interrupted:
             other = continued(other, search)
             explorer.interrupted, best = other.interrupted, min(best, other, key=explorer.bic)
     if best is summit:
         return choice, summit
     size = best.form.order, best.form.drifts
-    scores = {
-        n: explorer.bic(s) for (n, drifts), s in sorted(explorer.found.items()) if drifts == size[1]
-    }
-    return Choice(
-        size, scores, "the lowest BIC, with a price on predictors that never forget"
-    ), best
+    tried = sorted((explorer.found | {choice.size: summit, size: best}).items())
+    scores = {n: explorer.bic(found) for (n, drifts), found in tried if drifts == size[1]}
+    reason = "the lowest BIC, with a price on predictors that never forget"
+    return Choice(size, scores, reason), best
 
 
 def _neighbours(explorer: Explorer, size: Size) -> list[Size]:

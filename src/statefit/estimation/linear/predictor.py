@@ -301,10 +301,8 @@ class PredictorPoint(Point):
         return information, None if rest is None else information + rest
 
     def _sensitivity(self, weight: Array, exact: bool) -> Sensitivity | None:
-        sums, run = (
-            Sensitivity.of(self.form, weight, self._objective.signals.longest, exact),
-            self._run,
-        )
+        run, longest = self._run, self._objective.signals.longest
+        sums = Sensitivity.of(self.form, weight, longest, exact)
         if sums is None:
             return None
         for number in range(len(self.form.starts)):
@@ -318,17 +316,16 @@ class PredictorPoint(Point):
         return sums
 
     def _needs_sum_by_sample(self, information: Array | None, chart: Chart) -> bool:
-        """Whether a predictor that never forgets has spoiled it, and the cure is affordable."""
+        """Whether a predictor that hardly forgets has spoiled it, and the cure is affordable."""
         signals = self._objective.signals
-        size, near = signals.data.n_samples * len(self.form.cov) * chart.size, 1 / signals.longest
+        size = signals.data.n_samples * len(self.form.cov) * chart.size
         if self.at_floor or size > self._objective.most_summed:
             return False
-        if not max(1 - 0.1 * near, 0.999) < spectral_radius(self._run.F) < 1 + 5 * near:
+        if not 0.98 < spectral_radius(self._run.F) < 1 + 5 / signals.longest:
             return False
-        return (
-            information is None
-            or upper_root(information + np.diag(1e-10 * information.diagonal())) is None
-        )
+        if information is None:
+            return True
+        return upper_root(information + np.diag(1e-10 * information.diagonal())) is None
 
     def _rows(self, stretch: Stretch, r: Array | None) -> tuple[Array, Array | None]:
         """xi, and rho: the gradient by [x[t+1]; y[t]]."""
