@@ -47,6 +47,9 @@ def summarise(data: Data, executor: Executor | None = None) -> Summary:
 
 def observed_values(data: Data) -> int:
     """Output values that are not missing."""
+    if data not in _known and not data.stored and data.n_samples * data.n_outputs <= _CHUNK:
+        # The first kernel that a process loads costs 0.1 s, and small nonlinear fits need none.
+        return int(np.count_nonzero(~np.isnan(np.concatenate([r.y for r in data.records]))))
     return int(summarise(data).count[: data.n_outputs].sum())
 
 
