@@ -55,21 +55,21 @@ def start_size(traced: TracedModel) -> int:
 
 
 class _Code:
-    """A state is x and then its derivative by v and by the `free` entries of theta."""
+    """A state is x and then its derivative by `r` entries of v and the `free` ones of theta."""
 
-    def __init__(self, traced: TracedModel, free: tuple[int, ...]) -> None:
+    def __init__(self, traced: TracedModel, r: int, free: tuple[int, ...]) -> None:
         x, known, theta, n = traced.x, traced.known, traced.theta, traced.n_states
         v, first, moving = symbols("v", start_size(traced)), symbols("first", 1), theta[list(free)]
-        S, y = symbols("S", n, len(v) + len(free)), symbols("y", traced.n_outputs)
+        S, y = symbols("S", n, r + len(free)), symbols("y", traced.n_outputs)
         both, state = np.concatenate([x, moving]), [*x, *S.flat]
 
         def chained(slopes: Any) -> Any:
             total = slopes[:, :n] @ S
-            total[:, len(v) :] += slopes[:, n:]
+            total[:, r:] += slopes[:, n:]
             return total
 
         x0 = np.where(first[0], traced.initial.from_normal(v[: traced.initial.noise_size]), v[:n])
-        self.start = Compiled([v, first, theta], [[*x0, *jacobian(x0, [*v, *moving]).flat]])
+        self.start = Compiled([v, first, theta], [[*x0, *jacobian(x0, [*v[:r], *moving]).flat]])
         following = centre_of(traced.transition)
         carried = chained(jacobian(following, both))
         carried = np.where(np.abs(carried) < _FADED, 0.0, carried)
@@ -136,7 +136,7 @@ class Shots:
     gradient: Array
     information: Array
     ends: Array
-    """The last state and its derivatives."""
+    """The last state and its derivatives, of which those by a known start are left out."""
 
     def where(self, chosen: Array, other: "Shots") -> "Shots":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
@@ -167,6 +167,9 @@ class Segments:
         self.spans = np.ascontiguousarray(np.concatenate(spans))
         self.first = np.concatenate(self.samples) == 0
         self._weights = 1.0 * self.first * prior
+        known_starts = self.first.all() and not self.traced.program(uncertain_states)
+        self._sensitive = 0 if known_starts else self.size
+        """How many entries of a start can move the states."""
 
     def heads(self, length: int) -> "Segments":
         """The same stretches, each ending when it has seen this many samples."""
@@ -184,7 +187,8 @@ class Segments:
 
     def states(self, theta: Array, v: Array) -> Array:
         """The state at the beginning of each stretch."""
-        return self._started(self.traced.program(_Code, ()), theta, v)[:, : self.traced.n_states]
+        code = self.traced.program(_Code, self._sensitive, ())
+        return self._started(code, theta, v)[:, : self.traced.n_states]
 
     def path(self, theta: Array, v: Array) -> Array:
         """The state at every row."""
@@ -195,11 +199,14 @@ class Segments:
         self, theta: Array, v: Array, free: tuple[int, ...] = (), brief: bool = False
     ) -> Shots:
         """If `brief`, a stretch ends when it has forgotten its start, and its value is partial."""
-        code, r = self.traced.program(_Code, free), self.size
+        code, r = self.traced.program(_Code, self._sensitive, free), self.size
         (d, terms), states = code.sizes, self._started(code, theta, v)
         sums, information = np.zeros((len(v), 1 + d)), np.zeros((len(v), d, d))
         given = np.array(theta), self.y, self.known, self.spans, brief * d * self.traced.n_states
         _shoot(code.addresses, *given, states, np.empty(terms), sums, information)
+        if idle := r - self._sensitive:
+            sums = np.insert(sums, [1] * idle, 0.0, axis=1)
+            information = np.pad(information, ((0, 0), (idle, 0), (idle, 0)))
         sums[:, 0] -= 0.5 * self._weights * np.sum(v * v, axis=1)
         sums[:, 1 : 1 + r] -= self._weights[:, None] * v
         information[:, :r, :r] += self._weights[:, None, None] * np.eye(r)
