@@ -4,8 +4,9 @@ A step maps a Gaussian x of n entries to k targets `[next; y] = G x + noise`, wh
 are then observed. The linear filter takes G = [A; C]. A measurement update alone is G = [I; H], and
 a time update alone has p = 0. Noise may be correlated and singular; nothing needs its inverse.
 
-All matrices are padded (see `simd`). A root U of a covariance P has P = U'U; roots made here are
-lower triangular, because targets are eliminated from the last to the first. `design` is G'.
+All matrices are padded (see `simd`). A root U of a covariance P has P = U'U; roots made here, but
+for `measure`'s, are lower triangular, because targets are eliminated from the last to the first.
+`design` is G'.
 
 `condition` writes a (k, k) array `step`, with h = k - p:
 
@@ -152,9 +153,45 @@ def condition(
     exactly is passed over like a missing one. Returns log det(F) / 2 and the number of entries
     used, and leaves in `work[0]` the variance of each target that y explained.
     """
-    k, width = step.shape
-    h = k - len(y)
+    h = len(step) - len(y)
     half_logdet, used, rows, exact = observe(step, prior, design, noise, y, work)
+    _reduce(step, noise, work, rows, h, exact)
+    _solve_gain(step, work, h)
+    return half_logdet, used
+
+
+@subroutine
+def measure(
+    step: Array, prior: Array, design: Array, noise: Array, y: Array, work: Array
+) -> tuple[float, int]:
+    """`condition` for a measurement update alone, which may leave all of `step[:h, :h]` as root.
+
+    That saves a triangularisation, if `propagate` comes next.
+    """
+    h = len(step) - len(y)
+    half_logdet, used, rows, exact = observe(step, prior, design, noise, y, work)
+    if exact or rows > h:
+        _reduce(step, noise, work, rows, h, exact)
+        for i in range(h):
+            for c in range(i + 1, h):
+                step[i, c] = 0.0
+    else:
+        copy_rows(step, work, h, 1.0)
+    _solve_gain(step, work, h)
+    return half_logdet, used
+
+
+@subroutine
+def propagate(step: Array, prior: Array, design: Array, noise: Array, work: Array) -> None:
+    """`condition` for a time update alone, from a square root of any form."""
+    multiply(work, prior, design)
+    triangularise(step, noise, work, len(prior), len(step))
+
+
+@inlined
+def _reduce(step: Array, noise: Array, work: Array, rows: int, h: int, exact: bool) -> None:
+    """From what `observe` left to a triangular root, and the explained variances in `work[0]`."""
+    k, width = step.shape
     triangularise(step, noise, work, rows, h)
     for c in range(0, width, LANES):
         explained = spread(0.0)
@@ -163,8 +200,6 @@ def condition(
         store(work, 0, c, explained)
     if exact:
         _clear_known_states(step, work, h)
-    _solve_gain(step, work, h)
-    return half_logdet, used
 
 
 @subroutine

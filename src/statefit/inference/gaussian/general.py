@@ -6,7 +6,7 @@ import numpy as np
 
 from statefit.inference.gaussian import kernels
 from statefit.inference.gaussian.batches import Batch
-from statefit.inference.gaussian.stages import Stages
+from statefit.inference.gaussian.stages import TRANSITION, Stages
 from statefit.inference.gaussian.workspace import workspace
 from statefit.inference.results import Deferred, Once
 from statefit.numerics.arrays import Array, frozen
@@ -106,7 +106,8 @@ class GeneralSweep:
         return root.mT @ root
 
     def _root(self, filtered: bool) -> Array:
-        return np.tril(self._track[1 + filtered][:, : self._n, : self._n])
+        root = self._track[1 + filtered][:, : self._n, : self._n]
+        return root if filtered and not self._stages.rules[TRANSITION, 0] else np.tril(root)
 
     def smoothed_mean(self, Ns: Array = _NONE, designs: Array = _NONE) -> tuple[Array, Array]:
         n, rho, root = self._n, np.zeros((len(self._y), 2, self._k)), self._root(filtered=True)

@@ -23,22 +23,33 @@ from statefit.inference.gaussian.stages import (
 from statefit.inference.gaussian.workspace import Workspace
 from statefit.numerics.arrays import Array
 from statefit.numerics.jit import inlined, kernel, subroutine
-from statefit.numerics.kalman_step import condition, prepare_adjoint, weigh
+from statefit.numerics.kalman_step import condition, measure, prepare_adjoint, propagate, weigh
 from statefit.numerics.products import add_product, copy_rows, multiply
-from statefit.numerics.simd import read
+from statefit.numerics.simd import LANES, load, read, spread, store
 
 Track = tuple[Array, Array, Array]
 """`means`, `entered` and `observed`."""
 
 
 @inlined
+def _has_dense_roots(w: Workspace) -> bool:
+    """Only sigma points need the root of a filtered covariance to be triangular."""
+    return w.rules[TRANSITION, 0] == 0
+
+
+@inlined
 def _load(w: Workspace, track: Track, slot: int, filtered: bool) -> None:
     """Make a sample's predicted or filtered state the one that the next stage reads."""
     mean, root = track[0][slot, int(filtered)], track[2][slot] if filtered else track[1][slot]
+    out, dense = w.narrow[at.ROOT], filtered and _has_dense_roots(w)
     for i in range(w.n):
         w.narrow[at.STATE_VECTORS, at.MEAN, i] = mean[i]
-        for c in range(i + 1):
-            w.narrow[at.ROOT, i, c] = read(root, i, c)
+        count = w.n if dense else i + 1
+        whole = count - count % LANES
+        for c in range(0, out.shape[1], LANES):
+            store(out, i, c, load(root, i, c) if c < whole else spread(0.0))
+        for c in range(whole, count):
+            out[i, c] = read(root, i, c)
 
 
 @inlined
@@ -49,7 +60,7 @@ def _begin(w: Workspace, track: Track, t: int, age: int, observing: int) -> tupl
         _load(w, track, min(sample, len(track[0]) - 1), not observing)
         return OBSERVATION if observing else TRANSITION, sample
     for i in range(w.n):
-        for c in range(i + 1):
+        for c in range(w.n):
             w.narrow[at.ROOT, i, c] = 0.0
     return INITIAL, t
 
@@ -101,9 +112,14 @@ def _update(w: Workspace, stage: int, y: Array, step: Array, mean: Array) -> flo
     """Condition the linearised stage on y, and return the log-density of y."""
     wide, n, k = w.wide[stage], w.n, len(step)
     prior, value = w.narrow[at.ROOT, :n, :n], wide[at.VECTORS, at.VALUE]
-    half_logdet, used = condition(
-        step, prior, wide[at.DESIGN], wide[at.NOISE, :k], y, wide[at.WORK]
-    )
+    design, noise, work = wide[at.DESIGN], wide[at.NOISE, :k], wide[at.WORK]
+    half_logdet, used = 0.0, 0
+    if not _has_dense_roots(w):
+        half_logdet, used = condition(step, prior, design, noise, y, work)
+    elif stage == OBSERVATION:
+        half_logdet, used = measure(step, prior, design, noise, y, work)
+    else:
+        propagate(step, prior, design, noise, work)
     present, squares = 0, 0.0
     for c in range(k):
         mean[c] = value[c] if c < n else 0.0
