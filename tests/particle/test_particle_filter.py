@@ -361,3 +361,30 @@ def test_intervals_of_counts_are_counts_also_in_continuous_time():
     low, high = sf.predict(model, data, method=sf.ParticleFilter(100), rng=0).interval(0.8)
     exact = stats.poisson.interval(0.8, 6 * np.exp(-data.records[0].time))
     assert np.array_equal([low[:, 0], high[:, 0]], exact)
+
+
+@pytest.mark.parametrize("proposal", PROPOSALS)
+def test_many_short_records_are_joined_without_mixing(proposal):
+    nonlinear, linear = twins()
+    rng = np.random.default_rng(2)
+    u = [rng.standard_normal((length, 1)) for length in [1, 6, 2, 9, 4] * 6]
+    data = sf.Data(sf.simulate(linear, u, rng=rng).y, u)
+    method = sf.ParticleFilter(4000, proposal)
+    assert len(method.plans(nonlinear, data)) <= 2
+    found = [sf.loglik(nonlinear, data, method, seed) for seed in range(12)]
+    assert np.mean(found) == pytest.approx(sf.loglik(linear, data), abs=found[0].error + 1e-6)
+    assert np.std(found) < 2 * found[0].error + 1e-6
+    exact = sf.score(nonlinear, data, sf.EKF())
+    for smoother in sf.FFBSi(4000, None, proposal), sf.FixedLag(4000, 4, proposal):
+        scores = [sf.score(nonlinear, data, smoother, seed) for seed in range(4)]
+        for name in "A", "x0":
+            mean = np.mean([score[name] for score in scores], axis=0)
+            assert mean == pytest.approx(exact[name], abs=1.0 if name == "A" else 0.3)
+
+
+def test_a_collapse_among_joined_records_names_its_own():
+    y = np.zeros((40, 5, 2))
+    y[23, 3] = 40.0
+    data = sf.Data(list(y), [np.zeros(5)] * 40)
+    with pytest.warns(sf.StatefitWarning, match="time index 3 of record 23"):
+        sf.loglik(twins()[0], data, sf.ParticleFilter(200, "bootstrap"), 0)

@@ -1,7 +1,7 @@
 """`newton` without a method: a Gaussian fit, a check by particles, and their fit if it fails."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +30,15 @@ from statefit.numerics.arrays import Array, Seed
 _LEVEL, _SLOPE, _BEND = 0.5, 0.1, 0.15
 # The Monte Carlo error to aim for in one log-likelihood, and in a mean of them.
 _ERROR, _RESOLUTION, _MOST_REPEATS = 0.2, 0.04, 32
+# From this many repeats, and states moved in all, scores are worth compiling for the comparison.
+_MANY_REPEATS, _MUCH_WORK = 8, 1e9
+_DEARER = 4
+"""What a score costs, in log-likelihoods."""
+_FIT_WORK, _RUNS_EACH = 2e9, 20
+"""A fit settles for less once it has moved so many states, and made so many runs a parameter."""
+
+Rises = Iterator[tuple[Array, Array, float]]
+"""For each move, what both likelihoods gain along it and against it, and the particles' error."""
 
 
 def checked_fit(
@@ -82,7 +91,8 @@ def _checked(
         return _noted(gaussian, f"{method.particles:,} particles confirm the EKF's fit")
     better = _is_regular(gaussian, data) and value > _rough_loglik(model, data)
     start = gaussian.model if better else model
-    fit = _particle_fit(start, data, rng, options)
+    interior = np.isfinite(gaussian.uncertainty.stderr).all() and not rough
+    fit = _particle_fit(start, data, rng, options, (gaussian.model, value) if interior else None)
     return _noted(fit, f"particles were used, since the EKF's fit {reason}")
 
 
@@ -118,17 +128,35 @@ def _rough_loglik(model: Any, data: Data) -> float:
         return -math.inf
 
 
-def _particle_fit(model: Any, data: Data, rng: Seed, options: dict[str, Any]) -> ParametricFit:
-    """The number of particles is judged near the maximum, which a few of them find first."""
-    rough: dict[str, Any] = options | {"tol": math.inf}
-    first = stochastic_fit(model, data, ParticleFilter(250), rng, **rough)
+def _particle_fit(
+    model: Any,
+    data: Data,
+    rng: Seed,
+    options: dict[str, Any],
+    rival: tuple[Any, Loglik] | None = None,
+) -> ParametricFit:
+    """The number of particles is judged near the maximum, which a few of them find first.
+
+    If they stop clearly short of a `rival` model's log-likelihood, the fit goes on from that.
+    """
+
+    def fit_from(start: Any, method: ParticleFilter, options: dict[str, Any]) -> ParametricFit:
+        work = method.particles * data.n_samples * model.n_states
+        runs = max(_RUNS_EACH * (model.parameters.n_free + 1), _FIT_WORK / work)
+        return stochastic_fit(start, data, method, rng, patience=runs, **options)
+
+    first = fit_from(model, ParticleFilter(250), options | {"tol": math.inf})
     if first.interrupted:
         return first
     if options["max_iter"] is not None:
         options = options | {"max_iter": options["max_iter"] - first.iterations}
     # This keeps the bias of the score to a few hundredths of a standard error.
-    method = particle_check(first.model, data, max(_ERROR, 0.06 * data.n_samples**0.25))[0]
-    fit = stochastic_fit(first.model, data, method, rng, **options)
+    near, error = first.model, max(_ERROR, 0.06 * data.n_samples**0.25)
+    method, value, _ = particle_check(near, data, error)
+    if rival and rival[1] > value + 3 * math.hypot(value.error, rival[1].error):
+        near = rival[0]
+        method = particle_check(near, data, error)[0]
+    fit = fit_from(near, method, options)
     path = {k: np.concatenate([first.history[k][:-1], v]) for k, v in fit.history.items()}
     return replace(fit, _history=path)
 
@@ -139,28 +167,76 @@ def _disagreement(
     """Compares the two likelihoods at the estimate, and a standard error away in each direction."""
     if abs(value - fit.loglik) > _LEVEL + 3 * value.error:
         return f"has a log-likelihood of {fit.loglik:.2f}, where they find {value:.2f}"
-    model, sampler = fit.model, Sampler(fit.model, data, method, rng)
-    z = model.parameters.coordinates()
-    sampler.replan(z, scores=False)
-    repeats = int(np.clip(math.ceil((value.error / _RESOLUTION) ** 2), 1, _MOST_REPEATS))
-    noise = value.error / math.sqrt(repeats)
-
-    def both(point: Array) -> Array:
+    z, sampler = fit.model.parameters.coordinates(), Sampler(fit.model, data, method, rng)
+    moves, repeats = _moves(fit, z), _repeats(value.error)
+    work = repeats * 2 * len(moves) * method.particles * data.n_samples * fit.model.n_states
+    noise = _score_noise(sampler, z) if repeats >= _MANY_REPEATS and work > _MUCH_WORK else None
+    if (
+        noise is None
+        or _DEARER * np.mean([_repeats(math.sqrt(m @ noise @ m)) for m in moves]) > repeats
+    ):
+        rises = _rises_by_values(fit.model, data, sampler, moves, value.error)
+    else:
+        rises = _rises_by_scores(fit.model, data, sampler, moves, noise)
+    for _ in moves:
         bar.step(f"checking the EKF's fit with {method.particles:,} particles")
-        return np.array([_gaussian_loglik(model, data, point), sampler.loglik(point, repeats)[0]])
-
-    centre = both(z)
-    for move in _moves(fit, z):
-        up, down = both(z + move) - centre, both(z - move) - centre
+        up, down, error = next(rises)
         if not np.isfinite(up + down).all():
             return "has standard errors that reach to where the model breaks down"
         size = max(1.0, abs(up[0] + down[0]))
         slope, bend = np.diff(up - down)[0] / 2, np.diff(up + down)[0]
-        if not abs(slope) < _SLOPE * size + 2 * noise:
+        if not abs(slope) < _SLOPE * size + 2 * error:
             return f"lies about {abs(slope) / size:.2g} standard errors from their maximum"
-        if not abs(bend) < _BEND * size + 6 * noise:
+        if not abs(bend) < _BEND * size + 6 * error:
             return "has other standard errors than theirs"
     return ""
+
+
+def _repeats(error: float) -> int:
+    return int(np.clip(np.ceil((error / _RESOLUTION) ** 2), 1, _MOST_REPEATS))
+
+
+def _rises_by_values(
+    model: Any, data: Data, sampler: Sampler, moves: list[Array], error: float
+) -> Rises:
+    z, repeats = model.parameters.coordinates(), _repeats(error)
+    sampler.replan(z, scores=False)
+
+    def both(point: Array) -> Array:
+        return np.array([_gaussian_loglik(model, data, point), sampler.loglik(point, repeats)[0]])
+
+    centre = both(z)
+    for move in moves:
+        yield both(z + move) - centre, both(z - move) - centre, error / math.sqrt(repeats)
+
+
+def _score_noise(sampler: Sampler, z: Array) -> Array | None:
+    """The covariance of one score, if scores can be had and trusted."""
+    try:
+        sampler.replan(z)
+        if sampler.given.score_doubts(sampler.method, sampler.plans, sampler.parameters):
+            return None
+        with np.errstate(all="ignore"):
+            return sampler.calibrate(z)[1]
+    except (ModelError, NumericalError):
+        return None
+
+
+def _rises_by_scores(
+    model: Any, data: Data, sampler: Sampler, moves: list[Array], noise: Array
+) -> Rises:
+    """By the slope half way. Its noise, unlike a log-likelihood's, does not grow with the data."""
+    z = model.parameters.coordinates()
+
+    def both(move: Array, repeats: int) -> Array:
+        before, after = (_gaussian_loglik(model, data, z + k * move) for k in (0.495, 0.505))
+        found = sampler.samples([z + move / 2] * repeats)
+        slopes = [one.gradient @ move if one else math.nan for one in found]
+        return np.array([(after - before) / 0.01, np.mean(slopes)])
+
+    for move in moves:
+        repeats = _repeats(error := math.sqrt(move @ noise @ move))
+        yield both(move, repeats), both(-move, repeats), error / math.sqrt(repeats)
 
 
 def _moves(fit: ParametricFit, z: Array) -> list[Array]:

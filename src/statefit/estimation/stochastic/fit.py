@@ -62,10 +62,12 @@ def stochastic_fit(
     schedule: str | Callable[[int], float] | None = None,
     curvature: str = "auto",
     threads: int | None = None,
+    patience: float = math.inf,
 ) -> ParticleFit:
     """`schedule` gives the length of step k in place of the damped steps; "paper" is k**-0.5.
 
-    `curvature="paper"` steps by the paper's estimate. An infinite `tol` only gets near.
+    `curvature="paper"` steps by the paper's estimate. An infinite `tol` only gets near. After
+    `patience` runs, the fit begins to accept a larger Monte Carlo error, and warns if it does.
     """
     if curvature not in _CURVATURES:
         raise ModelError(f'curvature must be "auto" or "paper", not {curvature!r}')
@@ -83,7 +85,7 @@ def stochastic_fit(
         sampler.replan(z)
         start, trail = sampler.sample(z), Trail(bar, max_iter)
         trail.add(z, start.loglik)
-        settling = Settling(sampler, trail, math.sqrt(2 * tol), stderr, moves=schedule is None)
+        settling = Settling(sampler, trail, math.sqrt(2 * tol), stderr, schedule is None, patience)
         try:
             if not len(z):
                 converged, message = True, "nothing is free to change"
@@ -110,6 +112,12 @@ def stochastic_fit(
         uncertainty = directions.uncertainty(parameters, z)
     if not converged:
         warnings.append(f"the fit did not converge: {message}")
+    if converged and settling.shortfall > 1.5:
+        warnings.append(
+            f"to save time, the fit stopped with {settling.shortfall:.2g} times the Monte Carlo"
+            " error that it aims for; to go on, fit again from this model with"
+            f" method=ParticleFilter({method.particles})"
+        )
     if message != INTERRUPTED and noisy_for(data, 2 * loglik.error):
         warnings.append(
             f"the filter's log-likelihood varies by {2 * loglik.error:.2g} from run to run, so the"

@@ -1,5 +1,6 @@
 """Noisy values of the likelihood and the score, over the unconstrained coordinates `z`."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +12,13 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.errors import NumericalError
 from statefit.inference.particle.controls import with_controls
+from statefit.inference.particle.filter import ParticleFilter
 from statefit.inference.particle.fixed_lag import FixedLag
 from statefit.inference.particle.method import Loglik, ParticleMethod
+from statefit.inference.particle.planning import LONGEST_LAG
+from statefit.inference.particle.plans import blind_plans
 from statefit.inference.particle.scores import Varied
-from statefit.inference.particle.sweep import MOST_BYTES, blind_plans
+from statefit.inference.particle.sweep import MOST_BYTES
 from statefit.inference.verbs import check_count
 from statefit.numerics.arrays import Array, Seed
 from statefit.numerics.seeds import generator_of
@@ -23,6 +27,8 @@ from statefit.numerics.threads import thread_count
 _MOST_THREADS = 8
 _WORTHWHILE = 0.5
 """The share of a score's noise that controls must remove to be used."""
+_NOISY, _DEARER = 0.1, 3.0
+"""The share of noise in a score's variance from which a fixed lag is tried; and its extra cost."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +59,8 @@ class Sampler:
         self, model: Any, data: Data, method: ParticleMethod, rng: Seed, threads: int | None = None
     ) -> None:
         self.parameters, self.given, self.runs = model.parameters, method, 0
-        self.plans, self._varied = blind_plans(model, data), Varied.of(model.parameters)
+        self.plans = blind_plans(model, data, method.particles)
+        self._varied = Varied.of(model.parameters)
         self.method: Any = method
         """The smoother, once `replan` has chosen it."""
         self._entropy = int(generator_of(rng).integers(2**63))
@@ -111,7 +118,38 @@ class Sampler:
         return self._reduced(z, *self._terms(z, rng or self._generator(), self._varied))[0]
 
     def calibrate(self, z: Array) -> tuple[Sample, Array]:
-        """Weigh the controls for the least noise; gives a sample and its gradient's covariance.
+        """Prepare scores with the least noise; gives a sample and its gradient's covariance.
+
+        Where the outputs say little about the states, backward paths give mostly noise. A filter
+        that may choose its smoother then tries a fixed lag, which can hold the process noise.
+        """
+        here, noise = self._controlled(z)
+        spread = window_variance(here.terms - here.terms.mean(axis=0)).diagonal() + 1e-300
+        share = (noise.diagonal() / spread).max()
+        if share > _NOISY and (forward := self._forward_smoother(z)):
+            kept, self.method = (self.method, self._varied, self._weights), forward
+            with contextlib.suppress(NumericalError):
+                other, quieter = self._controlled(z)
+                if (quieter.diagonal() / spread).max() < share / _DEARER:
+                    return replace(other, terms=here.terms), quieter
+            self.method, self._varied, self._weights = kept
+        return here, noise
+
+    def _forward_smoother(self, z: Array) -> ParticleMethod | None:
+        """A fixed lag in place of backward paths, if it is long enough and fits in memory."""
+        given, traced = self.given, self.plans[0].traced
+        if not isinstance(given, ParticleFilter) or isinstance(self.method, FixedLag):
+            return None
+        if not traced.program(with_controls, self._plain, True).pathwise:
+            return None
+        method: Any = FixedLag(given.particles, None, given.proposal, given.resample_below)
+        method = method.smoother(self.plans, self.parameters.with_theta(self.theta(z)), True)
+        lag = min(method.lag, max(plan.longest for plan in self.plans))
+        size = 8 * lag * given.particles * traced.n_states * (len(z) + 4) * self._threads
+        return method if lag < LONGEST_LAG and size < MOST_BYTES / 4 else None
+
+    def _controlled(self, z: Array) -> tuple[Sample, Array]:
+        """Weigh the controls of the present smoother.
 
         The terms of two runs differ by noise alone, so their differences measure it.
         """

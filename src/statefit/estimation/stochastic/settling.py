@@ -16,18 +16,29 @@ _MOST_STENCILS = 60
 # In standard errors: how far the averaged runs, the probes and their basis may lie from the answer.
 _NEAR, _SAME_CURVATURE, _SAME_STENCIL = 0.3, 0.15, 0.8
 _CURVATURE_ERROR = 0.08
+_MOST_EASE = 3.0
 
 
 class Settling:
     """Iterates from the end of `trail` until Monte Carlo error is `precision` standard errors.
 
     An infinite `precision` ends it once it is near. With `moves=False` it only measures.
+    Past `patience` runs, the errors allowed grow with the runs, to at most three times.
     """
 
     def __init__(
-        self, sampler: Sampler, trail: Trail, precision: float, stderr: bool, moves: bool = True
+        self,
+        sampler: Sampler,
+        trail: Trail,
+        precision: float,
+        stderr: bool,
+        moves: bool,
+        patience: float,
     ) -> None:
         self.sampler, self.trail, self.precision, self.moves = sampler, trail, precision, moves
+        self._patience, self._most_runs = patience, min(MOST_RUNS, (_MOST_EASE + 1) * patience)
+        self.shortfall = 0.0
+        """The Monte Carlo error reached, as a multiple of that aimed for."""
         self._curvature_error = _CURVATURE_ERROR if stderr else 0.25
         self._logarithmic, size = sampler.parameters.logarithmic, len(trail.points[-1])
         self.plateaus = Plateaus(sampler, trail)
@@ -39,6 +50,11 @@ class Settling:
     def run(self) -> tuple[bool, str]:
         """Whether it converged, and why it stopped."""
         for _ in range(_MOST_STENCILS):
+            if self.sampler.runs > self._most_runs:
+                return False, (
+                    f"the steps have not settled in {self.sampler.runs} runs, as when the data say"
+                    " little about a parameter; fix that one, or name a particle method to go on"
+                )
             stencil = self._new_stencil()
             if not stencil.size:
                 self._record(stencil)
@@ -123,6 +139,8 @@ class Settling:
             drift = stencil.distance(target - stencil.probed_centre)
             stale = self.moves and drift > _SAME_CURVATURE + blur
             excess = np.array([of_target / self.precision, of_curvature / self._curvature_error])
+            self.shortfall = float(excess.max())
+            excess /= np.clip(self.sampler.runs / self._patience, 1, _MOST_EASE)
             if centred and not stale and (excess < 1).all():
                 again = self._found_curved_ridge(stencil, offset) or self.plateaus.release(
                     stencil.origin + target @ stencil.basis
@@ -134,13 +152,14 @@ class Settling:
             have = np.array(stencil.counts)
             wanted = have * excess**2
             hopeless = ((have > 30) & (wanted > MOST_RUNS)).any()
-            if hopeless or self.sampler.runs > MOST_RUNS:
+            if hopeless or self.sampler.runs > self._most_runs:
                 return False, (
                     f"after {self.sampler.runs} runs, Monte Carlo error is {of_target:.2g} of"
                     f" a standard error and {of_curvature:.0%} of the curvature; use more particles"
                     " or fewer free parameters"
                 )
-            runs, sets = np.ceil(np.clip(1.1 * wanted - have, 0, 3 * have)).astype(int)
+            most = np.minimum(3 * have, self._patience / 4 / np.array([1, stencil.size]))
+            runs, sets = np.ceil(np.clip(1.1 * wanted - have, 0, most)).astype(int)
             runs = max(runs, 2 if centred else have[0])
             if stale:
                 stencil.forget_probes()
@@ -204,7 +223,8 @@ class Settling:
         if self.moves:
             z = self.plateaus.to_bounds(stencil.origin + target @ stencil.basis)
             self.trail.add(z, stencil.loglik)
-            return True, f"Monte Carlo error is below {self.precision:.2g} standard errors"
+            error = self.precision * max(1.0, self.shortfall)
+            return True, f"Monte Carlo error is below {error:.2g} standard errors"
         miss, distance = target @ stencil.basis, stencil.distance(target)
         self.error_cov = self.error_cov + np.outer(miss, miss)
         message = f"the schedule ended {distance:.2g} standard errors from the maximum"

@@ -18,7 +18,7 @@ from statefit.inference.particle.step import Step, has_density
 from statefit.models.laws import Laplace, Normal, StudentT
 from statefit.models.traced import TracedModel
 
-_MOST_TANGENTS, _MOST_SHIFTED = 100, 6
+_MOST_TANGENTS, _MOST_SHIFTED = 300, 6
 
 
 def with_controls(traced: TracedModel, varied: Varied, forward: bool) -> Varied:

@@ -13,10 +13,11 @@ from statefit.errors import ModelError
 from statefit.inference.particle import kernels
 from statefit.inference.particle.controls import stein_terms
 from statefit.inference.particle.method import Smoothed, Smoother, check_size
+from statefit.inference.particle.plans import Plan
 from statefit.inference.particle.programs import Code
 from statefit.inference.particle.scores import ScoreTerms, Varied
 from statefit.inference.particle.step import Step, has_density
-from statefit.inference.particle.sweep import UNINTERRUPTED, Plan, check_memory
+from statefit.inference.particle.sweep import UNINTERRUPTED, check_memory
 from statefit.models.parameters import Parameters
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
@@ -74,7 +75,7 @@ class FFBSi(Smoother):
         code = plan.traced.program(_backward, plan.path is not None, varied)
         paths = new_rows(length if moments else 2, n, count)
         sums = np.empty((length, varied.n_terms))
-        fixed = code.addresses, new_control(count, rng), sweep.theta, sweep.table
+        fixed = code.addresses, new_control(count, rng), sweep.theta, sweep.table, plan.ages
         forward = sweep.cloud, sweep.weights, sweep.parents, sweep.log
         offsets, shuffle = rng.random((length, 2)), np.tile(rng.permutation(count).astype(Index), 2)
         picks, positions = np.empty((4, count + 2), Index), np.empty(sweep.count + 1, np.int64)

@@ -8,7 +8,7 @@ from statefit.inference.particle.ffbsi import FFBSi
 from statefit.inference.particle.fixed_lag import FixedLag
 from statefit.inference.particle.method import ParticleMethod, Smoother
 from statefit.inference.particle.planning import LONGEST_LAG
-from statefit.inference.particle.sweep import Plan
+from statefit.inference.particle.plans import Plan
 from statefit.models.parameters import Parameters
 
 

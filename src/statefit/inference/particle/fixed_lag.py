@@ -7,8 +7,8 @@ import numpy as np
 from statefit.inference.particle import kernels
 from statefit.inference.particle.method import Smoothed, Smoother
 from statefit.inference.particle.planning import lag_for
+from statefit.inference.particle.plans import Plan
 from statefit.inference.particle.scores import ScoreTerms, Varied
-from statefit.inference.particle.sweep import Plan
 from statefit.inference.verbs import check_count
 from statefit.models.parameters import Parameters
 from statefit.numerics.arrays import Array
@@ -36,7 +36,8 @@ class FixedLag(Smoother):
     def smoother(self, plans: list[Plan], parameters: Parameters, scores: bool) -> Smoother:
         if scores:
             plans[0].traced.program(ScoreTerms, Varied.of(parameters))
-        return replace(self, lag=self.lag or lag_for(max(plans, key=len), parameters.theta))
+        longest = max(plans, key=lambda plan: plan.longest)
+        return replace(self, lag=self.lag or lag_for(longest, parameters.theta, scores))
 
     def run(
         self,
@@ -48,12 +49,12 @@ class FixedLag(Smoother):
     ) -> Smoothed:
         assert self.lag is not None
         length, count, n, d = len(plan), self.particles, plan.traced.n_states, varied.n_terms
-        lag, pair = min(self.lag, length), 2 * n * moments
+        lag, pair = min(self.lag, plan.longest), 2 * n * moments
         sweep = self.sweep(plan, theta, rng, keep=lag, varied=varied, with_error=moments)
         mean, cov = np.empty((length, pair + d)), np.empty((length, pair, pair))
         rings = sweep.cloud, sweep.weights, sweep.parents
         work = np.empty((lag + 1, count), Index), np.empty((2, count), Index), np.empty(count)
         for start, stop in sweep:
-            kernels.summarise_ancestors(start, stop, count, *rings, *work, mean, cov)
+            kernels.summarise_ancestors(start, stop, count, plan.ages, *rings, *work, mean, cov)
         found = mean[:, :n].copy(), cov[:, :n, :n].copy(), cov[1:, :n, n:].copy()
         return Smoothed(sweep, mean[:, pair:], found if moments else None)

@@ -71,6 +71,6 @@ class ParticlePrediction(Prediction):
     _rerun: Rerun = field(kw_only=True, repr=False)
 
     def _ends(self, level: float) -> tuple[Array, Array]:
-        rows = self._rerun.plan.positions[-len(self.mean) :]
+        rows = self._rerun.plan.records[0][0][-len(self.mean) :]
         low, high = self._rerun.quantiles([0.5 - level / 2, 0.5 + level / 2], rows)
         return low, high

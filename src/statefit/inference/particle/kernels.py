@@ -1,7 +1,7 @@
 """The loops over time. The models' own arithmetic comes in as addresses of `Lanes` code.
 
 `cloud`, `weights` and `parents` are rings: sample t is in slot `t % len(cloud)`. `table[t]` begins
-the two rows that describe the step into sample t.
+the two rows that describe the step into sample t. A record begins wherever `ages` is zero.
 """
 
 import numpy as np
@@ -31,6 +31,7 @@ def advance(
     control: Array,
     theta: Array,
     table: Array,
+    ages: Array,
     offsets: Array,
     threshold: float,
     cloud: Array,
@@ -53,12 +54,18 @@ def advance(
     count, depth = control[0], len(cloud)
     for t in range(start, stop):
         slot, previous, mass = t % depth, (t - 1) % depth, float(count)
-        if t and log[t - 1, ESS] >= threshold:
+        if not ages[t]:
+            totals[2] = 0.0
+            for i in range(count):
+                log_weights[i] = 0.0
+            for i in range(count + 1 if len(families) else 0):
+                families[0, i] = i
+        elif log[t - 1, ESS] >= threshold:
             mass = log[t - 1, TOTAL]
             for i in range(count):
                 parents[slot, i] = i
             copy_cloud(cloud[previous], count, before)
-        elif t:
+        else:
             resample(
                 weights[previous], log[t - 1, TOTAL], offsets[t], positions, parents[slot], count
             )
@@ -74,7 +81,7 @@ def advance(
                         families[0, i] = i
                 else:
                     follow_families(families[0, : count + 1], positions)
-        improve, move = (code[2], code[3]) if t else (code[0], code[1])
+        improve, move = (code[2], code[3]) if ages[t] else (code[0], code[1])
         for attempt in range(_MOST_SEARCH_STEPS if improve else 0):
             totals[0] = attempt
             call(improve, (control, theta, table[t], totals, before, search, search, totals))
@@ -88,7 +95,7 @@ def advance(
         call(code[4], (control, totals, log_weights, log_weights, weights[slot], totals))
         log[t, GAIN] = top + np.log(totals[0] / mass)
         log[t, ESS], log[t, TOTAL] = totals[0] ** 2 / totals[1], totals[0]
-        if t == len(log) - 1 and len(families):
+        if not ages[t + 1] and len(families):
             resample(weights[slot], totals[0], 0.0, positions, families[1], count)
             log[t, VARIANCE] = _variance(families[0], count, positions)
     return stop
@@ -117,6 +124,7 @@ def summarise_ancestors(
     start: int,
     stop: int,
     count: int,
+    ages: Array,
     cloud: Array,
     weights: Array,
     parents: Array,
@@ -131,21 +139,22 @@ def summarise_ancestors(
     The cost is free of the lag: `links[t % 2]` leads back to the last multiple of the lag, and
     `maps[j]`, built there, leads j samples further.
     """
-    lag, depth, last = len(maps) - 1, len(cloud), len(mean) - 1
+    lag, depth = len(maps) - 1, len(cloud)
     for t in range(start, stop):
         link, older = links[t % 2], links[1 - t % 2]
-        since = 0 if t == last else t % lag
+        last, reach = not ages[t + 1], min(lag, ages[t])
+        since = 0 if last else ages[t] % lag
         if since:
             for i in range(count):
                 link[i] = older[parents[t % depth, i]]
         else:
             for i in range(count):
                 link[i] = maps[0, i] = i
-            for j in range(min(lag, t)):
+            for j in range(reach):
                 step = parents[(t - j) % depth]
                 for i in range(count):
                     maps[j + 1, i] = step[maps[j, i]]
-        for back in range(0 if t == last else lag, min(lag, t) + 1):
+        for back in range(0 if last else lag, reach + 1):
             ancestors, current, s = maps[back - since], weights[t % depth], t - back
             for i in range(count):
                 shares[i] = 0.0
@@ -162,6 +171,7 @@ def walk_back(
     control: Array,
     theta: Array,
     table: Array,
+    ages: Array,
     offsets: Array,
     cloud: Array,
     weights: Array,
@@ -184,12 +194,12 @@ def walk_back(
     kept, offered, accepted = candidates[:n], candidates[n : 2 * n], candidates[2 * n]
     for t in range(stop - 1, start - 1, -1):
         here, there = paths[t % len(paths)], paths[(t - 1) % len(paths)]
-        if t == len(cloud) - 1:
+        if not ages[t + 1]:
             resample(weights[t], log[t, TOTAL], offsets[t, 0], positions, chosen, n_paths)
             gather(cloud[t], chosen, n_paths, here)
-        if t == 0:
-            call(code[0], (control, theta, table[0], here, sums[0]))
-            break
+        if not ages[t]:
+            call(code[0], (control, theta, table[t], here, sums[t]))
+            continue
         resample(weights[t - 1], log[t - 1, TOTAL], offsets[t - 1, 0], positions, drawn, n_paths)
         order, ancestors = shuffle[int(offsets[t, 1] * n_paths) :], parents[t]
         for j in range(n_paths):

@@ -12,6 +12,7 @@ from statefit.compiler.arrays import objects, substitute, traced_array
 from statefit.compiler.derivatives import gradient, jacobian
 from statefit.compiler.lowering import Compiled
 from statefit.compiler.tracing import symbols
+from statefit.inference.particle.plans import Plan
 from statefit.inference.particle.step import Step, twist_parts, twist_size
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
@@ -46,24 +47,23 @@ def _recursion(traced: TracedModel) -> Compiled:
     probe = symbols("probe", n + 1)
     moved = pulled_back(probe[:n]) + 1e-8 * np.cos(np.arange(n))
     length = np.sqrt(moved @ moved)
-    return Compiled(
-        [step.theta, step.rows[0], step.rows[1], probe],
-        [[*slope, *root.flat], [*(moved / length), np.log(length)]],
-    )
+    age = symbols("age", 1)  # of the later sample; at zero, the earlier one ends a record
+    twist = np.where(age[0], traced_array([*slope, *root.flat]), 0.0)
+    probed = np.where(age[0], traced_array([*(moved / length), np.log(length)]), probe)
+    return Compiled([step.theta, step.rows[0], step.rows[1], age, probe], [twist, probed])
 
 
-def twisted_table(
-    traced: TracedModel, theta: Array, table: Array, path: Array
-) -> tuple[Array, float]:
+def twisted_table(plan: Plan, theta: Array, path: Array) -> tuple[Array, float]:
     """The table with look-ahead functions around `path`, and the log of the memory per sample."""
-    length, n = path.shape
+    (length, n), table = path.shape, plan.table
     wide = np.zeros((length + 1, table.shape[1] + twist_size(n)))
     wide[:, : table.shape[1]], wide[1:, table.shape[1] :][:, :n] = table, path
     probes = np.zeros((length, n + 1))
     probes[0, :n] = 1.0
     later, earlier = wide[:1:-1], wide[-2:0:-1]
     found = earlier[:, table.shape[1] + n :]
-    traced.program(_recursion).run(length - 1, theta, earlier, later, probes, found, probes[1:])
+    given = theta, earlier, later, plan.ages[-2:0:-1, None].astype(float), probes
+    plan.traced.program(_recursion).run(length - 1, *given, found, probes[1:])
     return wide, float(probes[:, n].mean())
 
 

@@ -15,9 +15,10 @@ from statefit.inference.particle import kernels
 from statefit.inference.particle.intervals import ParticlePrediction, Rerun
 from statefit.inference.particle.lookahead import log_twists
 from statefit.inference.particle.planning import LONGEST_LAG, PROPOSALS, choose
+from statefit.inference.particle.plans import Plan, blind_plans
 from statefit.inference.particle.prediction import predicted
 from statefit.inference.particle.scores import ScoreTerms, Varied, is_deterministic
-from statefit.inference.particle.sweep import Plan, Sweep, blind_plans, collapse_of
+from statefit.inference.particle.sweep import Sweep, collapse_of
 from statefit.inference.results import Prediction, States
 from statefit.inference.verbs import check_count
 from statefit.models.parameters import Parameters
@@ -94,9 +95,12 @@ class ParticleMethod(ABC):
     def smoother(self, plans: list[Plan], parameters: Parameters, scores: bool) -> "Smoother":
         """The smoother to use, with nothing left to choose; if asked, one that gives `scores`."""
 
-    def plans(self, model: Any, data: Data, variance: float = _GOOD_VARIANCE) -> list[Plan]:
-        """A plan for each record, aiming at this variance of the whole log-likelihood."""
-        return self.replanned(blind_plans(model, data), model.parameters.theta, variance)
+    def plans(
+        self, model: Any, data: Data, variance: float = _GOOD_VARIANCE, apart: bool = False
+    ) -> list[Plan]:
+        """Plans for this variance of the log-likelihood; if `apart`, one for each record."""
+        plans = blind_plans(model, data, None if apart else self.particles)
+        return self.replanned(plans, model.parameters.theta, variance)
 
     def replanned(
         self, plans: list[Plan], theta: Array, variance: float = _GOOD_VARIANCE
@@ -124,7 +128,7 @@ class ParticleMethod(ABC):
     def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
         generator, theta, found = generator_of(rng), model.parameters.theta, []
         doubts: list[str] = []
-        for plan, record in zip(self.plans(model, data), data.records, strict=True):
+        for plan, record in zip(self.plans(model, data, apart=True), data.records, strict=True):
             sweep = self.sweep(plan, theta, generator, keep=0, with_error=True)
             mean, cov, ess = _filtered(sweep) if plan.path is None else self._unbent(sweep)
             doubts += sweep.doubts() or filter(None, [collapse_of(plan, ess, self.particles)])
@@ -154,7 +158,8 @@ class ParticleMethod(ABC):
     def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
         generator, doubts = generator_of(rng), []
         found: list[Prediction] = []
-        for plan, record in zip(self.plans(model, data, math.inf), data.records, strict=True):
+        plans = self.plans(model, data, math.inf, apart=True)
+        for plan, record in zip(plans, data.records, strict=True):
             sweep = self.sweep(_causal(plan), model.parameters.theta, generator, keep=0)
             mean, cov = map(frozen, predicted(sweep, steps, generator))
             rerun = Rerun(self, sweep.plan, sweep.theta, steps, sweep.seed)
@@ -166,7 +171,7 @@ class ParticleMethod(ABC):
 
     def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
         generator, parameters, found, doubts = generator_of(rng), model.parameters, [], []
-        plans = self.plans(model, data)
+        plans = self.plans(model, data, apart=True)
         smoother = self.smoother(plans, parameters, scores=False)
         varied = smoother.varied(plans[0], parameters)
         for plan, record in zip(plans, data.records, strict=True):
@@ -210,7 +215,7 @@ class ParticleMethod(ABC):
                 " model jumps there; if so, give every state noise of its own"
             )
         cut = getattr(smoother, "lag", None) == LONGEST_LAG != getattr(self, "lag", None)
-        if cut and max(map(len, plans)) > LONGEST_LAG:
+        if cut and max(plan.longest for plan in plans) > LONGEST_LAG:
             found.append(
                 f"the states remember more than the lag of {LONGEST_LAG} samples, so the score may"
                 " be biased; compare with a larger FixedLag(lag=)"

@@ -15,8 +15,9 @@ from statefit.inference.gaussian.batches import Batch
 from statefit.inference.gaussian.stages import Tangent
 from statefit.inference.particle import kernels
 from statefit.inference.particle.lookahead import MOST_STATES, twisted_table
+from statefit.inference.particle.plans import Plan
 from statefit.inference.particle.step import Step
-from statefit.inference.particle.sweep import Plan, Sweep
+from statefit.inference.particle.sweep import Sweep
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
 
@@ -106,11 +107,18 @@ def choose(plan: Plan, theta: Array, proposal: str, enough: float) -> Plan:
     return best.plan
 
 
+def _gaussian_sweep(plan: Plan, rows: int) -> gaussian.Sweep:
+    """Over the plan's first rows."""
+    table, ends = plan.table[1 : rows + 1], plan.ends
+    known, y = map(np.ascontiguousarray, np.split(table, [plan.traced.n_known], axis=1))
+    batch = Batch(y, known, (*ends[ends < len(y)].tolist(), len(y)))
+    return gaussian.Sweep(plan.traced, Tangent(), batch)
+
+
 def _gaussian_filter(plan: Plan, theta: Array) -> tuple[float, Array] | None:
     """The log-likelihood and the means of the extended Kalman filter, if it gets through."""
-    known, y = map(np.ascontiguousarray, np.split(plan.table[1:], [plan.traced.n_known], axis=1))
     try:
-        sweep = gaussian.Sweep(plan.traced, Tangent(), Batch.of(y, known))
+        sweep = _gaussian_sweep(plan, len(plan))
         return sweep.forward(theta), sweep.filtered_mean()
     except (ModelError, NumericalError):
         return None
@@ -129,19 +137,42 @@ def _looking_ahead(plan: Plan, path: Array, theta: Array) -> _Pilot:
     return best
 
 
-def lag_for(plan: Plan, theta: Array) -> int:
-    """A lag over which the linearised model, given the data, forgets all but a thousandth."""
-    if plan.traced.n_states > MOST_STATES:
-        return _USUAL_LAG
+def _twisted_rate(plan: Plan, theta: Array) -> float:
+    """How fast the chain forgets, as the look-ahead functions see it; NaN if they cannot."""
     path = plan.path
     if path is None:
         pilot = _Pilot(plan, theta)
         if math.isinf(pilot.loglik):
-            return _USUAL_LAG
+            return math.nan
         path = pilot.path
-    rate = -twisted_table(plan.traced, np.array(theta), plan.table, path)[1]
+    return -twisted_table(plan, np.array(theta), path)[1]
+
+
+def _gaussian_rate(plan: Plan, theta: Array) -> float:
+    """The same from the extended Kalman smoother's gains, which serve any number of states."""
+    try:
+        sweep = _gaussian_sweep(plan, LONGEST_LAG)
+        sweep.forward(theta)
+        states = sweep.smoothed()
+        probe, logs = np.cos(np.arange(plan.traced.n_states)), []
+        for t in np.flatnonzero(plan.ages[1 : len(states.cov)])[::-1]:
+            probe = states.lag_cov()[t].T @ np.linalg.solve(states.cov[t + 1], probe) + 1e-8
+            logs.append(np.log(length := np.linalg.norm(probe)))
+            probe /= length
+    except (ModelError, NumericalError, np.linalg.LinAlgError):
+        return math.nan
+    return -float(np.mean(logs[len(logs) // 2 :])) if len(logs) > 1 else math.nan
+
+
+def lag_for(plan: Plan, theta: Array, scores: bool) -> int:
+    """A lag over which the linearised model, given the data, forgets all but a thousandth."""
+    if plan.traced.n_states <= MOST_STATES:
+        rate = _twisted_rate(plan, theta)
+    else:
+        rate = _gaussian_rate(plan, theta) if scores else math.nan
     if math.isnan(rate):
         return _USUAL_LAG
     if not rate > math.log(1000) / LONGEST_LAG:
         return LONGEST_LAG
-    return max(_SHORTEST_LAG, math.ceil(math.log(1000) / rate) + plan.traced.n_states)
+    margin = min(plan.traced.n_states, MOST_STATES)
+    return max(_SHORTEST_LAG, math.ceil(math.log(1000) / rate) + margin)

@@ -1,23 +1,20 @@
-"""One pass of a particle filter over one record."""
+"""One pass of a particle filter over one plan."""
 
 import contextlib
 import math
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from statefit.compiler.lanes import new_control, new_rows, width_for
-from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError
 from statefit.inference.particle import kernels
 from statefit.inference.particle.lookahead import twisted_table
+from statefit.inference.particle.plans import Plan
 from statefit.inference.particle.programs import Forward
 from statefit.inference.particle.scores import Varied
-from statefit.models.nonlinear import NonlinearModel
-from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.resampling import Index
 
@@ -27,43 +24,6 @@ MOST_BYTES = 4 * 2**30
 _CACHED, UNINTERRUPTED = 2**15, 2**22
 _LARGEST_SPARE = 2**23
 _spare_blocks: deque[Array] = deque(maxlen=2)
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """A record as the kernels read it, and the proposal to filter it with."""
-
-    traced: TracedModel
-    table: Array
-    """A blank row, and then for each sample what is known and the outputs."""
-    positions: Array
-    """Which rows are samples; the others are steps of an integrator."""
-    label: str
-    """Names the record in messages, if there are several."""
-    proposal: str = "bootstrap"
-    path: Array | None = field(default=None, repr=False)
-    """States near the smoothed ones, for the proposal "lookahead"."""
-
-    def __len__(self) -> int:
-        return len(self.table) - 1
-
-    def place(self, row: int) -> str:
-        time = self.table[row + 1, self.traced.n_known - 1]
-        sample = self.positions.searchsorted(row)
-        return f"time index {sample}{'' if time == sample else f' (t = {time:g})'}{self.label}"
-
-
-def blind_plans(model: Any, data: Data) -> list[Plan]:
-    if not isinstance(model, NonlinearModel):
-        raise ModelError(f"particle methods serve a NonlinearModel, not {type(model).__name__}")
-    traced, plans = model.traced_for(data), []
-    for number, record in enumerate(data.records):
-        y, known = model.rows(data, record)
-        table = np.zeros((len(y) + 1, traced.n_known + traced.n_outputs))
-        table[1:, : traced.n_known], table[1:, traced.n_known :] = known, y
-        label = f" of record {number}" if data.several else ""
-        plans.append(Plan(traced, table, model.positions(record), label))
-    return plans
 
 
 def check_memory(size: float, what: str, advice: str) -> None:
@@ -112,7 +72,7 @@ class Sweep:
         advice = "use fewer particles" + (", or FixedLag" if keep == length else "")
         check_memory(8 * width * rows, f"{count:,} particles over {depth:,} samples", advice)
         if plan.path is not None:
-            self.table = twisted_table(plan.traced, self.theta, plan.table, plan.path)[0]
+            self.table = twisted_table(plan, self.theta, plan.path)[0]
         self._block = _borrow(depth * (program.rows + 1) * width + depth * (count // 2 + 2))
         ends = np.cumsum([program.rows * width, width, count // 2 + 2]) * depth
         cloud, weights, parents, _ = np.split(self._block, ends)
@@ -125,7 +85,7 @@ class Sweep:
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         program, count = self._program, self.count
-        fixed = program.code.addresses, self._control, self.theta, self.table, self._offsets
+        fixed = program.code.addresses, self._control, self.theta, self.table, self.plan.ages
         rings = self.cloud, self.weights, self.parents
         work = new_rows(program.carried, count), new_rows(program.search_rows, count)
         families = np.tile(np.arange(count + 2, dtype=Index), (2 * self._with_error, 1))
@@ -133,7 +93,7 @@ class Sweep:
         for start in range(0, len(self.plan), self._stretch):
             stop = min(start + self._stretch, len(self.plan))
             reached = kernels.advance(
-                start, stop, *fixed, self._threshold, *rings, *work, *spare, self.log
+                start, stop, *fixed, self._offsets, self._threshold, *rings, *work, *spare, self.log
             )
             if reached < stop:
                 raise NumericalError(self._failure(reached))
