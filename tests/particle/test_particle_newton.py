@@ -8,6 +8,7 @@ from scipy import stats
 
 import statefit as sf
 from benchmarks.kok import exact_fit, exact_loglik, ssm1, ssm2
+from statefit.estimation.stochastic import checked
 
 RETURNS = Path(__file__).parents[3] / "shared" / "data" / "SvData.csv"
 
@@ -126,6 +127,41 @@ def test_the_default_keeps_the_ekf_only_where_it_is_right():
     fit = sf.newton(mild, y)
     assert fit.method == sf.smooth(mild, y).diagnostics["method"] == sf.EKF()
     assert "confirm" in fit.notes[0]
+
+
+@pytest.mark.parametrize(("bend", "verdict"), [(0.001, "confirm"), (0.5, "standard errors")])
+def test_scores_judge_the_ekf_as_likelihoods_do(monkeypatch, bend, verdict):
+    model = latent(lambda x, p: sf.Normal(x + bend * np.sin(2 * x), 0.6))
+    y = sf.simulate(model, 300, rng=0).y
+    monkeypatch.setattr(checked, "_LEVEL", np.inf)
+    assert verdict in sf.newton(model, y).notes[0]
+    for name in "_MANY_REPEATS", "_MUCH_WORK", "_DEARER", "_rises_by_values":
+        monkeypatch.setattr(checked, name, 0)
+    assert verdict in sf.newton(model, y).notes[0]
+
+
+def test_a_default_fit_that_settles_for_less_says_so(monkeypatch):
+    monkeypatch.setattr(checked, "_FIT_WORK", 0)
+    monkeypatch.setattr(checked, "_RUNS_EACH", 8)
+    monkeypatch.setattr(checked, "TOLERANCE", 1e-5)
+    y = sf.simulate(volatility(), 150, rng=0).y
+    with pytest.warns(sf.StatefitWarning, match="to save time"):
+        fit = sf.newton(volatility(), y)
+    assert fit.converged
+
+
+def test_backward_paths_give_way_where_the_outputs_say_little_about_the_states():
+    model = sf.NonlinearModel(
+        {"a": 0.5},
+        lambda p: sf.Normal(np.zeros(8), 1.0),
+        lambda x, u, p, t: sf.Normal(p.a * x, 1.0),
+        lambda x, u, p, t: sf.Normal(x.mean(), 0.5),
+    )
+    y = sf.simulate(model, 200, rng=0).y
+    fit, exact = sf.newton(model, y, sf.ParticleFilter(300, "guided"), rng=0), sf.newton(model, y)
+    assert isinstance(fit.method, sf.FixedLag)
+    assert fit.params["a"] == pytest.approx(exact.params["a"], abs=0.25 * exact.stderr["a"])
+    assert fit.stderr["a"] == pytest.approx(exact.stderr["a"], rel=0.15)
 
 
 def test_the_default_goes_on_with_particles_where_the_ekf_is_wrong():

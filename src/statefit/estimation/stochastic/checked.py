@@ -171,10 +171,7 @@ def _disagreement(
     moves, repeats = _moves(fit, z), _repeats(value.error)
     work = repeats * 2 * len(moves) * method.particles * data.n_samples * fit.model.n_states
     noise = _score_noise(sampler, z) if repeats >= _MANY_REPEATS and work > _MUCH_WORK else None
-    if (
-        noise is None
-        or _DEARER * np.mean([_repeats(math.sqrt(m @ noise @ m)) for m in moves]) > repeats
-    ):
+    if noise is None or _DEARER * np.mean([_repeats(_along(m, noise)) for m in moves]) > repeats:
         rises = _rises_by_values(fit.model, data, sampler, moves, value.error)
     else:
         rises = _rises_by_scores(fit.model, data, sampler, moves, noise)
@@ -190,6 +187,10 @@ def _disagreement(
         if not abs(bend) < _BEND * size + 6 * error:
             return "has other standard errors than theirs"
     return ""
+
+
+def _along(move: Array, noise: Array) -> float:
+    return math.sqrt(abs(move @ noise @ move))
 
 
 def _repeats(error: float) -> int:
@@ -231,11 +232,11 @@ def _rises_by_scores(
     def both(move: Array, repeats: int) -> Array:
         before, after = (_gaussian_loglik(model, data, z + k * move) for k in (0.495, 0.505))
         found = sampler.samples([z + move / 2] * repeats)
-        slopes = [one.gradient @ move if one else math.nan for one in found]
+        slopes = [float(one.gradient @ move) if one else math.nan for one in found]
         return np.array([(after - before) / 0.01, np.mean(slopes)])
 
     for move in moves:
-        repeats = _repeats(error := math.sqrt(move @ noise @ move))
+        repeats = _repeats(error := _along(move, noise))
         yield both(move, repeats), both(-move, repeats), error / math.sqrt(repeats)
 
 
