@@ -36,11 +36,8 @@ def main():
     parser.add_argument("folder", help="where the .dat files are")
     folder = parser.parse_args().folder
     for focus in ("prediction", "simulation"):
-        print(
-            f"\n{focus}\n| Record | Order + drifts | Test fit | Without drifts | SIPPY |"
-            " Converged |"
-            " Time |"
-        )
+        print(f"\n{focus}")
+        print("| Record | Order + drifts | Test fit | Without drifts | SIPPY | Converged | Time |")
         print("|---|---|---|---|---|---|---|")
         rows = []
         for name, (_, _, theirs) in SETS.items():

@@ -70,6 +70,10 @@ from .io.read import read as read
 from .io.store import load as load
 from .io.store import load_about as load_about
 from .io.store import save as save
+from .models.constraints import Bounded as Bounded
+from .models.constraints import Covariance as Covariance
+from .models.constraints import Fixed as Fixed
+from .models.constraints import Positive as Positive
 from .models.continuous import ContinuousModel as ContinuousModel
 from .models.greybox import GreyBox as GreyBox
 from .models.laws import Binomial as Binomial
@@ -86,9 +90,5 @@ from .models.laws import Transformed as Transformed
 from .models.linear import InnovationsForm as InnovationsForm
 from .models.linear import LinearModel as LinearModel
 from .models.nonlinear import NonlinearModel as NonlinearModel
-from .models.parameters import Bounded as Bounded
-from .models.parameters import Covariance as Covariance
-from .models.parameters import Fixed as Fixed
-from .models.parameters import Positive as Positive
 from .report import plot as plot
 from .report.page import write_report as write_report

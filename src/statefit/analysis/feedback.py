@@ -103,8 +103,10 @@ class Loop:
 
 
 def _controller(data: Data, outputs: list[Array], present: bool) -> tuple[Array, Array, Array]:
-    """The regression of lowest AIC of the inputs on their past, the present outputs and the earlier
-    ones. The matrices of successive lags are stacked."""
+    """The regression of lowest AIC of the inputs on their past and on the outputs so far.
+
+    The matrices of successive lags are stacked.
+    """
     m, p, orders = data.n_inputs, data.n_outputs, _affordable_orders(data) or [1]
     u, past, others = _regressors(data, outputs, orders[-1], present)
     found = []

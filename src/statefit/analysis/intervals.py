@@ -11,8 +11,8 @@ from statefit.analysis.spread import Spread, black_box_spread, by_parameters
 from statefit.errors import ModelError, warn
 from statefit.estimation.fit import Fit
 from statefit.estimation.parametric_fit import ParametricFit
+from statefit.models.constraints import Fixed
 from statefit.models.linear import LinearModel
-from statefit.models.parameters import Fixed
 from statefit.numerics.arrays import Array
 
 Function = Callable[[Any], Any]

@@ -62,8 +62,10 @@ class Joined:
         return best
 
     def covariances(self, source: Array, colours: list[Array]) -> tuple[Array, Array]:
-        """The distinct covariances of a residual's products with the `lagged` source, and which
-        belongs to each output. The residual is white noise filtered by 1 / colour."""
+        """The distinct covariances of a residual's products with the `lagged` source.
+
+        Also returns which belongs to each output. A residual is white noise filtered by 1 / colour.
+        """
         keys = [(seen, one.tobytes()) for seen, one in zip(self._patterns, colours, strict=True)]
         firsts, which = _distinct(keys)
         found = [_covariance(source, self.seen[i], colours[i], self.lags) for i in firsts]

@@ -8,7 +8,8 @@ from statefit.analysis.fits import at_maximum
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError, warn
 from statefit.estimation.fit import Fit
-from statefit.models.parameters import Fixed, Parametric
+from statefit.models.constraints import Fixed
+from statefit.models.parameters import Parametric
 
 
 @dataclass(frozen=True)

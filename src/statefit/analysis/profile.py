@@ -22,7 +22,8 @@ from statefit.estimation.fit import Fit
 from statefit.estimation.parallel import run_jobs, seeds
 from statefit.estimation.parametric_fit import ParametricFit
 from statefit.estimation.progress import Progress
-from statefit.models.parameters import Fixed, unknown_name
+from statefit.models.constraints import Fixed
+from statefit.models.parameters import unknown_name
 from statefit.numerics.arrays import Array, Seed, frozen
 
 _POINTS = 4

@@ -26,8 +26,10 @@ class Ranking(Tabular):
     fits: Mapping[str, Fit]
     columns: Mapping[str, Any]
     best: str | None
-    """The name of the fit that predicts held-back data best, or else has the lowest BIC. None if
-    the likelihoods cannot be compared."""
+    """The name of the fit that predicts held-back data best, or else has the lowest BIC.
+
+    None if the likelihoods cannot be compared.
+    """
     remarks: tuple[str, ...]
 
     def __getitem__(self, column: str) -> Any:

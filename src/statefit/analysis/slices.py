@@ -14,8 +14,8 @@ from statefit.estimation.optimiser import INTERRUPTED
 from statefit.estimation.parametric_fit import ParametricFit
 from statefit.estimation.progress import SILENT
 from statefit.estimation.surface import Surface
+from statefit.models.constraints import Bounded, Fixed
 from statefit.models.differences import differentiate
-from statefit.models.parameters import Bounded, Fixed
 from statefit.numerics.arrays import Array, Seed
 
 _FAR = 20.0

@@ -140,8 +140,7 @@ class VectorEmitter(Emitter):
         return self.instruction(f"icmp ne i{self.lanes} {bits}, 0")
 
     def repeat(self, starts: list[str], body: Callable[..., tuple[list[str], str]]) -> list[str]:
-        """A loop over vectors. `body(number, *values)` gives the next values, and whether to go
-        on."""
+        """A loop in which `body(number, *values)` gives the next vectors, and whether to go on."""
         name, first = f"r{len(self.lines)}", len(self.lines) + 4
         self.lines += [f"br label %{name}.in", f"{name}.in:", f"br label %{name}", f"{name}:"]
         number, *values = [self.instruction("") for _ in range(1 + len(starts))]

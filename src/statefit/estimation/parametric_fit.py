@@ -70,7 +70,7 @@ class ParametricFit(Fit):
             for i in parameters.slices[name].start + shown:
                 value, stderr = parameters.theta[i], self.uncertainty.stderr[i]
                 if isinstance(one, Fixed) or not stderr > 0:
-                    cells = f"{self._why_none(labels[i], one):>13}"
+                    cells = f"{self.why_no_stderr(labels[i], one):>13}"
                 else:
                     p_value = math.erfc(abs(value) / stderr / math.sqrt(2))
                     cells = f"{stderr:13.4g}{value / stderr:13.3f}{p_value:13.3f}"
@@ -78,7 +78,7 @@ class ParametricFit(Fit):
                 lines.append(f"{labels[i]:<{width}}{value:13.6g}{cells}")
         return [*lines, lines[0]]
 
-    def _why_none(self, label: str, declaration: Any) -> str:
+    def why_no_stderr(self, label: str, declaration: Any) -> str:
         if isinstance(declaration, Fixed):
             return "fixed"
         if label in self.on_bound:

@@ -94,8 +94,7 @@ class Prediction(Moments):
     """Predicted outputs of one record, in the user's units, and the covariances of their errors."""
 
     _part: Callable[..., Array] | None = field(default=None, kw_only=True, repr=False)
-    """From (start, stop, diagonal): a stretch of `cov` or of its diagonal, without building the
-    rest."""
+    """From (start, stop, diagonal): a stretch of `cov` or of its diagonal, and no more."""
 
     @property
     def variance(self) -> Array:

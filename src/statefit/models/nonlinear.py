@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,8 @@ from statefit.models.traced import TracedModel, shared
 from statefit.numerics.arrays import Array
 
 StepFunction = Callable[[Any, Any, Any, Any], Law]
+
+_MOST_TRIED = 32
 
 
 class NonlinearModel(Parametric):
@@ -58,6 +61,16 @@ class NonlinearModel(Parametric):
     @property
     def n_states(self) -> int:
         return self._initial_law.size
+
+    def likely_inputs(self) -> int | None:
+        """As many as the data that it has seen had, or else the fewest that its functions take."""
+        if self._traces:
+            return max(self._traces)
+        for count in range(1, _MOST_TRIED):
+            with suppress(ModelError):
+                self.traced(count)
+                return count
+        return None
 
     def traced(self, n_inputs: int) -> TracedModel:
         """The model as expressions, for data with this many inputs."""

@@ -13,7 +13,7 @@ from statefit.data.time_unit import TimeUnit
 from statefit.estimation.fit import Fit
 from statefit.estimation.markup import Markup, table, tag
 from statefit.estimation.parametric_fit import ParametricFit
-from statefit.models.parameters import Fixed
+from statefit.models.constraints import Fixed
 from statefit.report.review import Trial, count
 
 _MOST_ENTRIES = 2500
@@ -39,7 +39,7 @@ def parameters(fit: ParametricFit) -> Markup:
             label, interval = fit.labels[i], f"{low[i]:.5g} to {high[i]:.5g}"
             known = f"{stderr[i]:.3g}", interval
             if not stderr[i] > 0:
-                known = fit._why_none(label, one), ""
+                known = fit.why_no_stderr(label, one), ""
             rows.append((label, f"{declared.theta[i]:.6g}", *known))
     return table(("Parameter", "Estimate", "Standard error", "95% interval"), rows)
 

@@ -56,8 +56,7 @@ class GaussianStream(NamedTuple):
         return cls(model, method or EKF())
 
     def step(self, y: Array, u: Array, time: float) -> "tuple[Update, GaussianStream] | None":
-        """For one row of each, after the first sample. None unless the sample is an ordinary
-        one."""
+        """For one row of each, after the first sample. None unless the sample is ordinary."""
         model, method, last, loglik = self
         if last is None or isinstance(model, ContinuousModel):
             return None

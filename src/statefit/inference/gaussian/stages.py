@@ -50,8 +50,7 @@ class SigmaRule:
         return self.alpha * math.sqrt(size + kappa)
 
     def shift(self, size: int) -> float:
-        """Moving the centre of the deviations this far absorbs its weight, which may be
-        negative."""
+        """Moving the deviations' centre this far absorbs its weight, which may be negative."""
         mass = size / self.spread(size) ** 2
         return (1 - math.sqrt(max(1 + mass * (self.beta - self.alpha**2), 0.0))) / mass
 

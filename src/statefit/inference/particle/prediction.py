@@ -43,8 +43,7 @@ def state_samplers(traced: TracedModel) -> list[Lanes]:
 
 
 class _Ahead:
-    """Code for `kernels.predict_outputs`. Outputs are their means, then their nonzero
-    covariances."""
+    """Code for `kernels.predict_outputs`: the outputs' means, then their nonzero covariances."""
 
     def __init__(self, traced: TracedModel) -> None:
         step, rng = Step(traced, first=False), Draws()

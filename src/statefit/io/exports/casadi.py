@@ -15,7 +15,6 @@ from statefit.inference.continuous.grids import gridded
 from statefit.inference.verbs import check_count
 from statefit.io.exports.casadi_operations import translator
 from statefit.io.exports.system import model_of, sampled_model_of
-from statefit.io.input_count import input_count
 from statefit.models.continuous import ContinuousModel, Grid
 from statefit.models.matrices import is_linear
 from statefit.numerics.factors import root
@@ -54,7 +53,7 @@ def to_casadi(
             raise ModelError("parameters=True is for a nonlinear model; this one is linear")
         return build.linear(model if continuous else sampled_model_of(source, dt), continuous)
     if n_inputs is None:
-        n_inputs = data.n_inputs if data else input_count(model) or 0
+        n_inputs = data.n_inputs if data else model.likely_inputs() or 0
     if continuous:
         return build.drift(n_inputs)
     if not integrated:

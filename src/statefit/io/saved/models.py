@@ -12,7 +12,6 @@ import numpy as np
 from statefit.compiler.graph import rewrite
 from statefit.compiler.tracing import values_of
 from statefit.errors import ModelError
-from statefit.io.input_count import input_count
 from statefit.models import parameters
 from statefit.models.continuous import ContinuousModel
 from statefit.models.linear import LinearModel
@@ -43,7 +42,7 @@ def parametric_fields(model: Any) -> dict[str, Any]:
         | ({"low": one.low, "high": one.high} if isinstance(one, parameters.Bounded) else {})
         for name, one in model.parameters.items()
     }
-    n_inputs = None if is_linear(model) else input_count(model)
+    n_inputs = None if is_linear(model) else model.likely_inputs()
     return {
         "kind": type(model).__name__,
         "parameters": declared,
