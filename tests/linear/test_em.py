@@ -1,3 +1,5 @@
+import importlib
+
 import numpy as np
 import pytest
 from dense import condition, random_data, random_model
@@ -183,3 +185,14 @@ def test_a_stationary_maximum_does_not_depend_on_the_starts_input_offset(estimat
     for level in (0.0, 1.0):
         start = system.replace(u_offset=level, y_offset=10 * level)
         assert_allclose(estimate(start, data, initial="stationary").loglik, best, atol=0.01)
+
+
+def test_newton_takes_over_a_large_model_on_which_em_crawls(monkeypatch):
+    module = importlib.import_module("statefit.estimation.em")
+    monkeypatch.setattr(module, "_MOST_CHECKED", 0), monkeypatch.setattr(module, "_PATIENCE", 2)
+    system, data = workload("S")
+    start = system.replace(A=0.5 * system.A)
+    fit = sf.em(start, data)
+    assert fit.converged and never_falls(fit) and "Newton" in fit.summary()
+    assert_allclose(fit.loglik, sf.newton(system, data).loglik, atol=0.01)
+    assert "Newton" not in sf.em(start, data, max_iter=2).summary()

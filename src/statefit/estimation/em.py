@@ -16,6 +16,7 @@ from statefit.estimation.linear.noise_floor import is_above_floor
 from statefit.estimation.linear.problem import Problem
 from statefit.estimation.linear.refine import beginning_with, climb_freely
 from statefit.estimation.linear.result import LinearFit
+from statefit.estimation.linear.search import is_affordable
 from statefit.estimation.optimiser import INTERRUPTED, Stopping, check_stopping
 from statefit.estimation.progress import Progress
 from statefit.inference.verbs import check_model
@@ -27,6 +28,8 @@ _NEAR_ENOUGH = 0.05
 """A gain in log-likelihood that is no reason to doubt that EM has arrived."""
 _MOST_CHECKED = 1500
 """Free entries up to which Newton's method checks EM's claim to have converged."""
+_PATIENCE = 100
+"""Iterations after which Newton's method takes over a larger model, on which EM crawls."""
 
 
 def em(
@@ -66,16 +69,21 @@ def em(
         )
         equations = problem.equations()
         run = _Run(equations, accelerate)
+        small = sum(int(free.sum()) for free in equations.free) <= _MOST_CHECKED
+        hands_over = accelerate and not small and max_iter > _PATIENCE and _suits_newton(problem)
         try:
-            converged, message = run.iterate(max_iter, tol, bar)
+            converged, message = run.iterate(_PATIENCE if hands_over else max_iter, tol, bar)
         except KeyboardInterrupt:
             converged, message = False, INTERRUPTED
         fit = equations.fit(
             run.found, run.history, estimator="EM", converged=converged, message=message
         )
-        if converged and sum(int(free.sum()) for free in equations.free) <= _MOST_CHECKED:
+        if converged and small:
             newton = _by_newton(fit, problem, run, local or not accelerate, bar)
             fit = _finished(fit, newton) if accelerate else _judged(fit, newton)
+        elif hands_over and not converged and not fit.interrupted:
+            stopping = Stopping(max_iter - _PATIENCE, progress=bar)
+            fit = _joined(fit, climb_freely(problem, fit.model, stopping, local=local))
         fit = beginning_with(model, problem.described(fit))
     for warning in fit.warnings:
         warn(warning)
@@ -156,6 +164,10 @@ class _Run:
         return is_above_floor(values[0][:, :n], values[1], (1 - 1e-6) * equations.floor)
 
 
+def _suits_newton(problem: Problem) -> bool:
+    return problem.free_basis and is_affordable(problem.structure.model.order, problem.data)
+
+
 def _by_newton(
     fit: LinearFit, problem: Problem, run: _Run, local: bool, progress: Progress
 ) -> LinearFit:
@@ -179,7 +191,12 @@ def _judged(fit: LinearFit, newton: LinearFit) -> LinearFit:
 
 
 def _finished(fit: LinearFit, newton: LinearFit) -> LinearFit:
-    if not (gain := newton.loglik - fit.loglik) > _NEAR_ENOUGH:
-        return _judged(fit, newton)
+    return (
+        _joined(fit, newton) if newton.loglik > fit.loglik + _NEAR_ENOUGH else _judged(fit, newton)
+    )
+
+
+def _joined(fit: LinearFit, newton: LinearFit) -> LinearFit:
+    gain = newton.loglik - fit.loglik
     note = f"EM stalled {gain:.3g} below the maximum; Newton's method took the last steps"
     return replace(newton.after(fit), estimator=fit.estimator, notes=(note, *newton.notes))

@@ -35,6 +35,11 @@ _NEVER_FORGETS = (
 )
 
 
+def is_affordable(n: int, data: Data) -> bool:
+    """Whether Newton's method can handle this many states."""
+    return (n + data.n_outputs) * (n + data.n_inputs + data.n_outputs) <= MOST_PARAMETERS
+
+
 def check_focus(focus: str) -> bool:
     """Whether it asks for simulation."""
     if focus not in ("prediction", "simulation"):
@@ -109,9 +114,7 @@ class Search:
         return 2 * self.data.n_outputs + self.data.n_inputs + 10
 
     def affords(self, n: int) -> bool:
-        """Whether Newton's method can handle this many states."""
-        m, p = self.data.n_inputs, self.data.n_outputs
-        return (n + p) * (n + m + p) <= MOST_PARAMETERS
+        return is_affordable(n, self.data)
 
     def free(self, form: Innovations) -> Array:
         """The mask of theta's entries that a climb may change."""
