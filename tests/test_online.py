@@ -104,7 +104,9 @@ def test_a_bad_sample_loses_nothing():
     assert_allclose(online.update(data.y[5:], data.u[5:]).loglik, sf.loglik(model, data))
 
 
-@pytest.mark.parametrize(("order", "outputs", "rank"), [(1, 1, None), (9, 3, None), (3, 11, 4)])
+@pytest.mark.parametrize(
+    ("order", "outputs", "rank"), [(1, 1, None), (9, 3, None), (3, 11, 4), (2, 30, None)]
+)
 def test_single_samples_agree_with_the_batch_filter(order, outputs, rank):
     rng = np.random.default_rng(order)
     model = random_model(rng, order, 2, outputs, noise_rank=rank, P0="matrix")

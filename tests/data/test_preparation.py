@@ -103,3 +103,10 @@ def test_fill_inputs_holds_or_joins_known_values():
 def test_bad_requests_name_the_cause(call, message):
     with pytest.raises(sf.DataError, match=message):
         call()
+
+
+def test_decimating_bridges_long_gaps_wherever_they_lie():
+    ramp = np.arange(40_000.0)
+    for start in range(16_000, 16_600, 150):
+        holed = np.where((ramp >= start) & (ramp < start + 700), np.nan, ramp)
+        np.testing.assert_allclose(sf.decimate(holed, 2), holed[::2], atol=1e-8)

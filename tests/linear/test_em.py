@@ -196,3 +196,25 @@ def test_newton_takes_over_a_large_model_on_which_em_crawls(monkeypatch):
     assert fit.converged and never_falls(fit) and "Newton" in fit.summary()
     assert_allclose(fit.loglik, sf.newton(system, data).loglik, atol=0.01)
     assert "Newton" not in sf.em(start, data, max_iter=2).summary()
+
+
+@pytest.mark.parametrize("lead", [1, 20])
+def test_a_diffuse_fit_is_not_drawn_to_zero_by_missing_first_samples(lead):
+    plant = sf.LinearModel(A=0.8, C=1, Q=1, R=1, P0="diffuse")
+    y = np.array(sf.simulate(plant, 300, rng=0).y)
+    y[:lead] = np.nan
+    parameters = {"a": 0.8, "q": sf.Positive(1.0), "r": sf.Positive(1.0)}
+    grey = sf.GreyBox(lambda p: {"A": p.a, "C": 1, "Q": p.q, "R": p.r, "P0": "diffuse"}, parameters)
+    for estimate in (
+        lambda y: sf.newton(plant, y),
+        lambda y: sf.em(plant, y),
+        lambda y: sf.identify(y, 1, initial="diffuse"),
+        lambda y: sf.newton(grey, y),
+    ):
+        fit = estimate(y)
+        assert pytest.approx(estimate(y[lead:]).model.A, abs=0.01) == fit.model.A
+        assert fit.loglik == pytest.approx(sf.loglik(fit.model, y if lead == 1 else fit.data))
+    spare = sf.newton(
+        plant.replace(A=np.diag([0.8, -0.5]), C=[1, 1], Q=1, B=None, S=None, x0=None), y
+    )
+    assert spare.history["loglik"][-1] == pytest.approx(spare.loglik)

@@ -57,7 +57,7 @@ def column_names(value: Any) -> tuple[str, ...] | None:
     return tuple(map(str, value.columns))
 
 
-def as_columns(value: Any, what: str) -> Array:
+def as_columns(value: Any, what: str, any_width: bool = False) -> Array:
     """A read-only float64 copy with time on axis 0. Stored arrays are kept as they are."""
     if is_stored(value):
         if value.dtype.kind not in "fiub":
@@ -75,7 +75,7 @@ def as_columns(value: Any, what: str) -> Array:
             f"{what} has shape {array.shape}, but must be (samples,) or (samples, channels)"
             + (advice if array.ndim == 3 else "")
         )
-    if len(array) and looks_transposed(array.shape) and not is_pandas(value):
+    if len(array) and looks_transposed(array.shape) and not (any_width or is_pandas(value)):
         raise DataError(
             f"{what} has shape {array.shape}, far more channels than samples; time goes on axis 0,"
             " so transpose it (or pass a DataFrame, if these really are channels)"

@@ -77,7 +77,7 @@ def _filtered(record: Record, first: int, count: int, factor: int) -> Array:
     known[: y.shape[1]], known[y.shape[1] :] = y.T, u.T
     gaps = np.isnan(known)
     if gaps.any():
-        bridge_gaps(known.T, np.arange(float(len(y))))
+        known[: y.shape[1]] = _bridged(record, y, max(start, 0)).T
     _reflect(signals, begin, begin + len(y))
     # Each row of taps meets each run of `factor` samples; the sums lie on diagonals.
     products = _taps(factor) @ signals.reshape(len(signals), -1, factor).mT
@@ -86,6 +86,19 @@ def _filtered(record: Record, first: int, count: int, factor: int) -> Array:
     kept = np.ndarray(shape, float, products, 0, (each, tap + run, run)).sum(1)
     kept[gaps[:, _REACH * factor - begin :: factor][:, :count]] = np.nan
     return kept
+
+
+def _bridged(record: Record, y: Array, first: int) -> Array:
+    """These outputs from sample `first` on, read further out where a gap crosses their ends."""
+    used, count, wider, start, reach = ~np.isnan(y).all(0), len(y), y, first, 64
+    while (start and np.isnan(wider[: first - start + 1, used]).all(0).any()) or (
+        start + len(wider) < len(record)
+        and np.isnan(wider[first - start + count - 1 :, used]).all(0).any()
+    ):
+        start, reach = max(first - reach, 0), 4 * reach
+        wider = record.read(start, first + count + reach // 4)[0]
+    bridge_gaps(wider := np.array(wider), np.arange(float(len(wider))))
+    return wider[first - start :][:count]
 
 
 def _reflect(signals: Array, begin: int, end: int) -> None:

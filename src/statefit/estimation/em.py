@@ -8,6 +8,7 @@ import numpy as np
 
 from statefit.data.records import as_data
 from statefit.errors import ModelError, NumericalError, warn
+from statefit.estimation.leading_gaps import from_first_measurement, starts_diffuse
 from statefit.estimation.linear.condensed import condensed
 from statefit.estimation.linear.constrained import climb_constrained
 from statefit.estimation.linear.equations import Equations, Expectation, Values
@@ -62,7 +63,8 @@ def em(
     if not isinstance(model, LinearModel):
         raise ModelError("em fits a LinearModel; for a model with named parameters use newton")
     check_stopping(max_iter, tol)
-    condensed(data := as_data(data), executor)
+    data, left_out = from_first_measurement(as_data(data), starts_diffuse(model.P0, initial))
+    condensed(data, executor)
     with one_blas_thread(), Progress("em", progress) as bar, np.errstate(all="ignore"):
         problem = Problem.of(
             model, data, initial, feedthrough, offsets, fixed, diagonal, correlated
@@ -87,7 +89,7 @@ def em(
         fit = beginning_with(model, problem.described(fit))
     for warning in fit.warnings:
         warn(warning)
-    return fit
+    return fit.noting(left_out)
 
 
 class _Run:

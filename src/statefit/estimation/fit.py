@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -45,6 +45,9 @@ class Fit:
     """Reasons to doubt the result."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """With these, `newton(fit.model, data, fit.method, **options)` solves the same problem."""
+
+    def noting(self, notes: tuple[str, ...]) -> Self:
+        return replace(self, notes=(*notes, *self.notes)) if notes else self
 
     @cached_property
     def loglik(self) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 from statefit.data.records import as_data
 from statefit.errors import StatefitWarning, warn
 from statefit.estimation.em import em
+from statefit.estimation.leading_gaps import from_first_measurement, starts_diffuse
 from statefit.estimation.linear.best import best_fit
 from statefit.estimation.linear.condensed import condensed
 from statefit.estimation.linear.dead_time import chosen_delays, with_delays
@@ -62,6 +63,7 @@ def identify(
     data, request = as_data(data), Request.of(order, horizon, None, feedthrough, offsets)
     simulation, stable = check_focus(focus), check_choice(stable, "stable")
     check_stopping(max_iter, tol)
+    data, left_out = from_first_measurement(data, starts_diffuse(None, initial))
     with one_blas_thread(), Progress("identify", progress) as bar:
         condensed(data, executor)
         lags = chosen_delays(delays, data, request)
@@ -79,7 +81,7 @@ def identify(
         fit = fit if lags is None else with_delays(fit, data, lags)
     for warning in fit.warnings:
         warn(warning)
-    return fit
+    return fit.noting(left_out)
 
 
 def _by_em(search: Search, look: Survey, stable: bool | None, progress: bool | None) -> LinearFit:

@@ -4,8 +4,10 @@ from typing import Any
 
 from statefit.data.records import as_data
 from statefit.estimation.fit import Fit
+from statefit.estimation.leading_gaps import from_first_measurement, starts_diffuse
 from statefit.inference.verbs import Method, check_method
 from statefit.models.linear import LinearModel
+from statefit.models.matrices import is_linear
 from statefit.numerics.arrays import Seed
 
 
@@ -21,10 +23,12 @@ def newton(
     """
     data = as_data(data)
     check_method(model, method)
+    P0 = model.matrices(data).P0 if is_linear(model) else None
+    data, left_out = from_first_measurement(data, starts_diffuse(P0, options.get("initial")))
     if isinstance(model, LinearModel):
         from statefit.estimation.linear.refine import refine
 
-        return refine(model, data, **options)
+        return refine(model, data, **options).noting(left_out)
     from statefit.estimation.parametric import fit_parameters
 
-    return fit_parameters(model, data, method, rng=rng, **options)
+    return fit_parameters(model, data, method, rng=rng, **options).noting(left_out)

@@ -87,7 +87,7 @@ def _extended(data: Data, record: Record, u: Any, time: Any, steps: int | None) 
     if u is None and data.n_inputs:
         raise DataError("the data have inputs, so a forecast needs their future values; pass u=")
     columns.check_order(data.input_names, columns.column_names(u))
-    future = None if u is None else np.asarray(columns.as_columns(u, "u"), float)
+    future = None if u is None else np.asarray(columns.as_columns(u, "u", any_width=True), float)
     if steps is None:
         if future is None and time is None:
             raise DataError("say how far to forecast with steps=")

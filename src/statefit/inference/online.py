@@ -74,7 +74,7 @@ class OnlineFilter:
     def update(self, y: Any, u: Any = None, *, time: Any = None) -> Update:
         """A block of samples, with time on axis 0."""
         columns.check_order(getattr(self.model, "output_names", None), columns.column_names(y))
-        y = np.asarray(columns.as_columns(y, "y"), float)
+        y = np.asarray(columns.as_columns(y, "y", any_width=True), float)
         u, times = self._schedule(len(y), u, time)
         if self.samples and y.shape[1] != self._sizes[0]:
             raise DataError(f"y has {y.shape[1]} channels, but had {self._sizes[0]} before")
@@ -100,7 +100,8 @@ class OnlineFilter:
 
     def _schedule(self, count: int, u: Any, time: Any) -> tuple[Array, Array]:
         columns.check_order(getattr(self.model, "input_names", None), columns.column_names(u))
-        u = np.zeros((count, 0)) if u is None else np.asarray(columns.as_columns(u, "u"), float)
+        u = np.zeros((count, 0)) if u is None else columns.as_columns(u, "u", any_width=True)
+        u = np.asarray(u, float)
         if not count or len(u) != count or (self.samples and u.shape[1] != self._sizes[1]):
             wanted = self._sizes[1] if self.samples else "inputs"
             raise DataError(

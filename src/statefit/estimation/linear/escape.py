@@ -36,7 +36,8 @@ def escaped(search: Search, summit: Summit, stable: bool | None) -> Summit:
     except KeyboardInterrupt:
         return summit.cut_short()
     gain = other.value - summit.value
-    if not gain > _WORTH_LEAVING:
+    # Short of a maximum, a diffuse value may come from a start that the data hardly determine.
+    if not gain > _WORTH_LEAVING or (search.law == "diffuse" and not other.converged):
         return summit.cut_short() if other.interrupted else summit
     note = (
         f"the maximum nearest the start had a weak mode; other starts led {gain:.3g} higher, in a"

@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from statefit.data.records import Data
+from statefit.data.records import Data, Record
 from statefit.errors import ModelError
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
 
 LAWS = ("estimated", "shared", "stationary", "diffuse", "given")
+_HEAD = 256
+_MOST_PATTERNS = 1 << 18
 
 
 def choose_law(
@@ -46,29 +48,35 @@ class Volume:
     """Fixes the scale of the state for a diffuse start.
 
     A flat prior has no units, so a diffuse likelihood grows without bound as the state is scaled
-    up. Adding this term cancels that; models are then returned at the scale where it is zero.
+    up, or as a pole goes to zero while the first outputs are missing. Adding this term cancels
+    both; models are then returned at the scale where it is zero.
     """
 
     def __init__(self, A: Array, C: Array, data: Data) -> None:
         n, self._zero = len(A), 0.0
-        # A record with fewer values than states absorbs only the directions that those values show.
-        sparse = [np.flatnonzero(~np.isnan(r.read()[0])) for r in data.records if not r.stored]
-        sparse = [seen for seen in sparse if len(seen) < n]
-        self._groups = [(np.arange((4 * n + 1) * len(C)), len(data.records) - len(sparse))]
-        self._groups += [(seen, 1) for seen in sparse if len(seen)]
+        heads = [_head(record, n) for record in data.records]
+        if len(heads) * C.size * n > _MOST_PATTERNS:
+            heads = [np.broadcast_to(head.any(1, keepdims=True), head.shape) for head in heads]
+        heads = [_deciding(head, n) for head in heads if head.any()]
+        seen = np.ones((len(heads), max(map(len, heads), default=1) + 4 * n, len(C)), bool)
+        for rows, head in zip(seen, heads, strict=True):
+            # A record with fewer values than states absorbs only the directions that those show.
+            rows[: len(head)], rows[len(head) :] = head, head.sum() >= n
+        patterns, counts = np.unique(seen.reshape(len(seen), -1), axis=0, return_counts=True)
+        self._seen = patterns[:, :, None]
+        self._weights = counts[:, None] * (np.arange(n) < patterns.sum(1, keepdims=True))
         self._zero = self.term(A, C)[0]
 
     def term(self, A: Array, C: Array) -> tuple[float, Array]:
         """Its value, and its gradient by [A; C]."""
         n, seen = len(A), [C]
-        for _ in range(max(rows[-1] for rows, _ in self._groups) // len(C)):
+        for _ in range(self._seen.shape[1] // len(C) - 1):
             seen.append(seen[-1] @ A)
-        stacked, value = np.vstack(seen), -self._zero
-        by_stacked = np.zeros_like(stacked)
-        for rows, count in self._groups:
-            left, sizes, right = np.linalg.svd(stacked[rows], full_matrices=False)
-            value += count * np.log(sizes + 1e-300).sum()
-            by_stacked[rows] += count * (left / (sizes + 1e-300)) @ right
+        left, sizes, right = np.linalg.svd(self._seen * np.vstack(seen), full_matrices=False)
+        value = (self._weights * np.log(sizes + 1e-300)).sum() - self._zero
+        by_stacked = (
+            self._seen * (left * (self._weights / (sizes + 1e-300))[:, None]) @ right
+        ).sum(0)
         by_seen = by_stacked.reshape(len(seen), -1, n)
         by_A, carried = np.zeros_like(A), by_seen[-1]
         for t in range(len(seen) - 2, -1, -1):
@@ -77,5 +85,18 @@ class Volume:
 
     def stretch(self, A: Array, C: Array) -> float:
         """The factor by which to multiply the state."""
-        directions = sum(count * min(len(rows), len(A)) for rows, count in self._groups)
-        return float(np.exp(self.term(A, C)[0] / directions))
+        return float(np.exp(self.term(A, C)[0] / self._weights.sum()))
+
+
+def _head(record: Record, n: int) -> Array:
+    """Which of the first outputs were measured; with n of them, if the record has so many."""
+    length = _HEAD
+    while (seen := ~np.isnan(record.read(0, length)[0])).sum() < n and length < len(record):
+        length *= 4
+    return seen
+
+
+def _deciding(seen: Array, n: int) -> Array:
+    """The first rows, until there are n values and every channel that has any has shown one."""
+    enough = seen.sum(1).cumsum().searchsorted(min(n, seen.sum()))
+    return seen[: max(int(enough), int(seen.argmax(0).max())) + 1]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from statefit.data.records import Data
+from statefit.data.records import Data, default_names
 from statefit.inference.kalman import filtering
 from statefit.inference.kalman.batches import Batch, Window, batches
 from statefit.inference.kalman.forward import Block, Mark, blocks, first_mark
@@ -46,7 +46,7 @@ class KalmanStream:
         if self.held:
             y, u, times = map(np.concatenate, zip(self.held, samples, strict=True))
         continuous = getattr(self.model, "continuous", False)
-        data = Data(y, u, time=times if continuous else None)
+        data = _as_data(y, u, times if continuous else None)
         matrices, held = self.model.matrices(data), (y[-1:].copy(), u[-1:].copy(), times[-1:])
         if isinstance(matrices.P0, str) and matrices.P0 == "estimated":
             matrices = replace(matrices, P0="diffuse")  # a fitted x0 would need the future
@@ -118,6 +118,15 @@ class FixedStream(NamedTuple):
         found = new[1].copy()  # the caller may write to it
         update = Update(found[k, :n], found[:n, :n], found[k, n:k], found[n:k, n:k], loglik)
         return update, FixedStream(system, matrices, work, new, loglik)
+
+
+def _as_data(y: Array, u: Array, times: Array | None) -> Data:
+    """Of checked samples, which may be far fewer than the channels."""
+    clock = Data(np.zeros(len(y)), time=times)
+    names = default_names("y", y.shape[1]), default_names("u", u.shape[1])
+    y, u = frozen(np.array(y, order="C")), frozen(np.array(u, order="C"))
+    record = replace(clock.records[0], y=y, u=u, output_names=names[0], input_names=names[1])
+    return clock.with_records([record])
 
 
 def _resume(
