@@ -7,7 +7,7 @@ from scipy.integrate import quad_vec
 
 import statefit as sf
 from statefit.data.steps import distinct_steps
-from statefit.inference.kalman import likelihood
+from statefit.inference.kalman import adjoint
 from statefit.numerics.discretisation import Discretised
 
 PARAMETERS = {
@@ -152,7 +152,7 @@ def test_the_optimisers_shortcut_equals_the_general_filter(P0, uneven):
     objective = sf.Kalman().objective(model, data)
     for moved in (model, model.with_params(k=30.0, r=1e-3), model):
         matrices, pull_back = moved.matrices_at(moved.parameters.theta, data)
-        found = likelihood.gradient(matrices, data)
+        found = adjoint.gradient(matrices, data)
         value, gradient = objective(moved.parameters.theta)
         assert value == pytest.approx(found.loglik, rel=1e-12)
         expected = pull_back(found.theta, found.noise_cov, found.x0, found.P0)

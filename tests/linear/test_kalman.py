@@ -123,7 +123,7 @@ def test_many_outputs_are_collapsed_exactly(P0, missing):
     check_smoother(model, data)
     if P0 != "estimated":
         check_filter(model, data, [8])
-    from statefit.inference.kalman.likelihood import gradient
+    from statefit.inference.kalman.adjoint import gradient
 
     fast, plain = (gradient(model.matrices(data), data, flag) for flag in (True, False))
     close(fast.theta, plain.theta), close(fast.gram, plain.gram)
@@ -209,7 +209,8 @@ def test_unstable_stationary_start_names_the_cause():
 
 @pytest.mark.parametrize("P0", ["matrix", "stationary"])
 def test_many_records_with_their_own_gaps(P0):
-    from statefit.inference.kalman.likelihood import as_one_record, gradient
+    from statefit.inference.kalman.adjoint import gradient
+    from statefit.inference.kalman.prepared import as_one_record
     from statefit.inference.kalman.smoother import expected_outputs
 
     rng = np.random.default_rng(0)
@@ -258,8 +259,8 @@ def test_a_long_record_with_gaps_whether_or_not_the_filter_forgets(Q, monkeypatc
 
 @pytest.mark.parametrize("P0", STARTS)
 def test_the_score_with_many_correlated_outputs(P0, monkeypatch):
+    from statefit.inference.kalman.adjoint import gradient
     from statefit.inference.kalman.decorrelated import Decorrelated
-    from statefit.inference.kalman.likelihood import gradient
 
     rng = np.random.default_rng(0)
     model = random_model(rng, 2, 1, 21, noise_rank=60, P0=P0)
@@ -277,15 +278,15 @@ def test_the_score_with_many_correlated_outputs(P0, monkeypatch):
 @pytest.mark.parametrize("P0", ["matrix", "stationary"])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 0), (3, 2), (21, 1)])
 def test_many_complete_records_run_side_by_side(P0, outputs, inputs, monkeypatch):
-    from statefit.inference.kalman import likelihood, trials
+    from statefit.inference.kalman import adjoint, prepared, trials
 
     rng = np.random.default_rng(outputs)
     model = random_model(rng, 2, inputs, outputs, noise_rank=60, P0=P0)
     parts = [random_data(rng, model, length) for length in [30, 3, *rng.integers(9, 15, 33)]]
     data = sf.Data([part.y for part in parts], [part.u for part in parts])
     monkeypatch.setattr(trials, "_SHARE", 1)
-    assert likelihood.trial_filter(model.matrices(data), data)
-    fast = likelihood.gradient(model.matrices(data), data)
+    assert prepared.trial_filter(model.matrices(data), data)
+    fast = adjoint.gradient(model.matrices(data), data)
     truths = [condition(model, part) for part in parts]
     close(fast.loglik, sum(truth.loglik for truth in truths))
     close(sf.loglik(model, data), fast.loglik)
@@ -293,8 +294,8 @@ def test_many_complete_records_run_side_by_side(P0, outputs, inputs, monkeypatch
     squares = sum(truth.mean.T @ truth.mean + truth.cov.sum(0) for truth in truths)
     close(fast.gram[0, :2, :2], squares)
     finite_difference_check(model, data, rng)
-    monkeypatch.setattr(likelihood, "as_trials", lambda data: None)
-    close(fast.gram, likelihood.gradient(model.matrices(data), data).gram)
+    monkeypatch.setattr(prepared, "as_trials", lambda data: None)
+    close(fast.gram, adjoint.gradient(model.matrices(data), data).gram)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -15,7 +15,7 @@ from statefit.estimation.linear.innovations import Innovations
 from statefit.estimation.linear.predictor import Predictor, Signals
 from statefit.estimation.linear.units import Units
 from statefit.estimation.linear.windows import Windows
-from statefit.inference.kalman.likelihood import gradient
+from statefit.inference.kalman.adjoint import gradient
 
 FREQUENCIES = np.linspace(0, 0.5, 50)
 

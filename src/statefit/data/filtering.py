@@ -7,7 +7,6 @@ import numpy as np
 from statefit.data.records import Record
 from statefit.errors import DataError
 from statefit.numerics.arrays import Array
-from statefit.numerics.signals import bridge_gaps
 
 _REACH = 16
 """Kept samples on each side that the anti-alias filter draws on."""
@@ -90,6 +89,8 @@ def _filtered(record: Record, first: int, count: int, factor: int) -> Array:
 
 def _bridged(record: Record, y: Array, first: int) -> Array:
     """These outputs from sample `first` on, read further out where a gap crosses their ends."""
+    from statefit.numerics.signals import bridge_gaps
+
     used, count, wider, start, reach = ~np.isnan(y).all(0), len(y), y, first, 64
     while (start and np.isnan(wider[: first - start + 1, used]).all(0).any()) or (
         start + len(wider) < len(record)

@@ -15,7 +15,6 @@ from statefit.data.filtering import Trend, decimated
 from statefit.data.records import Data, Record, as_data
 from statefit.errors import DataError
 from statefit.numerics.arrays import Array, frozen
-from statefit.numerics.signals import bridge_gaps
 
 Fill = Literal["hold", "linear"]
 FILLS = ("hold", "linear")
@@ -128,6 +127,8 @@ def fill_inputs(u: Any, method: Fill = "hold", *, time: Any = None) -> Any:
     "hold" repeats the last known value. "linear" joins the known values by lines, in `time` or a
     dated index if there is one. Before the first known value, that value is used.
     """
+    from statefit.numerics.signals import bridge_gaps  # reading a table must not load Numba
+
     if method not in FILLS:
         raise DataError(f"method must be 'hold' or 'linear', not {method!r}")
     if isinstance(u, Data):

@@ -22,7 +22,7 @@ from statefit.estimation.parametric_fit import ParametricFit, history
 from statefit.estimation.progress import Progress
 from statefit.estimation.surface import Surface
 from statefit.estimation.uncertainty import Directions, Uncertainty, doubts
-from statefit.inference.kalman import likelihood
+from statefit.inference.kalman import adjoint
 from statefit.inference.kalman.simulation import fitted_starts, simulate_record, without_feedback
 from statefit.models.differences import differentiate, sizes
 from statefit.models.greybox import GreyBox
@@ -59,7 +59,7 @@ class _Simulator:
             matrices, pull_back = self.matrices(theta, variances)
         except ModelError as error:
             raise NumericalError(str(error)) from error
-        found = likelihood.gradient(matrices, self.data, independent=True)
+        found = adjoint.gradient(matrices, self.data, independent=True)
         by_theta = pull_back(
             found.theta, 0 * found.noise_cov, found.x0 * self.known_start, 0 * found.P0
         )

@@ -32,9 +32,7 @@ np.empty(1 << 21)
 
 
 def padded_width(columns: int) -> int:
-    width = -(-columns // PAD) * PAD
-    # Rows a multiple of 2 kB apart would all compete for the same few lines of the cache.
-    return width if width % 256 or not width else width + PAD
+    return -(-columns // PAD) * PAD
 
 
 def padded(*shape: int, make: Callable[..., Array] = np.zeros) -> Array:

@@ -16,7 +16,7 @@ from statefit.data.records import Data, Record
 from statefit.data.summary import summarise
 from statefit.estimation.linear.bulk import Bulk
 from statefit.estimation.linear.units import Units
-from statefit.inference.kalman.likelihood import Gradient, gradient
+from statefit.inference.kalman.adjoint import Gradient, gradient
 from statefit.models.matrices import Matrices
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.factors import inverse_root, symmetric

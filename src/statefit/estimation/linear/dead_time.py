@@ -16,7 +16,7 @@ from statefit.estimation.linear.request import Request
 from statefit.estimation.linear.result import LinearFit
 from statefit.estimation.linear.search import Search
 from statefit.estimation.linear.surveying import survey
-from statefit.inference.kalman.likelihood import gradient
+from statefit.inference.kalman.adjoint import gradient
 from statefit.inference.verbs import loglik
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array

@@ -20,7 +20,7 @@ from statefit.estimation.linear.regression import Statistics
 from statefit.estimation.linear.result import LinearFit
 from statefit.estimation.linear.structure import Structure, splits_into_blocks
 from statefit.estimation.linear.units import Units, variance_floor
-from statefit.inference.kalman.likelihood import gradient
+from statefit.inference.kalman.adjoint import gradient
 from statefit.inference.kalman.start import prior
 from statefit.inference.kalman.system import System
 from statefit.inference.verbs import loglik

@@ -10,7 +10,7 @@ from statefit.estimation.linear.innovations import Innovations
 from statefit.estimation.linear.request import Request
 from statefit.estimation.linear.search import Search, Summit
 from statefit.estimation.linear.surveying import survey
-from statefit.inference.kalman.likelihood import gradient
+from statefit.inference.kalman.adjoint import gradient
 from statefit.numerics.factors import inverse_root
 from statefit.numerics.recursions import lyapunov, spectral_radius
 

@@ -19,7 +19,7 @@ from statefit.estimation.linear.innovations import Innovations
 from statefit.estimation.linear.predictor import Predictor, Signals
 from statefit.estimation.optimiser import Point
 from statefit.estimation.steps import ENTRIES, Coordinates
-from statefit.inference.kalman.likelihood import gradient
+from statefit.inference.kalman.adjoint import gradient
 from statefit.inference.kalman.smoother import expected_outputs
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root, root

@@ -7,7 +7,7 @@ import numpy as np
 
 from statefit.data.records import Data, Record
 from statefit.data.summary import summarise
-from statefit.inference.kalman.likelihood import as_one_record
+from statefit.inference.kalman.prepared import as_one_record
 from statefit.inference.kalman.simulation import simulate_record
 from statefit.inference.kalman.smoother import expected_outputs
 from statefit.models.matrices import Matrices

@@ -23,7 +23,7 @@ from statefit.estimation.linear.search import Search, check_focus
 from statefit.estimation.linear.units import Units
 from statefit.estimation.optimiser import TOLERANCE, Stopping
 from statefit.estimation.progress import Progress
-from statefit.inference.kalman.likelihood import gradient
+from statefit.inference.kalman.adjoint import gradient
 from statefit.inference.verbs import loglik
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, frozen

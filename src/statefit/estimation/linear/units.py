@@ -10,7 +10,7 @@ from scipy.linalg.lapack import dgesv
 from statefit.data.records import Data, Record
 from statefit.data.summary import summarise
 from statefit.errors import DataError
-from statefit.inference.kalman.likelihood import Gradient
+from statefit.inference.kalman.adjoint import Gradient
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import Matrices
 from statefit.numerics.arrays import Array

@@ -9,7 +9,7 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.inference.kalman.batches import Batch, model_inputs
 from statefit.inference.kalman.forward import blocks, first_mark
-from statefit.inference.kalman.likelihood import prepare
+from statefit.inference.kalman.prepared import prepare
 from statefit.inference.kalman.track import Spread, Track
 from statefit.inference.kalman.wide import CollapsedBatch
 from statefit.inference.results import Once, Prediction, States

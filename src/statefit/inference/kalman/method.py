@@ -8,7 +8,15 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError
-from statefit.inference.kalman import filtering, likelihood, rerun, simulation, smoother
+from statefit.inference.kalman import (
+    adjoint,
+    filtering,
+    likelihood,
+    prepared,
+    rerun,
+    simulation,
+    smoother,
+)
 from statefit.inference.results import Prediction, States
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import Matrices, is_linear
@@ -30,14 +38,14 @@ class Kalman:
     ) -> tuple[float, dict[str, Any]]:
         """Both from one pass forward and one back."""
         if isinstance(model, LinearModel):
-            found = likelihood.gradient(model.matrices(data), data)
+            found = adjoint.gradient(model.matrices(data), data)
             return found.loglik, _by_matrix(model, found)
         value, gradient = self.objective(model, data)(model.parameters.theta)
         return value, model.parameters.named_gradient(gradient)
 
     def objective(self, model: Any, data: Data) -> Callable[[Array], tuple[float, Array]]:
         """For a model with named parameters: the log-likelihood and its gradient, from `theta`."""
-        ready, groups = likelihood.prepare(_matrices(model, data), data, model.independent)
+        ready, groups = prepared.prepare(_matrices(model, data), data, model.independent)
         again = rerun.Rerun(ready, groups[0]) if rerun.suits(ready, groups) else None
 
         def evaluate(theta: Array) -> tuple[float, Array]:
@@ -45,7 +53,7 @@ class Kalman:
                 matrices, pull_back = model.matrices_at(theta, data)
                 if again and (quick := again(matrices)):
                     return quick[0], pull_back(*quick[1:])
-                found = likelihood.gradient(matrices, data, model.independent)
+                found = adjoint.gradient(matrices, data, model.independent)
                 return found.loglik, pull_back(found.theta, found.noise_cov, found.x0, found.P0)
             except ModelError as error:
                 # The start was checked above, so a step has left the region where the model exists.
@@ -68,7 +76,7 @@ class Kalman:
 
     def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
         matrices = _matrices(model, data)
-        if one := likelihood.as_one_record(matrices, data):
+        if one := prepared.as_one_record(matrices, data):
             varying, whole = one
             longest = max(map(len, data.records))
             ahead = filtering.predict(varying, whole.data, min(steps, longest))
@@ -79,9 +87,9 @@ class Kalman:
 def _states(
     run: Callable[[Matrices, Data], list[States]], matrices: Matrices, data: Data
 ) -> list[States]:
-    one = likelihood.as_one_record(matrices, data)
+    one = prepared.as_one_record(matrices, data)
     # A vague prior needs care that only the first of the joined records would get.
-    if one and not likelihood.filter_of(matrices).vague:
+    if one and not prepared.filter_of(matrices).vague:
         (varying, whole), lagged = one, run is smoother.smooth
         if np.isfinite((found := run(varying, whole.data)[0]).loglik):
             return whole.states(found, likelihood.joined_logliks(varying, whole), data, lagged)
@@ -94,7 +102,7 @@ def _matrices(model: Any, data: Data) -> Matrices:
     return model.matrices(data)
 
 
-def _by_matrix(model: LinearModel, found: likelihood.Gradient) -> dict[str, Any]:
+def _by_matrix(model: LinearModel, found: adjoint.Gradient) -> dict[str, Any]:
     n, by_theta, by_noise = model.order, found.theta[0], found.noise_cov[0]
     by_constant = by_theta[:, -1]
     by_inputs = by_theta[:, n:-1] - np.outer(by_constant, model.u_offset)

@@ -1,15 +1,16 @@
 """The gradient over one short record, again and again, as an optimiser asks for it.
 
 There, allocating and handing out blocks takes longer than the kernels. This runs the same kernels
-as `likelihood.gradient` over a single block, in arrays that it keeps.
+as `adjoint.gradient` over a single block, in arrays that it keeps.
 """
 
 import math
 
 import numpy as np
 
+from statefit.inference.kalman.adjoint import follow_prior
 from statefit.inference.kalman.batches import Batch
-from statefit.inference.kalman.likelihood import Filter, follow_prior
+from statefit.inference.kalman.prepared import Filter
 from statefit.models.matrices import Matrices
 from statefit.numerics.arrays import Array
 from statefit.numerics.kalman_backward import (

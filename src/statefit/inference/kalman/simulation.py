@@ -6,7 +6,7 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.inference.kalman.batches import check_channels, model_inputs
-from statefit.inference.kalman.likelihood import prepare
+from statefit.inference.kalman.prepared import prepare
 from statefit.inference.kalman.start import prior
 from statefit.inference.kalman.system import System
 from statefit.models.matrices import Matrices, apply

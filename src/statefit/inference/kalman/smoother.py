@@ -8,13 +8,8 @@ from statefit.data.records import Data
 from statefit.inference.kalman.backward import Filtered, Wanted, run_backward, run_forward
 from statefit.inference.kalman.batches import Batch
 from statefit.inference.kalman.forward import Mark, first_mark
-from statefit.inference.kalman.likelihood import (
-    Filter,
-    Start,
-    as_one_record,
-    batch_logliks,
-    prepare,
-)
+from statefit.inference.kalman.likelihood import batch_logliks
+from statefit.inference.kalman.prepared import Filter, Start, as_one_record, prepare
 from statefit.inference.kalman.start import fit_start, mark_unbounded, undetermined
 from statefit.inference.results import Once, States
 from statefit.models.matrices import Matrices, apply

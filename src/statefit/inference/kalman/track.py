@@ -8,7 +8,8 @@ import numpy as np
 from statefit.inference.kalman.batches import Batch
 from statefit.inference.kalman.forward import Block, Mark, advance, blocks, first_mark
 from statefit.inference.kalman.halves import over_blocks
-from statefit.inference.kalman.likelihood import Filter, batch_logliks
+from statefit.inference.kalman.likelihood import batch_logliks
+from statefit.inference.kalman.prepared import Filter
 from statefit.inference.kalman.start import (
     mark_unbounded,
     pseudo_inverse_root,
