@@ -1,6 +1,7 @@
 """`Kalman`: the exact method for linear models."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from statefit.inference.results import Prediction, States
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import Matrices, is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.numerics.lapack import one_blas_thread
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ class Kalman:
     """The square-root Kalman filter and smoother; the default for linear models."""
 
     def loglik(self, model: Any, data: Data, rng: Seed = None) -> float:
-        return likelihood.loglik(_matrices(model, data), data)
+        with _calm_blas(data):
+            return likelihood.loglik(_matrices(model, data), data)
 
     def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
         return self.loglik_and_score(model, data, rng)[1]
@@ -38,7 +41,8 @@ class Kalman:
     ) -> tuple[float, dict[str, Any]]:
         """Both from one pass forward and one back."""
         if isinstance(model, LinearModel):
-            found = adjoint.gradient(model.matrices(data), data)
+            with _calm_blas(data):
+                found = adjoint.gradient(model.matrices(data), data)
             return found.loglik, _by_matrix(model, found)
         value, gradient = self.objective(model, data)(model.parameters.theta)
         return value, model.parameters.named_gradient(gradient)
@@ -94,6 +98,11 @@ def _states(
         if np.isfinite((found := run(varying, whole.data)[0]).loglik):
             return whole.states(found, likelihood.joined_logliks(varying, whole), data, lagged)
     return run(matrices, data)
+
+
+def _calm_blas(data: Data) -> AbstractContextManager[None]:
+    """Many outputs bring in products that are large enough for BLAS to start its threads."""
+    return one_blas_thread() if data.n_outputs > 32 else nullcontext()
 
 
 def _matrices(model: Any, data: Data) -> Matrices:

@@ -37,7 +37,10 @@ def smooth(matrices: Matrices, data: Data) -> list[States]:
         filtered = run_forward(ready.system, batch, origin.mark, batch.length)
         means = np.empty((len(batch.members), batch.length, ready.system.n))
         run_backward(filtered, Wanted(means=means))
-        bare = filtered.without_records()
+        # A lone block is small, and saves running the filter again.
+        bare = (
+            filtered if len(groups) == len(filtered.stretches) == 1 else filtered.without_records()
+        )
         cov, lag_cov = (Once(_covariances, bare, origin, lag) for lag in (0, 1))
         logliks = batch_logliks(ready, batch) if ready.vague else filtered.logliks + start.loglik
         for member, mean, value in zip(batch.members, frozen(means), logliks.tolist(), strict=True):
