@@ -30,6 +30,11 @@ class Matrices:
     """Where the filter keeps what it works out from these."""
 
     @property
+    def law(self) -> str:
+        """The word for the start; "given" where P0 is a matrix."""
+        return self.P0 if isinstance(self.P0, str) else "given"
+
+    @property
     def sizes(self) -> tuple[int, int, int]:
         """States, inputs (counted twice with `lookahead`) and outputs."""
         n = len(self.x0)

@@ -192,7 +192,7 @@ def noise_model(
 def without_drift(explorer: Explorer, likeliest: Summit) -> Explorer:
     """On the outputs less their estimated drift, which a simulation would blame on the inputs."""
     search, form = explorer.search, likeliest.form
-    if not form.drifts or any(record.stored for record in search.data.records):
+    if not form.drifts or search.data.stored:
         return explorer
     matrices = search.units.matrices(form.system, form.noise_cov, form.starts[0], "free")
     shows, outputs = matrices.theta[0, len(form.A) :, form.order : len(form.A)], []

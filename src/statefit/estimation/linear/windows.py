@@ -109,7 +109,7 @@ class Windows:
     @classmethod
     def of(cls, data: Data, units: Units, length: int) -> "Windows":
         # Records on disk are read once for all purposes; others only if that has happened anyway.
-        found = condensed(data, compute=any(record.stored for record in data.records))
+        found = condensed(data, compute=data.stored)
         if found is not None and length <= len(found.products):
             ends = cls.of(found.ends, units, length)
             gram = ends.gram + found.window_gram(length, units)

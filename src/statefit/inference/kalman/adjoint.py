@@ -56,7 +56,7 @@ def gradient(matrices: Matrices, data: Data, independent: bool = False) -> Gradi
         ready, (rows, known) = copy(ready), centred_rows(data, groups)
         ready.system, groups = plain.system, list(map(plain.stand_in, groups, rows))
         cross = np.zeros((plain.system.k, len(known)))
-    system, P0 = ready.system, ready.prior.root.T @ ready.prior.root
+    system, P0 = ready.system, ready.prior.cov
     n, sums, total = system.n, Sums(system), 0.0
     by_x0, by_P0, states = np.zeros(n), np.zeros((n, n)), np.empty((len(data.records), n))
     wide = _WideRows(matrices, ready.collapse) if ready.collapse else None
@@ -104,7 +104,7 @@ def _trials_gradient(
         total += plain.remainder(known)
     by_P0 = 0.5 * (r.T @ r - len(r) * found.N)
     follow_prior(ready, matrices, by_P0, by_theta, by_noise)
-    states = matrices.x0 + r @ (ready.prior.root.T @ ready.prior.root)
+    states = matrices.x0 + r @ ready.prior.cov
     total = -np.inf if np.isnan(total) else total
     return Gradient(total, by_theta, by_noise, r.sum(0), by_P0, gram, states)
 
@@ -133,7 +133,7 @@ def follow_prior(
     """Where P0 = J (G P0 G' + W) J', with J = [I, -K], add its gradient to those by G and W."""
     if (gain := ready.prior.gain) is None:
         return
-    n, P0 = ready.system.n, ready.prior.root.T @ ready.prior.root
+    n, P0 = ready.system.n, ready.prior.cov
     J = np.hstack([np.eye(n), -(gain @ ready.collapse.projection if ready.collapse else gain)])
     closed = J @ matrices.theta[0, :, :n]
     if (X := lyapunov(closed.T, by_P0)) is not None:

@@ -68,7 +68,7 @@ class Kalman:
     def initial_states(self, model: Any, data: Data) -> Array | None:
         """(records, n), where the model has each record's first state fitted."""
         matrices = _matrices(model, data)
-        if isinstance(matrices.P0, str) and matrices.P0 == "estimated":
+        if matrices.law == "estimated":
             return frozen(simulation.fitted_starts(matrices, data))
         return None
 

@@ -48,7 +48,7 @@ class KalmanStream:
         continuous = getattr(self.model, "continuous", False)
         data = _as_data(y, u, times if continuous else None)
         matrices, held = self.model.matrices(data), (y[-1:].copy(), u[-1:].copy(), times[-1:])
-        if isinstance(matrices.P0, str) and matrices.P0 == "estimated":
+        if matrices.law == "estimated":
             matrices = replace(matrices, P0="diffuse")  # a fitted x0 would need the future
         n, _, p = matrices.sizes
         system = System(matrices.theta, matrices.noise_cov, n, p)

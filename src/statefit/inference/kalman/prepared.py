@@ -22,7 +22,7 @@ class Filter:
 
     def __init__(self, matrices: Matrices, collapse: bool) -> None:
         n, _, p = matrices.sizes
-        self.x0, self.law = matrices.x0, matrices.P0 if isinstance(matrices.P0, str) else "given"
+        self.x0, self.law = matrices.x0, matrices.law
         self.collapse = Collapse(matrices) if collapse and is_wide(matrices) else None
         if self.collapse:
             self.system = self.collapse.system
@@ -75,9 +75,8 @@ def prepare(matrices: Matrices, data: Data, collapse: bool = True) -> tuple[Filt
 
 def trial_filter(matrices: Matrices, data: Data) -> tuple[TrialFilter, Decorrelated | None] | None:
     """Where all records can run side by side, with the stand-in that runs for many outputs."""
-    law = matrices.P0 if isinstance(matrices.P0, str) else "given"
     fixed = matrices.which is None and not matrices.lookahead
-    if len(data.records) == 1 or not fixed or law not in ("given", "stationary"):
+    if len(data.records) == 1 or not fixed or matrices.law not in ("given", "stationary"):
         return None
     # The stand-in takes the outputs' Gram matrix, whose cost is not linear in their number.
     p = data.n_outputs
@@ -105,4 +104,4 @@ def as_one_record(
         return None
     if data.stored:
         return None
-    return joined(data).matrices(matrices, ready.prior.root.T @ ready.prior.root), joined(data)
+    return joined(data).matrices(matrices, ready.prior.cov), joined(data)

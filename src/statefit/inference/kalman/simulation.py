@@ -29,7 +29,7 @@ def simulate_record(
         system = matrices.derived["system"]
         drive += apply(system.noise[which, :, : n + p].mT, rng.standard_normal(drive.shape))
         # A diffuse start has no law to draw from.
-        if x0 is None and not (isinstance(matrices.P0, str) and matrices.P0 == "diffuse"):
+        if x0 is None and matrices.law != "diffuse":
             if "start" not in matrices.derived:
                 matrices.derived["start"] = prior(system, matrices.P0).root
             start = start + rng.standard_normal(n) @ matrices.derived["start"]

@@ -29,6 +29,10 @@ class Prior:
     gain: Array | None = None
     """K, where that covariance is the fixed point of a filter with this gain."""
 
+    @property
+    def cov(self) -> Array:
+        return self.root.T @ self.root
+
 
 def prior(system: System, P0: Array | str) -> Prior:
     if not isinstance(P0, str):
