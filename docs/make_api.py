@@ -13,8 +13,8 @@ SECTIONS = {
     "data": "Data",
     "io": "Files and other libraries",
     "models": "Models, parameters and laws",
-    "estimation": "Estimation",
-    "inference": "Filtering, prediction and simulation",
+    "fitting": "Estimation",
+    "states": "Filtering, prediction and simulation",
     "analysis": "Validation and uncertainty",
     "report": "Plots and the report",
     "errors": "Errors",
@@ -75,7 +75,7 @@ def entry(name, value):
     fields = members(value) if is_class else []
     home = value.__module__.split(".")
     # Results are read and never built; laws and methods are built and never read.
-    result = is_class and (home[1] in ("analysis", "estimation") or home[-1] == "results")
+    result = is_class and (home[1] in ("analysis", "fitting") or home[-1] == "results")
     if not result and home[1] != "errors":
         lines = textwrap.wrap(call(f"sf.{name}", value), 96, subsequent_indent="    ")
         parts.append("```text\n" + "\n".join(lines) + "\n```")

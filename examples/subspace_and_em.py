@@ -14,8 +14,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.signal import lfilter
 
 import statefit as sf
-from statefit.estimation.linear.request import Request
-from statefit.estimation.linear.surveying import survey
+from statefit.fitting.linear.request import Request
+from statefit.fitting.linear.surveying import survey
 
 SYSTEM = sf.LinearModel(A=[[0.7, 0.6], [-0.6, 0.7]], B=[1.0, 0.0], C=[0.0, 1.0], Q=0.05, R=1.0)
 SAMPLES = 1000

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import rosen, rosen_der
 
-from statefit.estimation.optimiser import Evaluated, maximise
+from statefit.fitting.optimiser import Evaluated, maximise
 
 
 @pytest.mark.parametrize("units", [[1, 1, 1], [1e-7, 1, 1e7]])

@@ -7,8 +7,8 @@ from scipy.integrate import quad_vec
 
 import statefit as sf
 from statefit.data.steps import distinct_steps
-from statefit.inference.kalman import adjoint
 from statefit.numerics.discretisation import Discretised
+from statefit.states.kalman import adjoint
 
 PARAMETERS = {
     "k": sf.Positive(2.0),

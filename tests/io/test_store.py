@@ -139,7 +139,7 @@ def test_data_keep_their_index(path, index):
 
 def test_every_kind_of_fit_and_method_can_be_saved():
     found = set()
-    for package in ("statefit.estimation", "statefit.inference"):
+    for package in ("statefit.fitting", "statefit.states"):
         for module in pkgutil.walk_packages(
             importlib.import_module(package).__path__, package + "."
         ):

@@ -4,10 +4,10 @@ from numpy.testing import assert_allclose
 
 import statefit as sf
 from benchmarks.workloads import Size, workload
-from statefit.estimation.linear.exact import ExactLikelihood
-from statefit.estimation.linear.innovations import Innovations
-from statefit.estimation.linear.predictor import Predictor, Run, Signals
-from statefit.estimation.linear.units import Units
+from statefit.fitting.linear.exact import ExactLikelihood
+from statefit.fitting.linear.innovations import Innovations
+from statefit.fitting.linear.predictor import Predictor, Run, Signals
+from statefit.fitting.linear.units import Units
 
 
 def setting(missing=0.0):

@@ -188,7 +188,7 @@ def test_a_stationary_maximum_does_not_depend_on_the_starts_input_offset(estimat
 
 
 def test_newton_takes_over_a_large_model_on_which_em_crawls(monkeypatch):
-    module = importlib.import_module("statefit.estimation.em")
+    module = importlib.import_module("statefit.fitting.em")
     monkeypatch.setattr(module, "_MOST_CHECKED", 0), monkeypatch.setattr(module, "_PATIENCE", 2)
     system, data = workload("S")
     start = system.replace(A=0.5 * system.A)

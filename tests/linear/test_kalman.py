@@ -7,7 +7,7 @@ from dense import condition, random_data, random_model
 from numpy.testing import assert_allclose
 
 import statefit as sf
-from statefit.inference.kalman import batches, forward, wide
+from statefit.states.kalman import batches, forward, wide
 
 STARTS = ["matrix", "stationary", "diffuse", "estimated"]
 
@@ -104,7 +104,7 @@ def test_results_do_not_depend_on_blocks_or_storage(P0, monkeypatch, tmp_path):
     cov, lag_cov, filtered = whole.cov, whole.lag_cov, sf.filter(model, data).mean
     monkeypatch.setattr(forward, "_TABLE", 1)
     monkeypatch.setattr(batches, "_CHUNK", 1)
-    monkeypatch.setattr("statefit.inference.kalman.backward._KEPT_BYTES", 0)
+    monkeypatch.setattr("statefit.states.kalman.backward._KEPT_BYTES", 0)
     np.save(tmp_path / "y.npy", data.y)
     stored = sf.Data(np.load(tmp_path / "y.npy", mmap_mode="r"), data.u)
     pieces = sf.smooth(model, stored)
@@ -123,7 +123,7 @@ def test_many_outputs_are_collapsed_exactly(P0, missing):
     check_smoother(model, data)
     if P0 != "estimated":
         check_filter(model, data, [8])
-    from statefit.inference.kalman.adjoint import gradient
+    from statefit.states.kalman.adjoint import gradient
 
     fast, plain = (gradient(model.matrices(data), data, flag) for flag in (True, False))
     close(fast.theta, plain.theta), close(fast.gram, plain.gram)
@@ -209,9 +209,9 @@ def test_unstable_stationary_start_names_the_cause():
 
 @pytest.mark.parametrize("P0", ["matrix", "stationary"])
 def test_many_records_with_their_own_gaps(P0):
-    from statefit.inference.kalman.adjoint import gradient
-    from statefit.inference.kalman.prepared import as_one_record
-    from statefit.inference.kalman.smoother import expected_outputs
+    from statefit.states.kalman.adjoint import gradient
+    from statefit.states.kalman.prepared import as_one_record
+    from statefit.states.kalman.smoother import expected_outputs
 
     rng = np.random.default_rng(0)
     model = random_model(rng, 3, 1, 2, P0=P0)
@@ -249,7 +249,7 @@ def test_a_long_record_with_gaps_whether_or_not_the_filter_forgets(Q, monkeypatc
         moments = [part for result in results for part in (result.mean, result.cov)]
         return sf.loglik(model, data), sf.score(model, data)["A"], *moments
 
-    monkeypatch.setattr("statefit.inference.kalman.track._KEPT", 0)
+    monkeypatch.setattr("statefit.states.kalman.track._KEPT", 0)
     in_halves = everything()
     monkeypatch.undo()
     monkeypatch.setattr(batches.Batch, "whole", False)
@@ -259,8 +259,8 @@ def test_a_long_record_with_gaps_whether_or_not_the_filter_forgets(Q, monkeypatc
 
 @pytest.mark.parametrize("P0", STARTS)
 def test_the_score_with_many_correlated_outputs(P0, monkeypatch):
-    from statefit.inference.kalman.adjoint import gradient
-    from statefit.inference.kalman.decorrelated import Decorrelated
+    from statefit.states.kalman.adjoint import gradient
+    from statefit.states.kalman.decorrelated import Decorrelated
 
     rng = np.random.default_rng(0)
     model = random_model(rng, 2, 1, 21, noise_rank=60, P0=P0)
@@ -278,7 +278,7 @@ def test_the_score_with_many_correlated_outputs(P0, monkeypatch):
 @pytest.mark.parametrize("P0", ["matrix", "stationary"])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 0), (3, 2), (21, 1)])
 def test_many_complete_records_run_side_by_side(P0, outputs, inputs, monkeypatch):
-    from statefit.inference.kalman import adjoint, prepared, trials
+    from statefit.states.kalman import adjoint, prepared, trials
 
     rng = np.random.default_rng(outputs)
     model = random_model(rng, 2, inputs, outputs, noise_rank=60, P0=P0)
@@ -324,6 +324,6 @@ def test_a_forecast_after_a_long_record_takes_little_memory(P0, monkeypatch, tmp
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 0.5 * 400_000 * 8 * 8
-    monkeypatch.setattr("statefit.inference.forecasting._LONG", np.inf)
+    monkeypatch.setattr("statefit.states.forecasting._LONG", np.inf)
     whole = sf.forecast(model, data, u=future)
     close(ahead.mean, whole.mean), close(ahead.cov, whole.cov)

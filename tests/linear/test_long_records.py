@@ -10,12 +10,12 @@ from numpy.testing import assert_allclose
 import statefit as sf
 from benchmarks.workloads import Size, workload
 from statefit.data.records import Record
-from statefit.estimation.linear import condensed as module
-from statefit.estimation.linear.innovations import Innovations
-from statefit.estimation.linear.predictor import Predictor, Signals
-from statefit.estimation.linear.units import Units
-from statefit.estimation.linear.windows import Windows
-from statefit.inference.kalman.adjoint import gradient
+from statefit.fitting.linear import condensed as module
+from statefit.fitting.linear.innovations import Innovations
+from statefit.fitting.linear.predictor import Predictor, Signals
+from statefit.fitting.linear.units import Units
+from statefit.fitting.linear.windows import Windows
+from statefit.states.kalman.adjoint import gradient
 
 FREQUENCIES = np.linspace(0, 0.5, 50)
 
@@ -138,7 +138,7 @@ def test_ctrl_c_returns_the_best_model_so_far(monkeypatch):
         if len(steps) % 2 == 0:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("statefit.estimation.progress.Progress.step", interrupt)
+    monkeypatch.setattr("statefit.fitting.progress.Progress.step", interrupt)
     start = system.replace(Q=1.0)
     for job in (
         lambda: sf.identify(data),
@@ -153,14 +153,14 @@ def test_ctrl_c_between_climbs_loses_nothing(monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("statefit.estimation.linear.order._neighbours", interrupt)
+    monkeypatch.setattr("statefit.fitting.linear.order._neighbours", interrupt)
     system, data = workload("M")
     fit = sf.identify(data)
     assert fit.interrupted and fit.loglik > sf.loglik(system, data)
 
 
 def test_excerpts_of_many_records_that_each_have_their_own_start(monkeypatch):
-    monkeypatch.setattr("statefit.estimation.linear.best.EXCERPT", 2000)
+    monkeypatch.setattr("statefit.fitting.linear.best.EXCERPT", 2000)
     system, whole = workload(Size(2, 1, 1, 9000, 0))
     data = sf.Data(np.split(whole.y, 90), np.split(whole.u, 90))
     fit = sf.identify(data, initial="estimated")

@@ -7,9 +7,9 @@ from scipy.linalg import sqrtm
 
 import statefit as sf
 from benchmarks.workloads import Size, workload
-from statefit.estimation.linear.regression import Statistics, regress
-from statefit.estimation.linear.units import Units
-from statefit.estimation.linear.windows import Windows
+from statefit.fitting.linear.regression import Statistics, regress
+from statefit.fitting.linear.units import Units
+from statefit.fitting.linear.windows import Windows
 
 
 def paper(data, n, past, future, weights):
@@ -89,7 +89,7 @@ def test_the_remainder_in_q_is_semidefinite_and_shrinks_with_the_horizon():
 
 
 def test_lag_products_give_the_hankel_gram_matrix_over_records_and_chunks(monkeypatch):
-    monkeypatch.setattr("statefit.estimation.linear.windows._CHUNK", 100)
+    monkeypatch.setattr("statefit.fitting.linear.windows._CHUNK", 100)
     rng = np.random.default_rng(0)
     signals = [rng.standard_normal((length, 4)) for length in (700, 3, 6, 41)]
     data = sf.Data([z[:, 1:] for z in signals], [z[:, :1] for z in signals])

@@ -8,8 +8,8 @@ from scipy.optimize import least_squares
 import statefit as sf
 from benchmarks.kok import ssm2
 from statefit.compiler import lowering
-from statefit.inference.gaussian import sweep
-from statefit.inference.gaussian.online import GaussianStream
+from statefit.states.gaussian import sweep
+from statefit.states.gaussian.online import GaussianStream
 
 METHODS = [sf.EKF(), sf.UKF(), sf.GaussNewton()]
 TIGHT = {"rtol": 1e-8, "atol": 1e-8}

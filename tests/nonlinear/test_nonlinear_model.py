@@ -7,7 +7,7 @@ from scipy import stats
 from statefit import Covariance, Data, DataError, ModelError, NonlinearModel, Normal, Positive
 from statefit.compiler.lowering import Compiled
 from statefit.compiler.tracing import symbols
-from statefit.models.laws import Transformed
+from statefit.models.distributions import Transformed
 
 COV = np.array([[2.0, 0.3, 0.1], [0.3, 1.0, -0.2], [0.1, -0.2, 0.5]])
 

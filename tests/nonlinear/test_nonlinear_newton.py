@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose
 
 import statefit as sf
 from benchmarks.kok import exact_fit, ssm1, ssm2
-from statefit.estimation.climb import Climb
-from statefit.estimation.progress import SILENT
-from statefit.estimation.surface import Surface
+from statefit.fitting.climb import Climb
+from statefit.fitting.progress import SILENT
+from statefit.fitting.surface import Surface
 from statefit.models.parameters import Parameters
 
 METHODS = [sf.EKF(), sf.UKF(), sf.GaussNewton()]

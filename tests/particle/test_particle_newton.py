@@ -8,7 +8,7 @@ from scipy import stats
 
 import statefit as sf
 from benchmarks.kok import exact_fit, exact_loglik, ssm1, ssm2
-from statefit.estimation.stochastic import checked
+from statefit.fitting.stochastic import checked
 
 RETURNS = Path(__file__).parents[3] / "shared" / "data" / "SvData.csv"
 

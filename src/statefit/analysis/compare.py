@@ -9,12 +9,12 @@ import numpy as np
 
 from statefit.data.records import Data, as_data
 from statefit.data.summary import summarise
-from statefit.estimation.fit import Fit
-from statefit.inference.kalman.filtering import Piece
-from statefit.inference.results import Moments
-from statefit.inference.simulation import reproduce
-from statefit.inference.verbs import Method, check_count, check_method
+from statefit.fitting.fit import Fit
 from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.states.kalman.filtering import Piece
+from statefit.states.results import Moments
+from statefit.states.simulation import reproduce
+from statefit.states.verbs import Method, check_count, check_method
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -13,12 +13,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from statefit.analysis.subject import Subject
 from statefit.data.records import Data
 from statefit.errors import ModelError
-from statefit.inference.simulation import simulate
-from statefit.inference.verbs import predict
 from statefit.models.matrices import is_linear
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.factors import root
 from statefit.numerics.recursions import spectral_radius, state_sequence
+from statefit.states.simulation import simulate
+from statefit.states.verbs import predict
 
 _FALSE_ALARM = 1e-3
 _MOST_ROWS, _MOST_COLUMNS = 20_000, 300

@@ -5,11 +5,11 @@ from weakref import WeakKeyDictionary
 
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError
-from statefit.estimation.fit import Fit
-from statefit.estimation.linear.delays import with_delay_states
-from statefit.estimation.newton import newton
-from statefit.estimation.parametric_fit import ParametricFit
-from statefit.estimation.subspace import SubspaceFit
+from statefit.fitting.fit import Fit
+from statefit.fitting.linear.delays import with_delay_states
+from statefit.fitting.newton import newton
+from statefit.fitting.parametric_fit import ParametricFit
+from statefit.fitting.subspace import SubspaceFit
 from statefit.numerics.arrays import Seed
 
 _refined: WeakKeyDictionary[Fit, Fit] = WeakKeyDictionary()

@@ -9,8 +9,8 @@ from statefit.analysis.estimates import Estimate, Shapes, quantile
 from statefit.analysis.fits import check_fit, efficient, with_delays
 from statefit.analysis.spread import Spread, black_box_spread, by_parameters
 from statefit.errors import ModelError, warn
-from statefit.estimation.fit import Fit
-from statefit.estimation.parametric_fit import ParametricFit
+from statefit.fitting.fit import Fit
+from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.constraints import Fixed
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array

@@ -7,7 +7,7 @@ import numpy as np
 from statefit.analysis.fits import at_maximum
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError, warn
-from statefit.estimation.fit import Fit
+from statefit.fitting.fit import Fit
 from statefit.models.constraints import Fixed
 from statefit.models.parameters import Parametric
 

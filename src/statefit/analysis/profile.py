@@ -18,10 +18,10 @@ from statefit.analysis.intervals import Function, evaluate
 from statefit.analysis.slices import Held, Penalised, Slice
 from statefit.analysis.table import Tabular
 from statefit.errors import ModelError, StatefitError, warn
-from statefit.estimation.fit import Fit
-from statefit.estimation.parallel import run_jobs, seeds
-from statefit.estimation.parametric_fit import ParametricFit
-from statefit.estimation.progress import Progress
+from statefit.fitting.fit import Fit
+from statefit.fitting.parallel import run_jobs, seeds
+from statefit.fitting.parametric_fit import ParametricFit
+from statefit.fitting.progress import Progress
 from statefit.models.constraints import Fixed
 from statefit.models.parameters import unknown_name
 from statefit.numerics.arrays import Array, Seed, frozen

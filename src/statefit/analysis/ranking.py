@@ -14,9 +14,9 @@ from statefit.analysis.table import Tabular
 from statefit.analysis.validation import validate
 from statefit.data.records import as_data
 from statefit.errors import ModelError, NumericalError
-from statefit.estimation.fit import Fit
-from statefit.inference.verbs import check_count
+from statefit.fitting.fit import Fit
 from statefit.numerics.arrays import Seed
+from statefit.states.verbs import check_count
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -16,16 +16,16 @@ from statefit.analysis.subject import Subject
 from statefit.analysis.table import Tabular
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError, warn
-from statefit.estimation.fit import Fit
-from statefit.estimation.linear.result import LinearFit
-from statefit.estimation.newton import newton
-from statefit.estimation.parallel import Outcomes, run_jobs, seeds
-from statefit.estimation.progress import Progress
-from statefit.inference.simulation import simulate
-from statefit.inference.verbs import check_count, check_model
+from statefit.fitting.fit import Fit
+from statefit.fitting.linear.result import LinearFit
+from statefit.fitting.newton import newton
+from statefit.fitting.parallel import Outcomes, run_jobs, seeds
+from statefit.fitting.progress import Progress
 from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.states.simulation import simulate
+from statefit.states.verbs import check_count, check_model
 
 _MOST_RUNS = 10**6
 

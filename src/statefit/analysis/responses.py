@@ -22,10 +22,10 @@ from statefit.analysis.transfer import (
 )
 from statefit.data.time_unit import TimeUnit
 from statefit.errors import ModelError
-from statefit.inference.verbs import check_count
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.recursions import state_sequence
 from statefit.numerics.resolvent import resolved
+from statefit.states.verbs import check_count
 
 _LONGEST = 10**7
 

@@ -9,11 +9,11 @@ import numpy as np
 from statefit.analysis.fits import data_of, refit
 from statefit.analysis.spread import Spread, by_parameters, typical_sizes
 from statefit.errors import ModelError, NumericalError
-from statefit.estimation.climb import Climb
-from statefit.estimation.optimiser import INTERRUPTED
-from statefit.estimation.parametric_fit import ParametricFit
-from statefit.estimation.progress import SILENT
-from statefit.estimation.surface import Surface
+from statefit.fitting.climb import Climb
+from statefit.fitting.optimiser import INTERRUPTED
+from statefit.fitting.parametric_fit import ParametricFit
+from statefit.fitting.progress import SILENT
+from statefit.fitting.surface import Surface
 from statefit.models.constraints import Bounded, Fixed
 from statefit.models.differences import differentiate
 from statefit.numerics.arrays import Array, Seed

@@ -12,13 +12,13 @@ from statefit.analysis.spread import Spread, black_box_spread
 from statefit.analysis.subject import Subject
 from statefit.data.records import Data
 from statefit.errors import StatefitError
-from statefit.estimation.fit import Fit
-from statefit.estimation.parametric_fit import ParametricFit
-from statefit.estimation.subspace import SubspaceFit
-from statefit.inference.results import Prediction
-from statefit.inference.verbs import choose_method
+from statefit.fitting.fit import Fit
+from statefit.fitting.parametric_fit import ParametricFit
+from statefit.fitting.subspace import SubspaceFit
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
+from statefit.states.results import Prediction
+from statefit.states.verbs import choose_method
 
 _MOST_SLOPES = 2 * 10**7
 _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_RECORDS = 1000, 20_000, 40

@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from statefit.analysis.fits import data_of
-from statefit.estimation.fit import Fit
-from statefit.estimation.linear.covariance import BlackBoxSpread, parameter_spread
-from statefit.estimation.parametric_fit import ParametricFit
+from statefit.fitting.fit import Fit
+from statefit.fitting.linear.covariance import BlackBoxSpread, parameter_spread
+from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.differences import differentiate, sizes
 from statefit.numerics.arrays import Array
 

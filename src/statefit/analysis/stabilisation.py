@@ -11,10 +11,10 @@ from statefit.data.records import as_data
 from statefit.data.summary import summarise
 from statefit.data.time_unit import TimeUnit
 from statefit.errors import ModelError
-from statefit.estimation.subspace import SubspaceFit, subspace
-from statefit.inference.verbs import check_count
+from statefit.fitting.subspace import SubspaceFit, subspace
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, frozen
+from statefit.states.verbs import check_count
 
 _STEADY_ORDERS = 5
 """In how many orders a pole must be stable to count as a mode."""

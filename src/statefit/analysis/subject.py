@@ -9,11 +9,11 @@ from statefit.analysis.fits import data_of
 from statefit.data.records import Data, as_data
 from statefit.data.summary import summarise
 from statefit.errors import DataError
-from statefit.estimation.fit import Fit
-from statefit.inference.forecasting import residuals
-from statefit.inference.verbs import Method, check_model
+from statefit.fitting.fit import Fit
 from statefit.models.matrices import Matrices, is_linear
 from statefit.numerics.arrays import Array
+from statefit.states.forecasting import residuals
+from statefit.states.verbs import Method, check_model
 
 _ROUNDING = 1e-7
 """Errors below this share of an output's deviation are not noise."""

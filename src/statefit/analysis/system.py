@@ -12,8 +12,8 @@ from statefit.data.steps import distinct_steps
 from statefit.data.time_unit import TimeUnit
 from statefit.data.timing import checked_dt
 from statefit.errors import ModelError
-from statefit.estimation.fit import Fit
-from statefit.estimation.parametric_fit import ParametricFit
+from statefit.fitting.fit import Fit
+from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array

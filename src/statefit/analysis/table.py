@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from statefit.estimation.markup import table, tag
+from statefit.fitting.markup import table, tag
 
 _MOST_ROWS = 60
 

@@ -15,9 +15,9 @@ from statefit.analysis.subject import Subject
 from statefit.analysis.table import Tabular
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError
-from statefit.inference.verbs import Method, check_count
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.seeds import generator_of
+from statefit.states.verbs import Method, check_count
 
 _MOST_LAGS = 1000
 _MOST_NAMED = 5

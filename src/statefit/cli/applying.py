@@ -16,8 +16,8 @@ from statefit.cli.tables import Table
 from statefit.data.records import Data, Record, default_names
 from statefit.data.timing import checked_dt, is_dated
 from statefit.errors import DataError, warn
-from statefit.inference.results import PerRecord
 from statefit.io.atomic import replacing
+from statefit.states.results import PerRecord
 
 
 def compare(args: Namespace, outcome: Outcome) -> None:

@@ -15,8 +15,8 @@ from statefit.cli.terminal import with_flags
 from statefit.cli.workers import workers
 from statefit.data.records import Data
 from statefit.errors import DataError
-from statefit.estimation.fit import Fit
 from statefit.extras import require
+from statefit.fitting.fit import Fit
 from statefit.io.saved.archive import is_archive
 from statefit.models.linear import LinearModel
 

@@ -11,7 +11,7 @@ import numpy as np
 from statefit.data.records import Data, as_data
 from statefit.data.summary import summarise
 from statefit.errors import DataError, ModelError, StatefitError
-from statefit.estimation.fit import Fit
+from statefit.fitting.fit import Fit
 from statefit.io.atomic import FilePath
 from statefit.io.saved.archive import DAMAGED, read_archive, write_archive
 from statefit.io.saved.values import Decoder, Encoder

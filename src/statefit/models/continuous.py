@@ -11,9 +11,9 @@ from statefit.compiler.arrays import substitute, traced_array
 from statefit.compiler.tracing import symbols
 from statefit.data.records import Data, Record
 from statefit.errors import ModelError
+from statefit.models.distributions import Law, is_zero
+from statefit.models.distributions.law import vector
 from statefit.models.integrators import step_law
-from statefit.models.laws import Law, is_zero
-from statefit.models.laws.law import vector
 from statefit.models.nonlinear import NonlinearModel, StepFunction, as_law
 from statefit.models.traced import TracedModel, shared
 from statefit.numerics.arrays import Array

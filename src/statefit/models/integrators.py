@@ -12,7 +12,7 @@ from statefit.compiler import linalg
 from statefit.compiler.arrays import objects, substitute, traced_array
 from statefit.compiler.derivatives import jacobian
 from statefit.compiler.tracing import symbols
-from statefit.models.laws import Law, Normal, Transformed, is_zero
+from statefit.models.distributions import Law, Normal, Transformed, is_zero
 
 Field = Callable[[Any, Any], Any]
 Stepper = Callable[[Field, Any], Any]

@@ -10,7 +10,7 @@ import numpy as np
 from statefit.compiler.tracing import Point, evaluate, symbols, trace
 from statefit.data.records import Data, Record
 from statefit.errors import DataError, ModelError
-from statefit.models.laws import Law, Normal
+from statefit.models.distributions import Law, Normal
 from statefit.models.parameters import Parameters, Parametric
 from statefit.models.traced import TracedModel, shared
 from statefit.numerics.arrays import Array

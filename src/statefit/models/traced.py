@@ -9,7 +9,7 @@ import numpy as np
 
 from statefit.compiler.graph import Expr, ordered
 from statefit.compiler.tracing import map_arrays, symbols, values_of
-from statefit.models.laws import Law
+from statefit.models.distributions import Law
 
 Program = TypeVar("Program")
 

@@ -13,7 +13,7 @@ from statefit.analysis.zeros import zeros
 from statefit.data.records import Data
 from statefit.data.summary import summarise
 from statefit.data.time_unit import TimeUnit
-from statefit.estimation.subspace import SubspaceFit
+from statefit.fitting.subspace import SubspaceFit
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import (
     BLUE,

@@ -8,8 +8,8 @@ from statefit.analysis import profile as profiles
 from statefit.analysis.estimates import quantile
 from statefit.analysis.fits import check_fit
 from statefit.errors import ModelError
-from statefit.estimation.fit import Fit
-from statefit.estimation.parametric_fit import ParametricFit
+from statefit.fitting.fit import Fit
+from statefit.fitting.parametric_fit import ParametricFit
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import (
     BLUE,

@@ -16,10 +16,10 @@ from statefit.analysis.validation import listed
 from statefit.data.records import Data, as_data, default_names
 from statefit.data.time_unit import TimeUnit
 from statefit.errors import ModelError, StatefitWarning
-from statefit.estimation.fit import Fit
-from statefit.estimation.markup import Markup, tag
-from statefit.estimation.parametric_fit import ParametricFit
 from statefit.extras import require
+from statefit.fitting.fit import Fit
+from statefit.fitting.markup import Markup, tag
+from statefit.fitting.parametric_fit import ParametricFit
 from statefit.io.atomic import replacing
 from statefit.report import plot, tables
 from statefit.report.estimation import has_order_evidence

@@ -14,10 +14,10 @@ from statefit.analysis.validation import Validation, listed, validate
 from statefit.data.records import Data, default_names
 from statefit.data.time_unit import TimeUnit
 from statefit.errors import StatefitError
-from statefit.estimation.fit import Fit
-from statefit.estimation.linear.result import LinearFit
-from statefit.estimation.parametric_fit import ParametricFit
-from statefit.estimation.subspace import SubspaceFit
+from statefit.fitting.fit import Fit
+from statefit.fitting.linear.result import LinearFit
+from statefit.fitting.parametric_fit import ParametricFit
+from statefit.fitting.subspace import SubspaceFit
 from statefit.models.matrices import is_linear
 
 T = TypeVar("T")

@@ -13,12 +13,12 @@ from statefit.analysis.subject import Subject
 from statefit.data.records import Data, as_data, default_names
 from statefit.data.time_unit import dates_of
 from statefit.errors import DataError
-from statefit.inference import forecasting
-from statefit.inference.results import PerRecord, Prediction, States
-from statefit.inference.verbs import check_count, smooth
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import BLUE, COLOURS, GREEN, GREY, Canvas, heading
 from statefit.report.traces import Timeline, band, checked_record, keep_in_view, line, span
+from statefit.states import forecasting
+from statefit.states.results import PerRecord, Prediction, States
+from statefit.states.verbs import check_count, smooth
 
 _CLOSE_UP = 160
 _CROWDED = 2000

@@ -10,9 +10,9 @@ from statefit.analysis.responses import gain
 from statefit.data.records import Data
 from statefit.data.summary import summarise
 from statefit.data.time_unit import TimeUnit
-from statefit.estimation.fit import Fit
-from statefit.estimation.markup import Markup, table, tag
-from statefit.estimation.parametric_fit import ParametricFit
+from statefit.fitting.fit import Fit
+from statefit.fitting.markup import Markup, table, tag
+from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.constraints import Fixed
 from statefit.report.review import Trial, count
 

@@ -11,13 +11,13 @@ from statefit.data.records import Data
 from statefit.data.timing import checked_dt
 from statefit.errors import ModelError
 from statefit.extras import require
-from statefit.inference.continuous.grids import gridded
-from statefit.inference.verbs import check_count
 from statefit.io.exports.casadi_operations import translator
 from statefit.io.exports.system import model_of, sampled_model_of
 from statefit.models.continuous import ContinuousModel, Grid
 from statefit.models.matrices import is_linear
 from statefit.numerics.factors import root
+from statefit.states.continuous.grids import gridded
+from statefit.states.verbs import check_count
 
 _MOST_SUBSTEPS = 2048
 

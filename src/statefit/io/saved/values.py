@@ -10,7 +10,7 @@ import numpy as np
 
 from statefit.data.records import Data, Record
 from statefit.errors import DataError, ModelError
-from statefit.estimation.fit import Fit
+from statefit.fitting.fit import Fit
 from statefit.io.saved import models
 from statefit.models.linear import LinearModel
 from statefit.models.parameters import Parametric
@@ -18,20 +18,20 @@ from statefit.numerics.arrays import Array
 
 # Files name a dataclass and not its module, so a class may move without breaking them.
 DATACLASSES = {
-    "Fit": "estimation.fit",
-    "LinearFit": "estimation.linear.result",
-    "SubspaceFit": "estimation.subspace",
-    "ParametricFit": "estimation.parametric_fit",
-    "ParticleFit": "estimation.stochastic.fit",
-    "Uncertainty": "estimation.uncertainty",
-    "Kalman": "inference.kalman.method",
-    "EKF": "inference.gaussian.ekf",
-    "UKF": "inference.gaussian.ukf",
-    "GaussNewton": "inference.gaussian.gauss_newton",
-    "ParticleFilter": "inference.particle.filter",
-    "FFBSi": "inference.particle.ffbsi",
-    "FixedLag": "inference.particle.fixed_lag",
-    "Shooting": "inference.shooting.method",
+    "Fit": "fitting.fit",
+    "LinearFit": "fitting.linear.result",
+    "SubspaceFit": "fitting.subspace",
+    "ParametricFit": "fitting.parametric_fit",
+    "ParticleFit": "fitting.stochastic.fit",
+    "Uncertainty": "fitting.uncertainty",
+    "Kalman": "states.kalman.method",
+    "EKF": "states.gaussian.ekf",
+    "UKF": "states.gaussian.ukf",
+    "GaussNewton": "states.gaussian.gauss_newton",
+    "ParticleFilter": "states.particle.filter",
+    "FFBSi": "states.particle.ffbsi",
+    "FixedLag": "states.particle.fixed_lag",
+    "Shooting": "states.shooting.method",
     "Record": "data.records",
 }
 _UNKNOWN = "it holds {}, which this statefit does not know; upgrade statefit"

@@ -1,0 +1,204 @@
+"""`em`: expectation maximisation for linear models."""
+
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from statefit.data.records import as_data
+from statefit.errors import ModelError, NumericalError, warn
+from statefit.fitting.leading_gaps import from_first_measurement, starts_diffuse
+from statefit.fitting.linear.condensed import condensed
+from statefit.fitting.linear.constrained import climb_constrained
+from statefit.fitting.linear.equations import Equations, Expectation, Values
+from statefit.fitting.linear.maximisation import Accelerator, m_step, moved, with_full_rank_noise
+from statefit.fitting.linear.noise_floor import is_above_floor
+from statefit.fitting.linear.problem import Problem
+from statefit.fitting.linear.refine import beginning_with, climb_freely
+from statefit.fitting.linear.result import LinearFit
+from statefit.fitting.linear.search import is_affordable
+from statefit.fitting.optimiser import INTERRUPTED, Stopping, check_stopping
+from statefit.fitting.progress import Progress
+from statefit.models.linear import LinearModel
+from statefit.numerics.lapack import one_blas_thread
+from statefit.states.verbs import check_model
+
+_WINDOW = 8
+_NEAR_ENOUGH = 0.05
+"""A gain in log-likelihood that is no reason to doubt that EM has arrived."""
+_MOST_CHECKED = 1500
+"""Free entries up to which Newton's method checks EM's claim to have converged."""
+_PATIENCE = 100
+"""Iterations after which Newton's method takes over a larger model, on which EM crawls."""
+
+
+def em(
+    model: LinearModel,
+    data: Any,
+    *,
+    max_iter: int = 1000,
+    tol: float = 1e-3,
+    accelerate: bool = True,
+    initial: str | None = None,
+    feedthrough: bool | None = None,
+    offsets: bool = True,
+    fixed: Any = None,
+    diagonal: Any = None,
+    correlated: bool | None = None,
+    local: bool = False,
+    progress: bool | None = None,
+    executor: Executor | None = None,
+) -> LinearFit:
+    """Alternate the Kalman smoother with a regression on its states. The likelihood never falls.
+
+    `fixed` names matrices or entries that keep their values, as in ["Q", "C[0, 0]"], or maps names
+    to masks. `diagonal` is "Q", "R" or both. `correlated` says whether S is estimated; by default
+    it is, unless Q or R is constrained. See `identify` for `initial`, `feedthrough` and `offsets`.
+
+    An accelerated run that ends with a weak mode, and has no entries fixed, also tries the starts
+    of `identify`. `local=True` keeps to the nearest maximum.
+    """
+    check_model(model)
+    if not isinstance(model, LinearModel):
+        raise ModelError("em fits a LinearModel; for a model with named parameters use newton")
+    check_stopping(max_iter, tol)
+    data, left_out = from_first_measurement(as_data(data), starts_diffuse(model.P0, initial))
+    condensed(data, executor)
+    with one_blas_thread(), Progress("em", progress) as bar, np.errstate(all="ignore"):
+        problem = Problem.of(
+            model, data, initial, feedthrough, offsets, fixed, diagonal, correlated
+        )
+        equations = problem.equations()
+        run = _Run(equations, accelerate)
+        small = sum(int(free.sum()) for free in equations.free) <= _MOST_CHECKED
+        hands_over = accelerate and not small and max_iter > _PATIENCE and _suits_newton(problem)
+        try:
+            converged, message = run.iterate(_PATIENCE if hands_over else max_iter, tol, bar)
+        except KeyboardInterrupt:
+            converged, message = False, INTERRUPTED
+        fit = equations.fit(
+            run.found, run.history, estimator="EM", converged=converged, message=message
+        )
+        if converged and small:
+            newton = _by_newton(fit, problem, run, local or not accelerate, bar)
+            fit = _finished(fit, newton) if accelerate else _judged(fit, newton)
+        elif hands_over and not converged and not fit.interrupted:
+            stopping = Stopping(max_iter - _PATIENCE, progress=bar)
+            fit = _joined(fit, climb_freely(problem, fit.model, stopping, local=local))
+        fit = beginning_with(model, problem.described(fit))
+    for warning in fit.warnings:
+        warn(warning)
+    return fit.noting(left_out)
+
+
+class _Run:
+    def __init__(self, equations: Equations, accelerate: bool) -> None:
+        self.equations = equations
+        self.found = equations.expect(equations.start)
+        self.accelerator = Accelerator(equations) if accelerate else None
+        self.history = [self.found.loglik]
+
+    def iterate(self, max_iter: int, tol: float, progress: Progress) -> tuple[bool, str]:
+        if max_iter and (loosened := with_full_rank_noise(self.equations)):
+            self._start_again(loosened)
+        if not np.isfinite(self.found.loglik):
+            raise NumericalError(
+                "the data are impossible under the starting model; start with more noise"
+            )
+        history = self.history
+        while len(history) <= max_iter:
+            new = self._step(self.found)
+            if new is None:
+                return True, "no step raises the likelihood"
+            self.found = new
+            history.append(new.loglik)
+            progress.step(f"log-likelihood {new.loglik:.10g}")
+            if len(history) > _WINDOW and history[-1] - history[-1 - _WINDOW] < tol:
+                return True, f"the last {_WINDOW} iterations gained less than {tol:g}"
+        return False, f"stopped at max_iter={max_iter}"
+
+    def _start_again(self, values: Values) -> None:
+        """The first iteration begins from these, and goes on until it is past the given start."""
+        found = self.equations.try_expect(values)
+        for _ in range(100):
+            found = found and self._step(found)
+            if found is None or not found.loglik < self.found.loglik:
+                break
+        if found is not None and not found.loglik < self.found.loglik:
+            self.found = found
+            self.history = (
+                [*self.history, found.loglik] if np.isfinite(self.history[0]) else [found.loglik]
+            )
+        elif self.accelerator:
+            self.accelerator.forget()
+
+    def _step(self, found: Expectation) -> Expectation | None:
+        new, accelerator = None, self.accelerator
+        if accelerator and (leap := accelerator.propose(found)):
+            new = self._search(found, leap, 3)
+            if new is None:
+                accelerator.forget()
+        new = new or self._search(found, m_step(self.equations, found), 8)
+        if accelerator and new:
+            accelerator.learn(found, new)
+        return new
+
+    def _search(self, found: Expectation, change: Values, evaluations: int) -> Expectation | None:
+        """Shorten the change until it does not lower the likelihood."""
+        share = 1.0
+        while evaluations and share > 1e-4:
+            values = moved(self.equations, found.values, change, share)
+            if values is None or not self._is_above_floor(values):
+                share *= 0.5
+                continue
+            new = self.equations.try_expect(values)
+            if new and new.loglik >= found.loglik:
+                return new
+            share, evaluations = share * 0.3, evaluations - 1
+        return None
+
+    def _is_above_floor(self, values: Values) -> bool:
+        """Each output's variance has a floor already, but a free R can vanish in any direction."""
+        equations, n = self.equations, self.equations.n
+        if equations.independent or not equations.free[1][n:, n:].all():
+            return True
+        return is_above_floor(values[0][:, :n], values[1], (1 - 1e-6) * equations.floor)
+
+
+def _suits_newton(problem: Problem) -> bool:
+    return problem.free_basis and is_affordable(problem.structure.model.order, problem.data)
+
+
+def _by_newton(
+    fit: LinearFit, problem: Problem, run: _Run, local: bool, progress: Progress
+) -> LinearFit:
+    """Where Newton's method goes from there; EM can stall where the noise becomes singular."""
+    try:
+        if problem.free_basis:
+            return climb_freely(problem, fit.model, Stopping(progress=progress), local=local)
+        return climb_constrained(run.equations, run.found.values, Stopping(progress=progress))
+    except NumericalError:
+        return fit
+
+
+def _judged(fit: LinearFit, newton: LinearFit) -> LinearFit:
+    """EM's own result, which has converged only if Newton's method gains next to nothing."""
+    if newton.interrupted:
+        return replace(fit, converged=False, message=INTERRUPTED)
+    if not (gain := newton.loglik - fit.loglik) > _NEAR_ENOUGH:
+        return fit
+    message = f"EM has stalled {gain:.3g} below a maximum; use accelerate=True, or newton"
+    return replace(fit, converged=False, message=message)
+
+
+def _finished(fit: LinearFit, newton: LinearFit) -> LinearFit:
+    return (
+        _joined(fit, newton) if newton.loglik > fit.loglik + _NEAR_ENOUGH else _judged(fit, newton)
+    )
+
+
+def _joined(fit: LinearFit, newton: LinearFit) -> LinearFit:
+    gain = newton.loglik - fit.loglik
+    note = f"EM stalled {gain:.3g} below the maximum; Newton's method took the last steps"
+    return replace(newton.after(fit), estimator=fit.estimator, notes=(note, *newton.notes))

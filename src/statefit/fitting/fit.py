@@ -1,0 +1,134 @@
+"""`Fit`: what every estimator returns."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from statefit.data.records import Data
+from statefit.fitting.markup import table, tag
+from statefit.fitting.optimiser import INTERRUPTED
+from statefit.numerics.arrays import Array, frozen
+
+TWO_STAGES = "the dynamics minimise the simulation error, and the noise was then fitted to the rest"
+"""The note of a fit with a simulation focus."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Fit:
+    """A fitted model, and how the fit went."""
+
+    model: Any
+    estimator: str
+    """In words, for summaries."""
+    converged: bool
+    message: str
+    """Why the estimator stopped."""
+    n_params: int
+    """Free parameters, not counting those that only change the state basis."""
+    data: Data | None
+    """What was fitted; None if the fit was saved without it."""
+    n_observed: int
+    """Output values that were not missing."""
+    _loglik: float | Callable[[], float]
+    _history: Mapping[str, Array] | None = None
+    method: Any = None
+    """The inference method that `loglik` belongs to; None is the exact one of a linear model."""
+    initial_states: Array | None = None
+    """(records, n), where a first state was fitted for each record."""
+    notes: tuple[str, ...] = ()
+    """Choices that the estimator made."""
+    warnings: tuple[str, ...] = ()
+    """Reasons to doubt the result."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """With these, `newton(fit.model, data, fit.method, **options)` solves the same problem."""
+
+    def noting(self, notes: tuple[str, ...]) -> Self:
+        return replace(self, notes=(*notes, *self.notes)) if notes else self
+
+    @cached_property
+    def loglik(self) -> float:
+        return self._loglik() if callable(self._loglik) else self._loglik
+
+    @property
+    def history(self) -> Mapping[str, Array]:
+        """A value per iteration, from the starting model on; always has "loglik"."""
+        return self._history or {"loglik": frozen(np.array([self.loglik]))}
+
+    @property
+    def iterations(self) -> int:
+        return 0 if self._history is None else len(self._history["loglik"]) - 1
+
+    @property
+    def interrupted(self) -> bool:
+        return self.message == INTERRUPTED
+
+    @property
+    def aic(self) -> float:
+        return 2 * self.n_params - 2 * self.loglik
+
+    @property
+    def aicc(self) -> float:
+        k, spare = self.n_params, self.n_observed - self.n_params - 1
+        return self.aic + 2 * k * (k + 1) / spare if spare > 0 else math.inf
+
+    @property
+    def bic(self) -> float:
+        return self.n_params * math.log(self.n_observed) - 2 * self.loglik
+
+    @property
+    def _ending(self) -> str:
+        status = "yes" if self.converged else "NO"
+        return f"{status}, after {self.iterations} iterations: {self.message}"
+
+    def summary(self) -> "Text":
+        """The result as text; print it."""
+        head = [
+            f"{self.model!r} fitted by {self.estimator}",
+            f"Log-likelihood  {self.loglik:.4f}    AIC {self.aic:.2f}    BIC {self.bic:.2f}",
+            f"Observations    {self.n_observed}    Parameters {self.n_params}",
+            f"Converged       {self._ending}",
+        ]
+        tail = [f"Note: {note}" for note in self.notes]
+        tail += [f"Warning: {warning}" for warning in self.warnings]
+        parts = (head, self._details(), tail)
+        return Text("\n\n".join("\n".join(lines) for lines in parts if lines))
+
+    def _details(self) -> list[str]:
+        """The lines of the summary that depend on the kind of fit."""
+        return []
+
+    def _repr_html_(self) -> str:
+        facts = [
+            ("Log-likelihood", f"{self.loglik:.4f}"),
+            ("AIC, BIC", f"{self.aic:.2f}, {self.bic:.2f}"),
+            ("Observations, parameters", f"{self.n_observed}, {self.n_params}"),
+            ("Converged", self._ending),
+        ]
+        doubt = "border-left: 4px solid #d55e00; padding-left: 0.6em"
+        return tag(
+            "div",
+            tag("p", tag("b", repr(self.model)), f" fitted by {self.estimator}"),
+            *(tag("p", tag("b", "Warning: "), text, style=doubt) for text in self.warnings),
+            table((), facts),
+            tag("pre", "\n".join(self._details())),
+            *(tag("p", f"Note: {note}") for note in self.notes),
+            class_="tex2jax_ignore mathjax_ignore",
+        )
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self.summary())
+
+    def __repr__(self) -> str:
+        status = "converged" if self.converged else "not converged"
+        return f"{type(self).__name__}({self.model!r}, loglik={self.loglik:.4f}, {status})"
+
+
+class Text(str):
+    """A string that shows as itself at the prompt."""
+
+    def __repr__(self) -> str:
+        return str(self)

@@ -1,0 +1,188 @@
+"""The uncertainty of a fully parametrised linear fit, for whatever does not depend on its basis."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from statefit.errors import ModelError
+from statefit.fitting.curvature import differenced, scales
+from statefit.fitting.linear.constrained import Constrained
+from statefit.fitting.linear.gaps import with_outputs
+from statefit.fitting.linear.innovations import Innovations
+from statefit.fitting.linear.predictor import Predictor, Signals, best_starts
+from statefit.fitting.linear.problem import Problem
+from statefit.fitting.linear.redundancy import redundant_directions
+from statefit.fitting.linear.refine import searching, whitening
+from statefit.fitting.linear.result import LinearFit
+from statefit.fitting.linear.search import Search
+from statefit.models.linear import LinearModel
+from statefit.numerics.arrays import Array
+from statefit.numerics.lapack import one_blas_thread
+from statefit.numerics.recursions import lyapunov
+from statefit.numerics.riccati import steady_state
+from statefit.states.kalman.simulation import simulate_record
+
+_MOST_DIFFERENCES = 400
+_DRAWS = 400
+
+
+@dataclass(frozen=True, eq=False)
+class BlackBoxSpread:
+    """Independent changes of `model`, of one standard deviation each.
+
+    The variance of a function that does not depend on the state basis is the sum of its squared
+    derivatives along them.
+    """
+
+    model: LinearModel
+    moves: dict[str, Array]
+    """Stacks for "A", "B", "C", "D" and "K"."""
+
+    def __len__(self) -> int:
+        return len(self.moves["A"])
+
+    def move(self, number: int) -> dict[str, Array]:
+        return {name: stack[number] for name, stack in self.moves.items()}
+
+    def moved(self, move: dict[str, Array], length: float) -> LinearModel:
+        """The innovations form after `length` times a move, whose "R" changes its covariance."""
+        model = self.model
+        fields = model.fields() | {"K": model.K, "R": model.innovation_cov}
+        fields |= {name: fields[name] + length * change for name, change in move.items()}
+        K = fields.pop("K")
+        S = K @ fields["R"]
+        return LinearModel.unchecked(**fields | {"S": S, "Q": S @ K.T})
+
+
+def parameter_spread(fit: LinearFit) -> BlackBoxSpread:
+    """From the inverse of the information. A simulation focus allows for the errors' colour."""
+    model, data = fit.without_delays()
+    choices = {name: value for name, value in fit.options.items() if name != "stable"}
+    simulation = choices.pop("focus", None) == "simulation"
+    with one_blas_thread(), np.errstate(all="ignore"):
+        problem = Problem.of(model, data, **choices)
+        if not problem.free_basis:
+            return _constrained(problem)
+        search, form = searching(problem, model)
+        T = whitening(form)
+        form = form.transformed(T)
+        moves = _sandwich(search, form) if simulation else _inverse_information(search, form)
+    n, m, p = form.sizes
+    scale, back = search.units.scale, np.linalg.inv(T)
+    moves = moves * np.concatenate([np.ones(n), scale[m:]])[:, None]
+    moves[:, :n], columns = back @ moves[:, :n], moves[:, :, n:]
+    moves[:, :, :n] = moves[:, :, :n] @ T
+    columns /= np.insert(scale, m, 1.0)
+    return BlackBoxSpread(model, _named(moves, n, m) | {"K": moves[:, :n, -p:]})
+
+
+def _named(moves: Array, n: int, m: int) -> dict[str, Array]:
+    states, inputs = moves[:, :, :n], moves[:, :, n : n + m]
+    return {"A": states[:, :n], "B": inputs[:, :n], "C": states[:, n:], "D": inputs[:, n:]}
+
+
+def _inverse_rows(information: Array, redundant: int) -> Array:
+    """Rows Z with Z'Z an inverse of the information, without its `redundant` flattest directions.
+
+    Any other flat direction is kept, so that what the data leave open gets a wide interval.
+    """
+    scale = scales(information)
+    values, vectors = np.linalg.eigh(information * scale * scale[:, None])
+    kept = np.argsort(abs(values))[redundant:]
+    return (vectors[:, kept] / np.sqrt(np.maximum(abs(values[kept]), 1e-14))).T * scale
+
+
+def _as_moves(rows: Array, free: Array) -> Array:
+    moves = np.zeros((len(rows), *free.shape))
+    moves[:, free] = rows[:, : free.sum()]
+    return moves
+
+
+def _inverse_information(search: Search, form: Innovations) -> Array:
+    n, free = form.order, search.free(form)
+    objective = search.objective(form, free)
+    point = objective(objective.start)
+    redundant = n * n + form.drifts**2 + len(form.A) * bool(free[0, -form.sizes[2] - 1])
+    coordinates, information, _ = point.local_curvatures(False)
+    directions = coordinates.local(np.eye(len(objective.start)))
+    redundant -= directions.shape[0] - directions.shape[1]
+    if information is None or (
+        not search.signals.complete and len(information) <= _MOST_DIFFERENCES
+    ):
+
+        def gradient(z: Array) -> Array | None:
+            found = getattr(objective(objective.start + directions @ z), "gradient", None)
+            return None if found is None else found @ directions
+
+        origin = np.zeros(directions.shape[1])
+        information = differenced(gradient, origin, point.gradient @ directions, information)
+    return _as_moves(_inverse_rows(information, redundant) @ directions.T, free)
+
+
+def _sandwich(search: Search, form: Innovations) -> Array:
+    """The scatter of the simulation error's gradient is measured on draws of the noise model."""
+    n, p, data, units = form.order, len(form.cov), search.data, search.units
+    blind = best_starts(search.signals, form.blind())
+    free = replace(search, law="estimated").free(blind)
+    free[:, -p:] = False
+    objective = Predictor(search.signals, blind, free, diagonal=True)
+    information = objective(objective.start).curvatures(False)[0]
+    if information is None:
+        raise ModelError("intervals for an unstable model need the default focus")
+    Z = _inverse_rows(information, n * n + n * search.offsets)
+    rng, slopes = np.random.default_rng(0), []
+    starts = np.pad(blind.starts, ((0, 0), (0, form.drifts)))
+    for _ in range(_DRAWS):
+        outputs = []
+        for record, x0 in zip(data.records, starts, strict=True):
+            y, u = record.read()
+            matrices = units.matrices(form.system, form.noise_cov, x0, "free")
+            outputs.append(simulate_record(matrices, 0, u, x0, rng)[0] + 0 * y)
+        again = Predictor(Signals(with_outputs(data, outputs), units), blind, free, diagonal=True)
+        slopes.append(again(again.start).gradient)
+    moves, places = _as_moves(np.array(slopes) @ Z.T @ Z / np.sqrt(_DRAWS), free), [n] * form.drifts
+    return np.insert(np.insert(moves, places, 0.0, axis=1), places, 0.0, axis=2)
+
+
+def _constrained(problem: Problem) -> BlackBoxSpread:
+    equations, model = problem.equations(), problem.structure.model
+    objective, n = Constrained(equations, equations.start), model.order
+    point = objective(objective.start)
+    # Central differences are the more accurate, and forward ones half the work.
+    here = point.gradient if len(objective.start) > _MOST_DIFFERENCES else None
+    information = differenced(
+        lambda x: getattr(objective(x), "gradient", None), objective.start, here
+    )
+    rows = _inverse_rows(information, redundant_directions(point.found.values, equations.free, n))
+    moves = _as_moves(rows, equations.free[0])
+    # The noise is quadratic in its entries, so a central difference of any length is exact.
+    noise_moves = (
+        (
+            objective.unpack(objective.start + row)[0][1]
+            - objective.unpack(objective.start - row)[0][1]
+        )
+        / 2
+        for row in rows
+    )
+    theta, W = point.found.values[:2]
+    K = _gain_changes(theta[:, :n], W, moves[:, :, :n], noise_moves)
+    return BlackBoxSpread(model, _named(moves, n, model.n_inputs) | {"K": K})
+
+
+def _gain_changes(G: Array, W: Array, by_G: Array, by_W: Iterable[Array]) -> Array:
+    """Of the steady-state gain, for changes of G = [A; C] and of the noise covariance W.
+
+    With M = G P G' + W and J = [I, -K], P is J M J', which is stationary in K; and J M has no
+    columns for the outputs.
+    """
+    steady, n = steady_state(G, W), G.shape[1]
+    P, J = steady.P, np.hstack([np.eye(n), -steady.K])
+    F, C = J @ G, G[n:]
+    weight = np.linalg.pinv(C @ P @ C.T + W[n:, n:], hermitian=True)
+    changes = []
+    for dG, dW in zip(by_G, by_W, strict=True):
+        direct = J @ dG @ P @ G.T + F @ P @ dG.T + J @ dW
+        dP = lyapunov(F, direct @ J.T)  # None where the predictor never forgets
+        changes.append((direct[:, n:] + (0 if dP is None else F @ dP @ C.T)) @ weight)
+    return np.array(changes)

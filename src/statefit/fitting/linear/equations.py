@@ -1,0 +1,169 @@
+"""A linear model as regression equations with free entries, which EM and constrained Newton share.
+
+The first equation is [x[t+1]; y[t]] = theta [x[t]; u[t]; 1] + noise. Where records share an
+estimated initial law, x[0] = x0 + noise is a second one.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from statefit.data.records import Data
+from statefit.data.summary import observed_values
+from statefit.errors import ModelError
+from statefit.fitting.linear.condensed import condensed_gradient
+from statefit.fitting.linear.initial import Volume
+from statefit.fitting.linear.redundancy import redundant_directions
+from statefit.fitting.linear.regression import Statistics
+from statefit.fitting.linear.result import LinearFit
+from statefit.fitting.linear.structure import Structure, splits_into_blocks
+from statefit.fitting.linear.units import Units, variance_floor
+from statefit.models.linear import LinearModel
+from statefit.numerics.arrays import Array, frozen
+from statefit.states.kalman.adjoint import gradient
+from statefit.states.kalman.start import prior
+from statefit.states.kalman.system import System
+from statefit.states.verbs import loglik
+
+Values = list[Array]
+"""theta and the noise covariance of each equation in turn."""
+
+
+@dataclass(frozen=True, eq=False)
+class Expectation:
+    """The likelihood at some values, with its gradient and what else the smoother found."""
+
+    values: Values
+    loglik: float
+    gradient: Values
+    grams: list[Array]
+    initial_states: Array
+
+    def statistics(self, equation: int, count: int) -> Statistics:
+        """The smoothed noise is W rho, so its moments follow from the gradient (Fisher).
+
+        Where the initial covariance depends on the matrices, that part of the gradient comes along,
+        so that EM rests exactly where the likelihood is stationary.
+        """
+        theta, W = self.values[2 * equation : 2 * equation + 2]
+        by_theta, by_W = self.gradient[2 * equation : 2 * equation + 2]
+        vv = count * W + 2 * (W @ by_W @ W)
+        return Statistics(theta, count, self.grams[equation], W @ by_theta, vv)
+
+
+class Equations:
+    def __init__(
+        self, structure: Structure, data: Data, law: str, feedthrough: bool, inputs: Array
+    ) -> None:
+        self.structure, self.data, self.law, self.feedthrough = structure, data, law, feedthrough
+        model = structure.model
+        self.n = n = model.order
+        free, spread = structure.free_theta, Units.of(data)
+        unused = np.setdiff1d(np.arange(model.n_inputs), inputs, assume_unique=True)
+        free[n:, n:-1] &= feedthrough
+        if not structure.constrained:
+            free[:, n + unused] = False
+        # With nothing to keep, the state may count from anywhere, which a constant drive allows.
+        drift = (
+            not structure.constrained and free[n:, -1].all() and law not in ("stationary", "given")
+        )
+        free[:n, -1] = drift
+        centre = spread.centre if drift else np.concatenate([model.u_offset, model.y_offset])
+        self.units = Units(centre, np.ones(len(centre)), model.n_inputs)
+        self.floor = variance_floor(data) * spread.scale[model.n_inputs :] ** 2
+        self.start: Values = list(self.units.standard(model))
+        self.free: Values = [free, structure.free_noise]
+        self.counts = [data.n_samples]
+        self.in_blocks = [splits_into_blocks(self.free[1], self.start[1])]
+        self.independent = np.count_nonzero(self.free[1][n:]) == np.count_nonzero(
+            self.free[1].diagonal()[n:]
+        )
+        scaled = law == "diffuse" and structure.scalable
+        self.volume = (
+            Volume(model.A, model.C / spread.scale[model.n_inputs :, None], data)
+            if scaled
+            else None
+        )
+        self.output_scale = spread.scale[model.n_inputs :, None]
+        if law == "shared":
+            self.start += [model.x0[:, None], self._first_spread(model)]
+            self.free += [~structure.held["x0"][:, None], np.ones((n, n), bool)]
+            self.counts.append(len(data.records))
+            self.in_blocks.append(True)
+
+    def _first_spread(self, model: LinearModel) -> Array:
+        if not isinstance(model.P0, str) and np.linalg.matrix_rank(model.P0) == self.n:
+            return model.P0
+        starts = gradient(
+            replace(model.matrices(self.data), P0="estimated"), self.data, True
+        ).initial_states
+        root = self.prior_root(self.start, "diffuse")
+        return (starts - model.x0).T @ (starts - model.x0) / len(starts) + 0.01 * root.T @ root
+
+    def prior_root(self, values: Values, law: str) -> Array:
+        system = System(values[0][None], values[1][None], self.n, self.data.n_outputs)
+        return prior(system, law).root
+
+    def initial_law(self, values: Values) -> tuple[Array, Array | str]:
+        if self.law == "shared":
+            return values[2][:, 0], values[3]
+        model = self.structure.model
+        return model.x0, model.P0 if self.law == "given" else self.law
+
+    def expect(self, values: Values) -> Expectation:
+        n, matrices = self.n, self.units.matrices(values[0], values[1], *self.initial_law(values))
+        found = condensed_gradient(matrices, self.data, self.independent)
+        by_theta, by_W, gram = self.units.standard_gradient(found)
+        value, slopes, grams = found.loglik, [by_theta, by_W], [gram]
+        if self.volume:
+            term, by_G = self.volume.term(values[0][:n, :n], values[0][n:, :n] / self.output_scale)
+            by_G[n:] /= self.output_scale
+            value, by_theta[:, :n] = value + term, by_theta[:, :n] + by_G
+        if self.law == "shared":
+            slopes += [found.x0[:, None], found.P0]
+            grams.append(np.array([[float(self.counts[1])]]))
+        return Expectation(values, value, slopes, grams, found.initial_states)
+
+    def try_expect(self, values: Values) -> Expectation | None:
+        """None where there is no likelihood, as for an unstable A with a stationary start."""
+        try:
+            found = self.expect(values)
+        except (ModelError, np.linalg.LinAlgError):
+            return None
+        return found if np.isfinite(found.loglik) and np.isfinite(found.gradient[0]).all() else None
+
+    def n_params(self, found: Expectation) -> int:
+        """The free entries, less as many as only change the basis or the noise's realisation."""
+        entries = sum(int(free.sum()) for free in self.free[::2])
+        entries += sum(int(np.tril(free).sum()) for free in self.free[1::2])
+        starts = self.n * len(self.data.records) * (self.law in ("estimated", "diffuse"))
+        return entries + starts - redundant_directions(found.values, self.free, self.n)
+
+    def fit(self, found: Expectation, history: list[float], **fields: Any) -> LinearFit:
+        n, data, start = self.n, self.data, self.structure.model
+        theta, W = found.values[:2]
+        x0, P0 = self.initial_law(found.values)
+        states = found.initial_states
+        if self.law == "estimated" and len(states) == 1:
+            root = self.prior_root(found.values, "estimated")
+            x0, P0 = states[0], root.T @ root
+        placed = self.law in ("shared", "given") or not isinstance(P0, str)
+        model, rest = self.units.model(theta, W, x0 if placed else None, P0, data, start.u_offset)
+        changes = {"dt": data.dt if data.timed else start.dt} | ({} if placed else {"x0": start.x0})
+        model, states = LinearModel.unchecked(**model.fields() | changes), states - rest
+        if self.volume:
+            stretch = self.volume.stretch(theta[:n, :n], theta[n:, :n] / self.output_scale)
+            model, states = model.transformed(stretch * np.eye(n)), stretch * states
+        return LinearFit(
+            model=model,
+            n_params=self.n_params(found),
+            data=data,
+            n_observed=observed_values(data),
+            _loglik=partial(loglik, model, data) if self.volume else found.loglik,
+            _history={"loglik": frozen(np.array(history))},
+            initial_states=frozen(states),
+            feedthrough=bool(self.free[0][n:, n:-1].any()),
+            **fields,
+        )

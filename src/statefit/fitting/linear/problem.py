@@ -1,0 +1,182 @@
+"""The options that `em` and `newton` share for a linear model, checked and settled."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from statefit.data.records import Data
+from statefit.data.summary import observed_values, summarise
+from statefit.errors import DataError, ModelError
+from statefit.fitting.linear import gaps
+from statefit.fitting.linear.equations import Equations
+from statefit.fitting.linear.experiment import find_channels
+from statefit.fitting.linear.initial import choose_law
+from statefit.fitting.linear.noise_floor import FREE_OF_NOISE, model_floor_notes
+from statefit.fitting.linear.request import Request, check_choice
+from statefit.fitting.linear.result import LinearFit
+from statefit.fitting.linear.structure import Structure
+from statefit.fitting.linear.survey import Survey
+from statefit.fitting.linear.units import Units
+from statefit.fitting.linear.windows import Windows
+from statefit.models.linear import LinearModel
+from statefit.numerics.arrays import Array
+from statefit.states.kalman.batches import check_channels
+from statefit.states.verbs import loglik
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """A start, its data, the initial law, and what is free."""
+
+    structure: Structure
+    data: Data
+    law: str
+    feedthrough: bool
+    inputs: Array
+    """Those whose effect can be estimated."""
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    options: dict[str, Any]
+    drifts: int
+
+    @classmethod
+    def of(
+        cls,
+        model: LinearModel,
+        data: Data,
+        initial: str | None = None,
+        feedthrough: bool | None = None,
+        offsets: bool = True,
+        fixed: Any = None,
+        diagonal: Any = None,
+        correlated: bool | None = None,
+        drifts: int = 0,
+    ) -> "Problem":
+        model.check_data(data)
+        check_channels(model.n_outputs, data.n_outputs, "outputs")
+        check_channels(model.n_inputs, data.n_inputs, "inputs")
+        if check_choice(feedthrough, "feedthrough") is False and model.D.any():
+            model = model.replace(D=None)
+        structure = Structure.of(model, fixed, diagonal, check_choice(correlated, "correlated"))
+        structure.held["y_offset"][:] |= not offsets
+        if initial is None and structure.held["x0"].any():
+            initial = "given"
+        law = choose_law(initial, data, model.order, model)
+        structure = replace(structure, model=_at_data_scale(structure, data))
+        if not structure.held["y_offset"].any():
+            start = _at_data_level(structure.model, data, law)
+            start = _at_mean_input(start, data) if law == "stationary" else start
+            structure = replace(structure, model=start)
+        units = Units.of(data)
+        notes: tuple[str, ...] = ()
+        inputs, warnings = _useful_inputs(data, units, offsets)
+        if feedthrough is None:
+            feedthrough = True
+            if data.n_inputs and not model.D.any() and not structure.held["D"].all():
+                feedthrough, notes = _feedthrough_by_test(data, units)
+        options = {"initial": law, "feedthrough": feedthrough, "offsets": offsets}
+        options |= {"fixed": fixed, "diagonal": diagonal, "correlated": correlated}
+        options |= {"drifts": drifts} if drifts else {}
+        problem = cls(structure, data, law, feedthrough, inputs, notes, warnings, options, drifts)
+        problem._check_enough_data()
+        if drifts and not (problem.free_basis and law == "estimated" and 0 < drifts < model.order):
+            raise ModelError(
+                "drifts= is for refitting a result of identify, with that fit's options"
+            )
+        return problem
+
+    def _check_enough_data(self) -> None:
+        model, data = self.structure.model, self.data
+        n, p = model.order, data.n_outputs
+        needed = min(n * (2 * p + data.n_inputs), int(self.structure.free_theta.sum())) + p
+        needed += n * len(data.records) * (self.law in ("estimated", "diffuse"))
+        observed = observed_values(data)
+        if observed <= needed:
+            raise DataError(
+                f"too few samples: this model needs more than {needed} measured output values, and"
+                f" there are {observed}. Record more, lower the order, or fix some entries"
+            )
+
+    @property
+    def free_basis(self) -> bool:
+        """Whether the model is as good as its innovations form, in any basis."""
+        held = self.structure.held["y_offset"]
+        return not self.structure.constrained and self.law != "given" and held.all() == held.any()
+
+    def described(self, fit: LinearFit) -> LinearFit:
+        """The fit with this problem's choices, and a word on any variance that is at its floor."""
+        notes = (*self.notes, *fit.notes)
+        if not any(FREE_OF_NOISE in note for note in notes):
+            notes += model_floor_notes(fit.model, self.data)
+        return replace(
+            fit, notes=notes, warnings=self.warnings, options=fit.options or self.options
+        )
+
+    def equations(self) -> Equations:
+        return Equations(self.structure, self.data, self.law, self.feedthrough, self.inputs)
+
+
+def _at_data_scale(structure: Structure, data: Data) -> LinearModel:
+    """Shrink the start's response to an input that would swamp the outputs, as in a wrong unit."""
+    model, std, p = structure.model, summarise(data).std, data.n_outputs
+    response = abs(model.impulse_response(model.order + 1)).max(0) * std[p:]
+    excess = (response / np.where(std[:p] > 0, std[:p], np.inf)[:, None]).max(0, initial=0.0)
+    fixed = [structure.held[name] & (getattr(model, name) != 0) for name in "BD"]
+    held = np.vstack(fixed).any(0)
+    if not (swamps := (excess > 1000) & ~held).any():
+        return model
+    factors = np.where(swamps, excess, 1.0)
+    shrunk = model.replace(B=model.B / factors, D=model.D / factors)
+    return max(
+        (model, shrunk), key=lambda each: loglik(each.replace(P0="estimated"), data[:10_000])
+    )
+
+
+def _at_data_level(model: LinearModel, data: Data, law: str) -> LinearModel:
+    """Move the start's offsets if they are far off, lest its poles go to 1 to make up for it."""
+    summary, p = summarise(data), model.n_outputs
+    y_mean, u_mean, drive = summary.mean[:p], summary.mean[p:], summary.mean[p:] - model.u_offset
+    miss = y_mean - _steady_output(model, u_mean)
+    if (abs(miss) <= summary.std[:p]).all() and (abs(drive) <= 3 * summary.std[p:]).all():
+        return model
+    shifted = model.replace(y_offset=model.y_offset + miss)
+    sample = data[:10_000]
+    start = {} if law == "given" else {"P0": "estimated" if law == "shared" else law}
+
+    def value(candidate: LinearModel) -> float:
+        try:
+            return loglik(candidate.replace(**start), sample)
+        except ModelError:
+            return -np.inf
+
+    return max((model, model.replace(u_offset=u_mean, y_offset=y_mean), shifted), key=value)
+
+
+def _at_mean_input(model: LinearModel, data: Data) -> LinearModel:
+    """The same response around the inputs' mean, at which a stationary state is taken to rest."""
+    u_mean = summarise(data).mean[model.n_outputs :]
+    return model.replace(u_offset=u_mean, y_offset=_steady_output(model, u_mean))
+
+
+def _steady_output(model: LinearModel, u: Array) -> Array:
+    drive = u - model.u_offset
+    rest = np.linalg.lstsq(np.eye(model.order) - model.A, model.B @ drive)[0]
+    return model.y_offset + model.C @ rest + model.D @ drive
+
+
+def _useful_inputs(data: Data, units: Units, offsets: bool) -> tuple[Array, tuple[str, ...]]:
+    if data.n_inputs < 2 and summarise(data).std.all():
+        return np.arange(data.n_inputs), ()
+    # Gaps in the outputs leave NaN only in entries that are not looked at.
+    windows = Windows.of(data, units if offsets else Units.of(data, 0.0), 1)
+    channels = find_channels(windows, offsets)
+    return channels.inputs, channels.warnings
+
+
+def _feedthrough_by_test(data: Data, units: Units) -> tuple[bool, tuple[str, ...]]:
+    try:
+        look = Survey(gaps.causally_filled(data), units, Request())
+    except DataError:
+        return False, ("there are too few samples to test for feedback, so D stays zero",)
+    return look.feedthrough, look.notes

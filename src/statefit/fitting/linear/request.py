@@ -1,0 +1,51 @@
+"""What the user asks of a subspace estimate, checked."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from statefit.errors import ModelError
+from statefit.fitting.linear.projection import WEIGHTINGS
+from statefit.states.verbs import check_count
+
+HIGHEST_ORDER = 500
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user settled; None leaves a choice to the data."""
+
+    order: int | None = None
+    past: int | None = None
+    future: int | None = None
+    weighting: Any = None
+    feedthrough: bool | None = None
+    offsets: bool = True
+    feedback: bool | None = None
+    """Settled beforehand where gaps were filled, since filling lets outputs foresee inputs."""
+
+    @classmethod
+    def of(
+        cls, order: Any, horizon: Any, weighting: Any, feedthrough: Any, offsets: bool
+    ) -> "Request":
+        if order is not None and check_count(order, "order") > HIGHEST_ORDER:
+            raise ModelError(f"an order of {order:,} is past the limit of {HIGHEST_ORDER}")
+        pair = horizon if isinstance(horizon, tuple | list) and len(horizon) == 2 else [horizon] * 2
+        past, future = (None if h is None else check_count(h, "horizon") for h in pair)
+        if isinstance(weighting, str):
+            weighting = {"cva": "cca", "auto": None}.get(weighting.lower(), weighting.lower())
+            if weighting not in (None, *WEIGHTINGS):
+                raise ModelError(
+                    f"weighting must be one of {WEIGHTINGS} or (Wf, Wp), not {weighting!r}"
+                )
+        elif weighting is not None and None in (past, future):
+            raise ModelError("weights of your own have a fixed size; give horizon= with them")
+        order, feedthrough = order and int(order), check_choice(feedthrough, "feedthrough")
+        return cls(order, past, future, weighting, feedthrough, offsets)
+
+
+def check_choice(value: Any, name: str) -> bool | None:
+    if value is not None and not isinstance(value, bool | np.bool_):
+        raise ModelError(f"{name} must be True, False or None, not {value!r}")
+    return None if value is None else bool(value)

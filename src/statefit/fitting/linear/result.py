@@ -1,0 +1,79 @@
+"""The result of fitting a fully parametrised linear model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from statefit.data.records import Data
+from statefit.data.time_unit import TimeUnit
+from statefit.fitting.fit import Fit
+from statefit.fitting.linear.delays import core_model, delayed
+from statefit.models.linear import LinearModel
+from statefit.numerics.arrays import Array, frozen
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class LinearFit(Fit):
+    feedthrough: bool
+    """Whether D was estimated."""
+    order_reason: str = "given"
+    order_scores: Mapping[int, float] = field(default_factory=dict)
+    """The criterion of each order that was tried; lower is better."""
+    singular_values: Array | None = None
+    """Of the subspace step. With CCA weights they are canonical correlations."""
+    horizon: tuple[int, int] | None = None
+    """Past and future."""
+    delays: tuple[int, ...] | None = None
+    """Each input's delay in samples. The model's last states hold the delayed inputs."""
+    drifts: int = 0
+    """How many states, after the first `order`, are offsets that drift as random walks."""
+
+    @property
+    def order(self) -> int:
+        """Not counting states that only delay an input, or drifts."""
+        return self.model.order - sum(self.delays or ()) - self.drifts
+
+    @property
+    def poles(self) -> Array:
+        """Slowest first, without those of the delays and drifts."""
+        return LinearModel(self.model.A[: self.order, : self.order], C=np.ones(self.order)).poles
+
+    def without_delays(self) -> tuple[LinearModel, Data]:
+        """The model from the delayed inputs to the outputs, and the data with those inputs."""
+        assert self.data is not None
+        if not self.delays or not any(self.delays):
+            return self.model, self.data
+        return core_model(self.model, self.delays), delayed(self.data, self.delays)
+
+    def asked_for(self, stable: bool | None) -> Self:
+        """With the user's choice on stability, if there was one, among the options."""
+        return self if stable is None else replace(self, options={**self.options, "stable": stable})
+
+    def after(self, earlier: "LinearFit") -> "LinearFit":
+        """With a history that begins with that of an earlier, lower fit."""
+        steps = self.history["loglik"]
+        history = np.append(earlier.history["loglik"], steps[steps > earlier.loglik])
+        return replace(self, _history={"loglik": frozen(history)})
+
+    def _details(self) -> list[str]:
+        unit = TimeUnit.of(self.data, self.model)
+        step = self.model.dt / unit.size
+        lines = [f"Order {self.order}: {self.order_reason}", ""]
+        lines.append(
+            f"{'Pole':<24}{'Modulus':>9}{'Frequency':>12}{'Damping':>10}{'Time constant':>15}"
+        )
+        for pole in self.poles[self.poles.imag >= 0]:
+            rate = np.log(pole or 1e-300 + 0j) / step
+            name = f"{pole.real: .5f}" + (f" +/- {pole.imag:.5f}j" if pole.imag else "")
+            frequency = f"{abs(rate) / (2 * np.pi):.4g}" if pole.imag else ""
+            damping = f"{-rate.real / abs(rate):.4f}" if pole.imag else ""
+            decay = f"{-1 / rate.real:.4g}" if rate.real < -1e-8 / step else "no decay"
+            lines.append(f"{name:<24}{abs(pole):>9.5f}{frequency:>12}{damping:>10}{decay:>15}")
+        if unit.name != "time unit":
+            lines.append(f"Frequencies are in cycles per {unit.name}, and times in {unit.name}s.")
+        if self.drifts:
+            states = "state is a random walk" if self.drifts == 1 else "states are random walks"
+            lines += ["", f"The level drifts: {self.drifts} further {states} that no input moves."]
+        return lines

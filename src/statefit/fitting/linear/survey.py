@@ -1,0 +1,205 @@
+"""One look at the data, which settles horizons, feedback and feedthrough."""
+
+import math
+from bisect import bisect_left
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from statefit.data.records import Data
+from statefit.errors import DataError, ModelError
+from statefit.fitting.linear.experiment import (
+    Channels,
+    excitation_warning,
+    find_channels,
+    find_memory,
+    has_feedback,
+    input_rank,
+)
+from statefit.fitting.linear.innovations import Innovations
+from statefit.fitting.linear.predictor import Predictor, Signals, best_starts
+from statefit.fitting.linear.projection import Projection, project
+from statefit.fitting.linear.request import Request
+from statefit.fitting.linear.units import Units
+from statefit.fitting.linear.windows import Windows, window_count
+
+HIGHEST_AUTOMATIC_ORDER = 50
+WIDEST_WINDOW = 10_000
+"""Horizons times channels."""
+_USUAL_WINDOW = 800
+_RANKING_SAMPLES = 200_000
+
+
+class Survey:
+    """Complete data, their windows, and the choices that follow from them."""
+
+    def __init__(self, data: Data, units: Units, request: Request) -> None:
+        self.data, self.units, self.request = data, units, request
+        self.shortest = math.ceil((request.order or 1) / data.n_outputs)
+        """The least horizon that can show the order."""
+        self.memory: int | None = None
+        """The depth of the best ARX model, unless both horizons were given."""
+        if request.past and request.future:
+            self.past, self.future = request.past, request.future
+            self._check_size(self.past, self.future)
+            self._windows = Windows.of(data, units, self.past + self.future)
+            self.channels: Channels = find_channels(self._windows, request.offsets)
+        else:
+            self._choose_horizons()
+
+    def _check_size(self, past: int, future: int) -> None:
+        data, order, channels = self.data, self.request.order or 1, len(self.units.scale)
+        length = past + future
+        if length * channels > WIDEST_WINDOW:
+            raise ModelError(
+                f"horizons of {past} and {future} over {channels} channels make windows of"
+                f" {length * channels:,} values, past the limit of {WIDEST_WINDOW:,}"
+            )
+        if order > min(future * data.n_outputs, past * channels):
+            raise ModelError(
+                f"order {order} needs horizons of at least {self.shortest}; raise horizon="
+            )
+        lacking = length * channels + 2 - window_count(data, length)
+        if lacking > 0:
+            if len(data.records) == 1:
+                need = f"at least {length * (channels + 1) + 1} samples, but there are {len(data)}"
+            else:
+                need = f"records of at least {length} samples, and {lacking} more samples in those"
+            flip = "; if time runs along axis 1, transpose the arrays" * (channels > len(data))
+            raise DataError(
+                f"too few samples: order {order} with horizons of {past} and {future} and"
+                f" {channels} channels needs {need}. Record more, or lower the order or the"
+                f" horizon{flip}"
+            )
+
+    def _choose_horizons(self) -> None:
+        """Twice the depth of the best ARX model, within what the data can carry."""
+        data, request, channels = self.data, self.request, len(self.units.scale)
+        self._check_size(request.past or self.shortest, request.future or self.shortest)
+        usual = min(_USUAL_WINDOW // (2 * channels), 60, math.isqrt(len(data)))
+        widest = max(WIDEST_WINDOW // (2 * channels), self.shortest)
+        wanted = min(max(usual, 2 * self.shortest), widest)
+
+        def roomy(horizon: int) -> bool:
+            length = (request.past or horizon) + (request.future or horizon)
+            spare = 1.25 if horizon <= self.shortest + 1 else 2.5
+            return window_count(data, length) >= max(spare * length * channels + 2, 0.3 * len(data))
+
+        longer = range(self.shortest + 1, wanted + 1)
+        self.longest = self.shortest + bisect_left(longer, True, key=lambda h: not roomy(h))
+        length = (request.past or self.longest) + (request.future or self.longest)
+        self._windows = Windows.of(data, self.units, length)
+        self.channels = find_channels(self._windows, request.offsets)
+        self.memory = find_memory(self._windows, self.channels, min(self.longest, length - 1))
+        horizon = min(max(2 * self.memory, 2 * self.shortest, 5), self.longest)
+        # Once the future inputs repeat the past ones, removing their effect removes the state too.
+        rank, inputs = input_rank(self._windows, self.channels, 1e-7), len(self.channels.inputs)
+        if rank < inputs * length:
+            horizon = min(horizon, max(rank // (2 * inputs), 2 * self.shortest, 5))
+        self.past, self.future = request.past or horizon, request.future or horizon
+
+    def windows(self, length: int) -> Windows:
+        """Longer windows serve too, unless that wastes a share of the samples."""
+        have = self._windows
+        if have.length == length or (
+            have.length > length
+            and have.count > 0.99 * window_count(self.data, length)
+            and not have.careful
+        ):
+            return have
+        self._windows = Windows.of(self.data, self.units, length)
+        return self._windows
+
+    @cached_property
+    def feedback(self) -> bool:
+        if self.request.feedback is not None:
+            return self.request.feedback
+        return has_feedback(self.windows(self.past + self.future), self.channels, self.past)
+
+    @property
+    def feedthrough(self) -> bool:
+        """Under feedback, a free D would model the controller instead of the plant."""
+        return not self.feedback if self.request.feedthrough is None else self.request.feedthrough
+
+    @property
+    def weighting(self) -> Any:
+        if self.request.weighting is not None:
+            return self.request.weighting
+        return "ssarx" if self.feedback else "cca"
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        if not self.data.n_inputs or self.request.feedthrough is not None:
+            return ()
+        if self.feedback:
+            return ("past outputs help to predict the inputs, a sign of feedback, so D is zero",)
+        return ("there is no sign of feedback, so D is estimated",)
+
+    def project(self, weighting: Any, past: int, future: int) -> Projection:
+        windows = self.windows(past + future)
+        return project(windows, self.channels, past, future, weighting, self.feedthrough)
+
+    @cached_property
+    def projection(self) -> Projection:
+        return self.project(self.weighting, self.past, self.future)
+
+    def warnings(self, order: int) -> tuple[str, ...]:
+        excitation = excitation_warning(self.projection.windows, self.channels, order)
+        return self.channels.warnings + excitation
+
+    def singles_out(self, order: int) -> bool:
+        """Whether the singular values drop plainly after this many."""
+        values = self.projection.singular_values
+        return order < len(values) and bool(values[order - 1] > 1.5 * values[order])
+
+    def start(self, order: int, projection: Projection | None = None) -> Innovations:
+        """The subspace model of this order, from the survey's own projection unless given one."""
+        estimate = (projection or self.projection).estimate(order)
+        return Innovations.of(*estimate, len(self.data.records))
+
+    @property
+    def highest_order(self) -> int:
+        """For an automatic choice: with at least four measured values to a parameter."""
+        p = self.data.n_outputs
+        affordable = len(self.data) * p // (4 * (2 * p + len(self.channels.inputs)))
+        return max(min(self.projection.highest_order, HIGHEST_AUTOMATIC_ORDER, affordable), 1)
+
+    @cached_property
+    def sample(self) -> Signals:
+        """Enough of the data to rank models by."""
+        records = self.data.records[:: -(-len(self.data.records) // 40)]
+        return Signals(self.data.with_records(records)[:_RANKING_SAMPLES], self.units)
+
+    @cached_property
+    def order_scores(self) -> dict[int, float]:
+        """The BIC of each order's subspace model, until several orders in a row bring no gain."""
+        signals = self.sample
+        per_state = (2 * self.data.n_outputs + len(self.channels.inputs)) * math.log(len(self.data))
+        scores: dict[int, float] = {}
+        with np.errstate(all="ignore"):
+            for order in range(1, self.highest_order + 1):
+                form = self.start(order).with_forgetting()
+                sampled = replace(form, starts=form.starts[: len(signals.data.records)])
+                form = best_starts(signals, sampled)
+                objective = Predictor(signals, form, np.zeros(form.theta.shape, bool))
+                value = objective(objective.start).value * len(self.data) / len(signals.data)
+                scores[order] = order * per_state - 2 * value
+                if order >= max(min(scores, key=scores.__getitem__) + 5, self._evident_states):
+                    break
+        return scores
+
+    @property
+    def _evident_states(self) -> int:
+        """The canonical correlations that are well above what noise would give."""
+        projection, p = self.projection, self.data.n_outputs
+        if not (isinstance(self.weighting, str) and self.weighting in ("cca", "ssarx")):
+            return 0
+        sizes = math.sqrt(self.future * p) + math.sqrt(self.past * len(self.channels.both))
+        noise = sizes / math.sqrt(projection.windows.count)
+        return int((projection.singular_values > 2 * noise).sum())
+
+    @property
+    def likely_order(self) -> int:
+        return min(self.order_scores, key=self.order_scores.__getitem__)

@@ -1,0 +1,86 @@
+"""Making a `Survey`, which for data with gaps means filling them first."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from statefit.data.records import Data
+from statefit.data.summary import summarise
+from statefit.errors import DataError
+from statefit.fitting.linear import gaps
+from statefit.fitting.linear.request import Request
+from statefit.fitting.linear.survey import Survey
+from statefit.fitting.linear.units import Units
+from statefit.states.kalman.likelihood import loglik
+from statefit.states.kalman.wide import is_many
+
+_MOST_ROUNDS = 40
+_HEAT = 6
+"""Rounds after which only the better of two first fillings goes on."""
+
+
+def survey(data: Data, request: Request, units: Units | None = None) -> Survey:
+    """In these units, or else in the data's own."""
+    if data.dt is None:
+        raise DataError(
+            "the data are unevenly sampled; put them on a regular grid with NaN for missing"
+            " outputs, or fit a GreyBox(continuous=True)"
+        )
+    units = units or (Units.of(data) if request.offsets else Units.of(data, 0.0, 0.0))
+    if not gaps.has_gaps(data):
+        return Survey(data, units, request)
+    return _survey_with_gaps(gaps.trimmed(data[: gaps.MOST_FILLED]), units, request)
+
+
+def _survey_with_gaps(data: Data, units: Units, request: Request) -> Survey:
+    """Alternate between drawing the gaps from a model and fitting the next one to the result."""
+    if not gaps.has_gaps(data):
+        return Survey(data, units, request)
+    request = replace(request, feedback=Survey(gaps.held(data), units, request).feedback)
+    # Interpolation suits slow signals, but where gaps recur it takes a fast mode for its slow
+    # alias.
+    fills = [gaps.interpolated(data)]
+    if summarise(data).count.min() < 0.75 * len(data):
+        fills.append(gaps.at_mean(data))
+    runs = [_rounds(data, fill, units, request) for fill in fills]
+    heats = [max(islice(run, _HEAT), key=_likelihood) for run in runs]
+    leader = max(range(len(runs)), key=lambda i: _likelihood(heats[i]))
+    best = max(chain([heats[leader]], runs[leader]), key=_likelihood)
+    return Survey(best.filled, units, request)
+
+
+class _Round(NamedTuple):
+    loglik: float
+    filled: Data
+    """What the model of that likelihood came from."""
+
+
+_likelihood = attrgetter("loglik")
+
+
+def _rounds(data: Data, filled: Data, units: Units, request: Request) -> Iterator[_Round]:
+    """Until two in a row bring no clear gain."""
+    rng, best, failures = np.random.default_rng(0), -np.inf, 0
+    # The model that fills the gaps must not share the limits of the one that is asked for.
+    open_minded = replace(request, past=None, future=None, weighting=None, feedthrough=None)
+    for _ in range(_MOST_ROUNDS):
+        look = Survey(filled, units, open_minded)
+        order = max(look.likely_order, request.order or 1)
+        form = look.start(order).with_forgetting()
+        W = form.noise_cov
+        if is_many(data.n_outputs, order):
+            # So many outputs are affordable only with independent noise.
+            W[order:], W[:, order:] = 0.0, 0.0
+            W[order:, order:] = np.diag(form.cov.diagonal())
+        matrices = units.matrices(form.system, W, np.zeros(order), np.eye(order))
+        value = loglik(matrices, data)
+        yield _Round(value, filled)
+        failures = 0 if value > best + 1 + 1e-4 * len(data) else failures + 1
+        best = max(best, value)
+        if failures == 2 or not np.isfinite(value):
+            return
+        filled = gaps.drawn(matrices, data, rng)

@@ -1,0 +1,158 @@
+"""Second moments of sliding windows of the signals: all that subspace methods need of the data.
+
+They add over records and over chunks. Columns are [u[t], y[t], u[t+1], ..., 1].
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from statefit.data.records import Data, Record
+from statefit.fitting.linear.condensed import condensed
+from statefit.fitting.linear.units import Units
+from statefit.numerics.arrays import Array, frozen
+from statefit.numerics.lag_products import (
+    add_lag_products,
+    fill_gram,
+    lag_accumulator,
+    signal_buffer,
+)
+from statefit.numerics.lapack import triangular_factor, upper_root
+
+_CHUNK = 1 << 17
+_FEWEST_TOGETHER = 16
+_ILL_CONDITIONED = 1e-9
+"""A relative squared pivot below which the Gram matrix has lost too many digits."""
+_DITHER = 1e-10
+"""Noise of this relative size is imagined on every signal, so that all factors have full rank."""
+_MOST_QR_WORK = 2e10
+
+
+def window_count(data: Data, length: int) -> int:
+    return sum(size - length + 1 for size in map(len, data.records) if size >= length)
+
+
+def _stretches(record: Record, units: Units, length: int, size: int) -> Iterator[Array]:
+    """Overlapping stretches that hold each window once."""
+    for start in range(0, len(record) - length + 1, size):
+        samples = min(size + length - 1, len(record) - start)
+        yield units.fill(signal_buffer(samples, len(units.scale)), record, start)
+
+
+@lru_cache(maxsize=64)
+def _columns(times: range, channels: tuple[int, ...], width: int) -> Array:
+    return frozen(np.array([t * width + channel for t in times for channel in channels], dtype=int))
+
+
+class _LagSums:
+    """The first block row of the Gram matrix, and the records' ends, which give the other rows."""
+
+    def __init__(self, units: Units, length: int) -> None:
+        self.units, self.length, self.count = units, length, 0
+        self.products = lag_accumulator(len(units.scale), length)
+        self.sums = np.zeros(len(units.scale))
+        self.heads: list[Array] = []
+        self.tails: list[Array] = []
+
+    def add_record(self, record: Record) -> None:
+        length, size = self.length, _CHUNK // len(self.sums) + self.length
+        for number, z in enumerate(_stretches(record, self.units, length, size)):
+            windows = len(z) - length + 1
+            add_lag_products(self.products, z, windows)
+            self.sums += np.ones(windows) @ z[:windows]
+            self.count += windows
+            if not number:
+                self.heads.append(z[: length - 1].flatten())
+        if len(record) >= length:
+            self.tails.append(z[windows:].flatten())
+
+    def add_short_records(self, records: Sequence[Record]) -> None:
+        """The same for several at once, since most of the work on a short one is overhead."""
+        y, u = (
+            frozen(np.concatenate(parts)) for parts in zip(*map(Record.read, records), strict=True)
+        )
+        z = self.units.fill(signal_buffer(len(y), len(self.sums)), replace(records[0], y=y, u=u), 0)
+        sizes = np.array([len(record) for record in records])
+        firsts = (sizes.cumsum() - sizes)[sizes >= self.length]
+        windows = sizes[sizes >= self.length] - self.length + 1
+        begins_window = np.zeros(len(z))
+        for first, count in zip(firsts.tolist(), windows.tolist(), strict=True):
+            add_lag_products(self.products, z[first:], count)
+            begins_window[first : first + count] = 1.0
+        self.sums += begins_window @ z
+        self.count += int(windows.sum())
+        end = np.arange((self.length - 1) * len(self.sums))
+        self.heads.extend(z.take(firsts[:, None] * len(self.sums) + end))
+        self.tails.extend(z.take((firsts + windows)[:, None] * len(self.sums) + end))
+
+    def gram(self) -> Array:
+        gram = np.empty((len(self.sums) * self.length + 1,) * 2)
+        heads, tails = np.array(self.heads), np.array(self.tails)
+        fill_gram(gram, self.products, self.sums, heads, tails, float(self.count))
+        return gram
+
+
+@dataclass(eq=False)
+class Windows:
+    """The Gram matrix of `count` windows of `length` samples, in standard units."""
+
+    data: Data
+    units: Units
+    length: int
+    gram: Array
+    count: int
+    _root: Array | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, data: Data, units: Units, length: int) -> "Windows":
+        # Records on disk are read once for all purposes; others only if that has happened anyway.
+        found = condensed(data, compute=data.stored)
+        if found is not None and length <= len(found.products):
+            ends = cls.of(found.ends, units, length)
+            gram = ends.gram + found.window_gram(length, units)
+            return cls(data, units, length, gram, ends.count + found.count)
+        sums, channels = _LagSums(units, length), len(units.scale)
+        together = _CHUNK // (max(map(len, data.records)) * channels)
+        if min(together, len(data.records)) < _FEWEST_TOGETHER:
+            for record in data.records:
+                sums.add_record(record)
+        else:
+            for first in range(0, len(data.records), together):
+                sums.add_short_records(data.records[first : first + together])
+        return cls(data, units, length, sums.gram(), sums.count)
+
+    @property
+    def careful(self) -> bool:
+        """Whether the signals have turned out to be nearly dependent."""
+        return self._root is not None
+
+    def columns(self, times: range, channels: Array) -> Array:
+        return _columns(times, tuple(channels.tolist()), len(self.units.scale))
+
+    def factor(self, columns: Array) -> Array:
+        """An upper-triangular R whose rows stand in for the windows: R'R is these columns' Gram."""
+        if self._root is None:
+            root = upper_root(self.gram.take(columns, 0).take(columns, 1))
+            least = _ILL_CONDITIONED * self.count
+            if root is not None and min(root.diagonal().tolist()) ** 2 > least:
+                return root
+            self._root = self._careful_root()
+        return triangular_factor(self._root[:, columns])
+
+    def _careful_root(self) -> Array:
+        """By QR of the windows themselves, which does not square the condition number."""
+        size = len(self.gram)
+        if self.count * size**2 > _MOST_QR_WORK:
+            values, vectors = np.linalg.eigh(self.gram)
+            return np.sqrt(np.maximum(values, 1e-15 * values[-1]))[:, None] * vectors.T
+        root, pending = _DITHER * np.sqrt(self.count) * np.eye(size), []
+        for record in self.data.records:
+            for z in _stretches(record, self.units, self.length, 4 * size):
+                rows = sliding_window_view(z.ravel(), size - 1)[:: z.shape[1]]
+                pending.append(np.column_stack([rows, np.ones(len(rows))]))
+                if sum(map(len, pending)) >= 4 * size:
+                    root, pending = triangular_factor(np.vstack([root, *pending])), []
+        return triangular_factor(np.vstack([root, *pending]))

@@ -1,0 +1,144 @@
+"""Starting values for a model without process noise.
+
+Over a long record a small change of a parameter shifts the whole simulation, so the likelihood has
+many narrow maxima. Over short stretches, each with a start of its own, it has few. The stretches
+grow until they are the records, and each fit starts the next.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from statefit.compiler.tracing import symbols
+from statefit.data.records import Data
+from statefit.errors import NumericalError
+from statefit.fitting.stretches import climbed
+from statefit.models.continuous import ContinuousModel
+from statefit.models.distributions import Normal
+from statefit.models.nonlinear import centre_of
+from statefit.models.traced import TracedModel
+from statefit.numerics.arrays import Array
+from statefit.states.continuous.grids import along
+from statefit.states.gaussian.batches import Batch
+from statefit.states.gaussian.stages import Tangent
+from statefit.states.gaussian.sweep import Sweep
+from statefit.states.nonlinear_simulation import run_rows
+from statefit.states.shooting.method import Shooting
+from statefit.states.shooting.profiled import Profile, first_starts
+from statefit.states.shooting.segments import Segments
+
+_GROWTH, _MOST_STEPS, _TRIAL_STEPS, _DEARER = 4, 40, 4, 8
+# A simulation that magnifies a change of its start this much follows rounding errors when longer.
+_CHAOTIC = 1e14
+
+
+def _shaken(traced: TracedModel) -> TracedModel:
+    """The model with process noise, whose deviations follow the parameters."""
+    n = traced.n_states
+    step = Normal(centre_of(traced.transition), symbols("theta", traced.n_theta + n)[-n:])
+    return replace(traced, transition=step, n_theta=traced.n_theta + n)
+
+
+def _rough_paths(model: Any, data: Data) -> list[list[Array]]:
+    """Guesses of each record's states at its samples, from a simulation and wary smoothers."""
+    traced, theta, found = model.traced_for(data), model.parameters.theta, []
+    whole = Segments(model, data, True)
+    centre, shifted = (
+        whole.states(theta, np.full((len(data.records), whole.size), v))[0] for v in (0, 1)
+    )
+    for record in data.records:
+        (y, known), at = model.rows(data, record), model.positions(record)
+        run = run_rows(traced, theta, known, centre, None)[at]
+        run = np.where(np.isfinite(run), run, centre)
+        size = np.median(np.abs(run - np.median(run, axis=0)), axis=0)
+        size = np.where(size > 0, size, 0.1 * np.abs(centre)) + 0.1 * np.abs(shifted - centre)
+        paths = [run, np.tile(centre, (len(at), 1))]
+        for share in (0.03, 0.5):
+            sweep = Sweep(traced.program(_shaken), Tangent(), Batch.of(y, known))
+            try:
+                sweep.forward(np.append(theta, share * size * np.sqrt(len(at) / len(y))))
+                paths.append(sweep.smoothed_mean()[0][at])
+            except NumericalError:
+                paths.append(run)
+        found.append(paths)
+    return [list(paths) for paths in zip(*found, strict=True)]
+
+
+def _as_starts(segments: Segments, paths: list[Array], firsts: Array) -> Array:
+    states = np.concatenate([x[at] for x, at in zip(paths, segments.samples, strict=True)])
+    v = np.pad(states, ((0, 0), (0, segments.size - states.shape[1])))
+    v[segments.first] = firsts
+    return v
+
+
+def _paths(segments: Segments, found: Profile, model: Any, data: Data) -> list[Array]:
+    """The states at the samples of each record, as the fitted stretches have them."""
+    x = segments.path(found.theta, found.starts)
+    positions = [model.positions(record) for record in data.records]
+    offsets = np.cumsum([0, *(at[-1] + 1 for at in positions)])
+    return [x[offset + at] for offset, at in zip(offsets, positions, strict=False)]
+
+
+def _is_chaotic(segments: Segments, found: Profile) -> bool:
+    """Whether stretches like these, joined to whole records, would follow rounding errors."""
+    n, inner = segments.traced.n_states, ~segments.first
+    if not inner.any():
+        return False
+    flows = found.shots.ends[inner, n:].reshape(inner.sum(), n, -1)[:, :, :n]
+    growth = np.median(np.abs(np.linalg.eigvals(np.nan_to_num(flows))).max(axis=1))
+    return bool(growth > 10 and growth ** (inner.sum() / segments.first.sum()) > _CHAOTIC)
+
+
+def _chaos(model: Any, found: Profile) -> NumericalError:
+    values = zip(model.parameters.labels, found.theta, strict=True)
+    return NumericalError(
+        "no simulation follows a whole record. Short stretches are fitted far better, by values"
+        f" ({', '.join(f'{label} = {value:.6g}' for label, value in values)}) at which the model is"
+        " chaotic or unstable. If it should be, give it a little process noise or cut the data"
+        " into short records; if not, start from other values"
+    )
+
+
+def _regridded(model: Any, given: Any, data: Data, paths: list[Array]) -> Any:
+    """The model on new steps; None if it has strayed to where it is far harder to integrate."""
+    model = along(model, data, paths)
+    if not isinstance(model, ContinuousModel):
+        return model
+    assert model.grid is not None
+    return None if model.grid.size > _DEARER * max(given.grid.size, 4 * data.n_samples) else model
+
+
+def approach(model: Any, data: Data, method: Shooting) -> Any:
+    """The model with parameters near the highest maximum that could be found."""
+    tol, prior = 0.05 + 1e-5 * data.n_samples, method.prior
+    lengths = [max(map(len, data.records))]
+    while lengths[0] // _GROWTH > 2 * model.n_states:
+        lengths.insert(0, lengths[0] // _GROWTH)
+    given = current = along(model, data)
+    own = firsts = first_starts(Segments(given, data, prior), model.parameters.theta)
+    rough, paths, theta = _rough_paths(given, data), None, model.parameters.theta
+    chaotic: Profile | None = None
+    for length in lengths:
+        # Short stretches may mislead, so the user's values get a new chance at every length.
+        segments, whole = Segments(given, data, prior, length), length == lengths[-1]
+        guesses = [_as_starts(segments, x, own * (k > 0)) for k, x in enumerate(rough)]
+        steps = _MOST_STEPS if paths is None or whole else _TRIAL_STEPS
+        found, winner = climbed(given, segments, guesses, tol, steps), given
+        if paths is not None:
+            onward = Segments(current, data, prior, length)
+            rival = climbed(current, onward, [_as_starts(onward, paths, firsts)], tol, _MOST_STEPS)
+            if rival is not None and (found is None or rival.value > found.value):
+                found, segments, winner = rival, onward, current
+        if found is None:
+            continue
+        winner = winner.with_parameters(model.parameters.with_theta(found.theta))
+        if _is_chaotic(segments, found) and (chaotic is None or found.value > chaotic.value):
+            chaotic = found
+        followed = _paths(segments, found, winner, data)
+        if (winner := winner if whole else _regridded(winner, given, data, followed)) is not None:
+            current, paths, firsts = winner, followed, found.starts[segments.first]
+            theta = found.theta
+    if chaotic and (found is None or chaotic.value > found.value + data.n_samples):
+        raise _chaos(model, chaotic)
+    return model.with_parameters(model.parameters.with_theta(theta))

@@ -1,0 +1,96 @@
+"""`ParametricFit`: a `Fit` with named estimates and their standard errors."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from statefit.errors import ModelError
+from statefit.fitting.fit import Fit
+from statefit.fitting.uncertainty import Uncertainty
+from statefit.models.constraints import Covariance, Fixed
+from statefit.numerics.arrays import Array, frozen
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class ParametricFit(Fit):
+    """The fit of a model with named parameters. `history` also has each parameter's path."""
+
+    uncertainty: Uncertainty
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.model.params
+
+    @property
+    def stderr(self) -> dict[str, Any]:
+        """In the user's units; NaN if confounded or on a bound, and zero if fixed."""
+        return self.model.parameters.named(self.uncertainty.stderr)
+
+    @property
+    def cov(self) -> Array:
+        """The covariance of all entries, in the order of `labels`; NaN where `stderr` is."""
+        known = np.where(np.isnan(self.uncertainty.stderr), np.nan, 1.0)
+        return self.uncertainty.cov * np.outer(known, known)
+
+    @property
+    def labels(self) -> list[str]:
+        return self.model.parameters.labels
+
+    @property
+    def confounded(self) -> tuple[str, ...]:
+        """The parameters that the data do not determine one by one."""
+        return tuple(label for group in self.uncertainty.confounded for label in group)
+
+    @property
+    def on_bound(self) -> tuple[str, ...]:
+        return self.uncertainty.on_bound
+
+    def wald_limits(self, level: float = 0.95) -> tuple[Array, Array]:
+        """Confidence limits of all entries, symmetric on the scale that removes their bounds."""
+        if not 0 < level < 1:
+            raise ModelError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
+        entries = self.model.parameters.entrywise
+        z = entries.coordinates()
+        half = NormalDist().inv_cdf(0.5 + level / 2) * self.uncertainty.stderr
+        half = half / entries.constrain(z)[1].diagonal()
+        return entries.constrain(z - half)[0], entries.constrain(z + half)[0]
+
+    def _details(self) -> list[str]:
+        parameters, labels, limits = self.model.parameters, self.labels, self.wald_limits()
+        width = max(map(len, labels), default=0)
+        titles = ("coef", "std err", "z", "P>|z|", "[0.025", "0.975]")
+        head = " " * width + "".join(f"{title:>13}" for title in titles)
+        lines = ["=" * len(head), head, "-" * len(head)]
+        for name, one in parameters.items():
+            shown = one.entries if isinstance(one, Covariance) else np.arange(one.value.size)
+            for i in parameters.slices[name].start + shown:
+                value, stderr = parameters.theta[i], self.uncertainty.stderr[i]
+                if isinstance(one, Fixed) or not stderr > 0:
+                    cells = f"{self.why_no_stderr(labels[i], one):>13}"
+                else:
+                    p_value = math.erfc(abs(value) / stderr / math.sqrt(2))
+                    cells = f"{stderr:13.4g}{value / stderr:13.3f}{p_value:13.3f}"
+                    cells += "".join(f"{limit[i]:13.5g}" for limit in limits)
+                lines.append(f"{labels[i]:<{width}}{value:13.6g}{cells}")
+        return [*lines, lines[0]]
+
+    def why_no_stderr(self, label: str, declaration: Any) -> str:
+        if isinstance(declaration, Fixed):
+            return "fixed"
+        if label in self.on_bound:
+            return "on bound"
+        return "confounded" if label in self.confounded else "unknown"
+
+
+def history(model: Any, thetas: Array, logliks: Sequence[float]) -> dict[str, Array]:
+    """The path of each parameter and of the log-likelihood, with the iteration on axis 0."""
+    parameters = model.parameters
+    paths = {
+        name: frozen(thetas)[:, parameters.slices[name]].reshape(len(thetas), *one.value.shape)
+        for name, one in parameters.items()
+    }
+    return paths | {"loglik": frozen(np.array(logliks))}

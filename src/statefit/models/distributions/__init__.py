@@ -1,0 +1,30 @@
+"""Laws: what a nonlinear model's functions return.
+
+A law is a frozen dataclass whose fields are arrays (of floats, or of expressions while a model is
+traced) or other laws. Its methods build expressions, from which each method compiles what it needs.
+"""
+
+from statefit.models.distributions.continuous import Gamma, Laplace, LogNormal, StudentT
+from statefit.models.distributions.counts import Binomial, NegativeBinomial, Poisson
+from statefit.models.distributions.custom import CustomLaw
+from statefit.models.distributions.independent import Independent
+from statefit.models.distributions.law import Law, is_zero, vector
+from statefit.models.distributions.normal import Normal
+from statefit.models.distributions.transformed import Transformed
+
+__all__ = [
+    "Binomial",
+    "CustomLaw",
+    "Gamma",
+    "Independent",
+    "Laplace",
+    "Law",
+    "LogNormal",
+    "NegativeBinomial",
+    "Normal",
+    "Poisson",
+    "StudentT",
+    "Transformed",
+    "is_zero",
+    "vector",
+]

@@ -1,0 +1,98 @@
+"""`Sampled`: any method, run over a continuous model's steps and read at the samples."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from statefit.data.records import Data
+from statefit.errors import ModelError, warn
+from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.states.continuous.grids import gridded
+from statefit.states.results import Prediction, States
+
+_MOST_STEPS = 2 * 10**7
+
+
+def by_steps(method: Any, model: Any) -> Any:
+    """The method with its lag, which the user counts in samples, counted in steps."""
+    if getattr(method, "lag", None) is None:
+        return method
+    counts = np.concatenate([[1], *model.grid.counts.values()])
+    return replace(method, lag=int(method.lag * np.ceil(counts.mean())))
+
+
+@dataclass(frozen=True)
+class Sampled:
+    method: Any
+
+    def _prepared(self, model: Any, data: Data) -> tuple[Any, Any]:
+        model = getattr(self.method, "gridded", gridded)(model, data)
+        if model.grid.doubt:
+            warn(model.grid.doubt)
+        return by_steps(self.method, model), model
+
+    def loglik(self, model: Any, data: Data, rng: Seed = None) -> float:
+        method, model = self._prepared(model, data)
+        return method.loglik(model, data, rng)
+
+    def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
+        method, model = self._prepared(model, data)
+        return method.score(model, data, rng)
+
+    def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+        method, model = self._prepared(model, data)
+        found = method.filter(model, data, rng)
+        return list(map(_thinned, found, map(model.positions, data.records)))
+
+    def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+        method, model = self._prepared(model, data)
+        found = method.smooth(model, data, rng)
+        return list(map(_thinned, found, map(model.positions, data.records)))
+
+    def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
+        method, model = self._prepared(model, data)
+        if steps > 1:
+            # The horizon is counted in rows, so every interval needs the same number of them.
+            most = max(int(counts.max(initial=1)) for counts in model.grid.counts.values())
+            if most * data.n_samples > max(_MOST_STEPS, 64 * data.n_samples):
+                raise ModelError(
+                    f"predicting {steps} samples ahead would take {most * data.n_samples:,} steps"
+                    f" of the integrator, past the limit of {_MOST_STEPS:,}; split the record at"
+                    " its longest intervals, or give the model a larger tolerance="
+                )
+            counts = {record: np.full(len(record) - 1, most) for record in data.records}
+            model, steps = model.on(replace(model.grid, counts=counts)), steps * most
+        found = method.predict(model, data, steps, rng)
+        return [
+            replace(whole, mean=frozen(whole.mean[at]), _cov=frozen(whole.cov[at]))
+            for whole, at in zip(found, map(model.positions, data.records), strict=True)
+        ]
+
+
+def _thinned(states: States, at: Array) -> States:
+    diagnostics = {**states.diagnostics, "substeps": frozen(np.diff(at))}
+    if "ess" in diagnostics:
+        diagnostics["ess"] = frozen(diagnostics["ess"][at])
+    if "paths" in diagnostics:
+        diagnostics["paths"] = frozen(diagnostics["paths"][:, at])
+    if "scores" in diagnostics:
+        terms, starts = diagnostics["scores"], np.append(0, at[:-1] + 1)
+        diagnostics["scores"] = {k: frozen(np.add.reduceat(v, starts)) for k, v in terms.items()}
+    lag_cov = None if states._lag_cov is None else partial(_lag_cov, states, at)
+    mean, cov = frozen(states.mean[at]), frozen(states.cov[at])
+    return replace(states, mean=mean, _cov=cov, _lag_cov=lag_cov, diagnostics=diagnostics)
+
+
+def _lag_cov(states: States, at: Array) -> Array:
+    """The smoothed states are a Markov chain, so regressions from step to step multiply."""
+    std = np.where(states.std > 0, states.std, 1.0)
+    scale = std[:, :, None] * std[:, None, :]
+    inverse = np.linalg.pinv(states.cov / scale, rcond=1e-12, hermitian=True) / scale
+    gains, found, counts = states.lag_cov @ inverse[:-1], states.lag_cov[at[:-1]], np.diff(at)
+    longer = np.arange(len(counts))
+    for step in range(1, counts.max(initial=1)):
+        longer = longer[counts[longer] > step]
+        found[longer] = gains[at[longer] + step] @ found[longer]
+    return frozen(found)

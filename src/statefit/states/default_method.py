@@ -1,0 +1,176 @@
+"""The method for a nonlinear model when the caller names none.
+
+The extended Kalman filter is cheap, but may be wrong without showing it. So it is used only where
+the model's form makes it exact, or where a particle filter finds the same likelihood.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from statefit.compiler.structure import depends_on, is_affine
+from statefit.data.records import Data
+from statefit.errors import ModelError, NumericalError, warn
+from statefit.models.traced import TracedModel
+from statefit.numerics.arrays import Seed
+from statefit.states.gaussian.ekf import EKF
+from statefit.states.particle.filter import ParticleFilter
+from statefit.states.particle.lookahead import MOST_STATES
+from statefit.states.particle.method import Loglik, noisy_for
+from statefit.states.particle.scores import Varied, is_deterministic
+from statefit.states.particle.step import Step
+from statefit.states.results import Prediction, States
+
+_FEWEST, _MOST = 500, 20_000
+_MOST_PARTICLE_STEPS = 2e7
+_GOOD_ERROR = 0.1
+_CREDIBLE_ERROR = 0.4  # with many states, a filter understates an error larger than this
+_NEGLIGIBLE, _SURPLUS = 0.05, 3.0
+
+
+def _is_gaussian(traced: TracedModel, varied: Varied) -> bool:
+    step = Step(traced, False)
+    if not step.observation.gaussian_noise:
+        return False
+    if traced.program(is_deterministic, varied):
+        error = step.observation_noise
+        return is_affine(step.observation.from_normal(error), error)
+    return Step(traced, True).is_affine_in() and step.is_affine_in(step.before)
+
+
+def gaussian_is_exact(model: Any, data: Data) -> bool:
+    """Whether the model is linear and Gaussian, or has only Gaussian noise on its outputs."""
+    return model.traced_for(data).program(_is_gaussian, Varied.of(model.parameters))
+
+
+def gaussian_applies(model: Any, data: Data) -> bool:
+    """Whether the outputs' means depend on the state; a Gaussian filter sees nothing else."""
+    traced = model.traced_for(data)
+    try:
+        means = [law.from_normal(np.zeros(law.noise_size)) for law in traced.laws]
+    except ModelError:
+        return False
+    return depends_on(means[2], traced.x)
+
+
+def particle_check(
+    model: Any, data: Data, error: float, pinned: bool = False
+) -> tuple[ParticleFilter, Loglik, list[str]]:
+    """A filter with about this Monte Carlo error, within reason; its log-likelihood; any doubts.
+
+    The seeds are fixed, so that the choice depends on the model and the data alone. A `pinned`
+    filter has the best proposal for these parameters, and is not meant for others.
+    """
+    theta, method = model.parameters.theta, ParticleFilter(_FEWEST)
+    if model.traced_for(data).program(is_deterministic, Varied.of(model.parameters)):
+        method = ParticleFilter(2, "bootstrap")
+    most = int(np.clip(_MOST_PARTICLE_STEPS / data.n_samples, 2 * _FEWEST, _MOST))
+    plans = method.plans(model, data, 0.0) if pinned else method.plans(model, data)
+    if pinned and len(proposals := {plan.proposal for plan in plans}) == 1:
+        method = replace(method, proposal=proposals.pop())
+    while True:
+        try:
+            value, doubts = method.likelihood(plans, theta, method.particles)
+            shortfall = max((value.error / error) ** 2, 4.0 if doubts else 0.0)
+        except NumericalError:
+            if method.particles >= most or method.particles < _FEWEST:
+                raise
+            shortfall = most
+        else:
+            if shortfall < 1.5 or method.particles >= most or method.particles < _FEWEST:
+                if value.error > _CREDIBLE_ERROR and model.n_states > MOST_STATES:
+                    doubts.append(f"{model.n_states} states are too many for these particles")
+                return method, value, doubts
+        count = min(most, 100 * math.ceil(shortfall * method.particles / 100))
+        method = replace(method, particles=count)
+
+
+def particles_find_more(model: Any, data: Data, loglik: float) -> bool:
+    """Whether Laplace's approximation, which gave `loglik`, has missed a mode of the first state.
+
+    Without process noise a filter soon loses the state, so a lower value proves nothing. But as
+    it is unbiased, it exceeds the truth by `_SURPLUS` with a probability below `exp(-_SURPLUS)`.
+    """
+    if data.n_samples * _FEWEST > _MOST_PARTICLE_STEPS or gaussian_is_exact(model, data):
+        return False
+    method = ParticleFilter(_FEWEST, "bootstrap")
+    try:
+        value, _ = method.likelihood(method.plans(model, data), model.parameters.theta, 0)
+    except (ModelError, NumericalError):
+        return False
+    return value > loglik + _SURPLUS
+
+
+def unchecked(reason: object) -> str:
+    return f"this is the EKF's approximation, and particles could not check it: {reason}"
+
+
+def untrusted(value: Loglik, doubts: list[str], gaussian: float) -> str:
+    """Says that the particle filter is too rough to settle the matter."""
+    cause = doubts[0] if doubts else f"its Monte Carlo error is {value.error:.2g}"
+    return (
+        f"neither method can be trusted here: the EKF's log-likelihood is {gaussian:.2f} and the"
+        f" particle filter's {value:.2f}, but {cause}. Try ParticleFilter(particles=100_000)"
+    )
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """A method whose results say that it was used. Without a seed, they are repeatable."""
+
+    method: Any
+
+    def loglik(self, model: Any, data: Data, rng: Seed = None) -> float:
+        value = self.method.loglik(model, data, _seeded(rng))
+        return value if isinstance(value, Loglik) else Loglik(value, self.method)
+
+    def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
+        return self.method.score(model, data, _seeded(rng))
+
+    def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+        return self._signed(self.method.filter(model, data, _seeded(rng)))
+
+    def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+        return self._signed(self.method.smooth(model, data, _seeded(rng)))
+
+    def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
+        return self.method.predict(model, data, steps, _seeded(rng))
+
+    def _signed(self, found: list[States]) -> list[States]:
+        return [replace(s, diagnostics={"method": self.method, **s.diagnostics}) for s in found]
+
+
+def _seeded(rng: Seed) -> Seed:
+    return 0 if rng is None else rng
+
+
+def default_method(model: Any, data: Data, rng: Seed) -> Chosen:
+    if gaussian_is_exact(model, data):
+        return Chosen(EKF())
+    try:
+        gaussian = EKF().loglik(model, data) if gaussian_applies(model, data) else math.nan
+    except NumericalError:
+        gaussian = math.nan
+    try:
+        method, value, doubts = particle_check(model, data, _GOOD_ERROR, pinned=True)
+    except ModelError as error:
+        if not math.isfinite(gaussian):
+            raise
+        warn(unchecked(error))
+        return Chosen(EKF())
+    rough = noisy_for(data, value.error) or bool(doubts)
+    if not math.isfinite(gaussian):
+        if rough and not doubts:
+            warn(
+                f"no Gaussian method applies, and the log-likelihood from {method.particles:,}"
+                f" particles has an error of {value.error:.2g}; try more, with ParticleFilter"
+            )
+        return Chosen(method)
+    if rough:
+        warn(untrusted(value, doubts, gaussian))
+    # A filter that has lost the state understates the likelihood.
+    agrees = abs(gaussian - value) < _NEGLIGIBLE + (3 if rough else 1) * value.error
+    lost = rough and gaussian > value
+    return Chosen(EKF() if lost or (agrees and value.error > 0) else method)

@@ -1,0 +1,57 @@
+"""Fisher's identity over Gaussian two-step smoothing laws, by sigma points."""
+
+import numpy as np
+
+from statefit.compiler.derivatives import gradient
+from statefit.compiler.lowering import Compiled
+from statefit.compiler.structure import depends_on
+from statefit.compiler.tracing import symbols, values_of
+from statefit.models.traced import TracedModel
+from statefit.numerics.arrays import Array
+from statefit.numerics.factors import triangular_roots
+from statefit.states.gaussian.general import Smoothed
+from statefit.states.gaussian.stages import INITIAL, OBSERVATION, TRANSITION, SigmaRule
+
+
+class FisherTerms:
+    """G[t], the smoothed gradient of log p(x[t+1], y[t] | x[t]); G[0] includes the initial law."""
+
+    def __init__(self, traced: TracedModel) -> None:
+        self.possible = True
+        """False if a law that has parameters has no density."""
+        self._terms: dict[int, Compiled] = {}
+        x, theta, y = traced.x, traced.theta, symbols("y", traced.n_outputs)
+        following = symbols("next", len(x))
+        for stage, law in enumerate(traced.laws):
+            if not depends_on(values_of(law), theta):
+                continue
+            given = {INITIAL: (x,), TRANSITION: (following,), OBSERVATION: (y, ~np.isnan(y))}
+            if (density := law.log_density(*given[stage])) is None:
+                self.possible = False
+                return
+            states = np.concatenate([x, following]) if stage == TRANSITION else x
+            weight, total = symbols("weight", 1), symbols("total", len(theta))
+            term = total + weight * gradient(density, theta)
+            self._terms[stage] = Compiled([states, y, traced.known, theta, weight, total], [term])
+
+    def __call__(self, states: Smoothed, y: Array, known: Array, theta: Array) -> Array:
+        terms = np.zeros((len(y), len(theta)))
+        for stage, term in self._terms.items():
+            mean, cov = _law_of(states, stage)
+            size = mean.shape[1]
+            spread, root = SigmaRule().spread(size), np.tril(triangular_roots(cov)[:, :, :size])
+            points = [(0, 0.0, 1 - size / spread**2)]
+            points += [(i, d, 0.5 / spread**2) for i in range(size) for d in (spread, -spread)]
+            for i, distance, weight in points:
+                point = mean + distance * root[:, i]
+                term.run(len(mean), point, y, known, theta, np.array([weight]), terms, terms)
+        return terms
+
+
+def _law_of(states: Smoothed, stage: int) -> tuple[Array, Array]:
+    """The means and covariances of the states that a stage's density depends on."""
+    mean, cov = states.mean, states.cov
+    if stage == TRANSITION:
+        lag = states.lag_cov()
+        return np.hstack([mean[:-1], mean[1:]]), np.block([[cov[:-1], lag.mT], [lag, cov[1:]]])
+    return (mean[:1], cov[:1]) if stage == INITIAL else (mean, cov)

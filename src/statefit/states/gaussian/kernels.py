@@ -1,0 +1,297 @@
+"""The passes over a record, for any way to linearise, in the letters of `kalman_step`.
+
+Each sample takes two stages: one enters it (the initial law or the transition) and one observes it.
+`means[t]` holds the mean after each, the second followed by the white innovations; `entered[t]` and
+`observed[t]` hold their `step` arrays. A track of one slot is reused for every sample. A
+record begins wherever `ages` is zero.
+"""
+
+import math
+
+from statefit.compiler.calling import call
+from statefit.numerics.arrays import Array
+from statefit.numerics.jit import inlined, kernel, subroutine
+from statefit.numerics.kalman_step import condition, measure, prepare_adjoint, propagate, weigh
+from statefit.numerics.products import add_product, copy_rows, multiply
+from statefit.numerics.simd import LANES, load, read, spread, store
+from statefit.states.gaussian import unscented
+from statefit.states.gaussian import workspace as at
+from statefit.states.gaussian.stages import (
+    BY_DESIGN,
+    BY_NOISE,
+    INITIAL,
+    LINEAR,
+    OBSERVATION,
+    PULL,
+    TRANSITION,
+)
+from statefit.states.gaussian.workspace import Workspace
+
+Track = tuple[Array, Array, Array]
+"""`means`, `entered` and `observed`."""
+
+
+@inlined
+def _has_dense_roots(w: Workspace) -> bool:
+    """Only sigma points need the root of a filtered covariance to be triangular."""
+    return w.rules[TRANSITION, 0] == 0
+
+
+@inlined
+def _load(w: Workspace, track: Track, slot: int, filtered: bool) -> None:
+    """Make a sample's predicted or filtered state the one that the next stage reads."""
+    mean, root = track[0][slot, int(filtered)], track[2][slot] if filtered else track[1][slot]
+    out, dense = w.narrow[at.ROOT], filtered and _has_dense_roots(w)
+    for i in range(w.n):
+        w.narrow[at.STATE_VECTORS, at.MEAN, i] = mean[i]
+        count = w.n if dense else i + 1
+        whole = count - count % LANES
+        for c in range(0, out.shape[1], LANES):
+            store(out, i, c, load(root, i, c) if c < whole else spread(0.0))
+        for c in range(whole, count):
+            out[i, c] = read(root, i, c)
+
+
+@inlined
+def _begin(w: Workspace, track: Track, t: int, age: int, observing: int) -> tuple[int, int]:
+    """Load what a stage reads. Returns its number, and the sample whose inputs it takes."""
+    if observing or age:
+        sample = t - 1 + observing
+        _load(w, track, min(sample, len(track[0]) - 1), not observing)
+        return OBSERVATION if observing else TRANSITION, sample
+    for i in range(w.n):
+        for c in range(w.n):
+            w.narrow[at.ROOT, i, c] = 0.0
+    return INITIAL, t
+
+
+@inlined
+def _linearise(w: Workspace, stage: int, point: Array, known: Array) -> None:
+    wide, sigma_points = w.wide[stage], w.rules[stage, 0] > 0
+    mean = w.narrow[at.STATE_VECTORS, at.MEAN]
+    noise, value = wide[at.OWN_NOISE if sigma_points else at.NOISE], wide[at.VECTORS, at.VALUE]
+    call(w.table[stage, LINEAR], (mean, point, known, w.theta, value, wide[at.DESIGN], noise))
+    if sigma_points:
+        unscented.transform(w, stage, w.n + w.p * (stage == OBSERVATION), mean, known)
+
+
+@subroutine
+def _target_cov(w: Workspace, stage: int, k: int) -> None:
+    """Leave the covariance of the linearised stage's targets in SPARE."""
+    wide = w.wide[stage]
+    rows, noise, cov = wide[at.WORK], wide[at.NOISE], wide[at.SPARE]
+    multiply(rows, w.narrow[at.ROOT, : w.n, : w.n], wide[at.DESIGN])
+    multiply(cov, rows[: w.n, :k].T, rows)
+    for i in range(k):
+        for a in range(i + 1):
+            if read(noise, i, a):
+                for b in range(i + 1):
+                    cov[a, b] += read(noise, i, a) * read(noise, i, b)
+
+
+@subroutine
+def _contradicted(w: Workspace, step: Array, y: Array, white: Array) -> bool:
+    """Whether an output that the model fixes exactly was measured as something else."""
+    n, k = w.n, w.n + w.p
+    _target_cov(w, OBSERVATION, k)
+    cov, value = w.wide[OBSERVATION][at.SPARE], w.wide[OBSERVATION][at.VECTORS, at.VALUE]
+    for j in range(n, k):
+        if read(step, j, j) == 0.0:
+            expected = value[j]
+            for a in range(n, k):
+                for b in range(n, k):
+                    expected += read(cov, j, a) * read(step, a, b) * white[b]
+            scale = abs(y[j - n]) + abs(value[j]) + math.sqrt(read(cov, j, j))
+            if abs(y[j - n] - expected) > 1e-7 * scale:
+                return True
+    return False
+
+
+@inlined
+def _update(w: Workspace, stage: int, y: Array, step: Array, mean: Array) -> float:
+    """Condition the linearised stage on y, and return the log-density of y."""
+    wide, n, k = w.wide[stage], w.n, len(step)
+    prior, value = w.narrow[at.ROOT, :n, :n], wide[at.VECTORS, at.VALUE]
+    design, noise, work = wide[at.DESIGN], wide[at.NOISE, :k], wide[at.WORK]
+    half_logdet, used = 0.0, 0
+    if not _has_dense_roots(w):
+        half_logdet, used = condition(step, prior, design, noise, y, work)
+    elif stage == OBSERVATION:
+        half_logdet, used = measure(step, prior, design, noise, y, work)
+    else:
+        propagate(step, prior, design, noise, work)
+    present, squares = 0, 0.0
+    for c in range(k):
+        mean[c] = value[c] if c < n else 0.0
+    for j in range(n, k):
+        if not math.isnan(y[j - n]):
+            present += 1
+            error = y[j - n] - value[j]
+            for c in range(j + 1):
+                mean[c] += error * read(step, j, c)
+    for c in range(k):
+        if not (math.isfinite(mean[c]) and math.isfinite(read(step, c, c))):
+            return math.nan
+        squares += mean[c] ** 2 if c >= n else 0.0
+    if used < present and _contradicted(w, step, y, mean):
+        return -math.inf
+    return -half_logdet - 0.5 * (squares + used * math.log(2 * math.pi))
+
+
+@subroutine
+def _pass_gap(w: Workspace, y: Array, step: Array, mean: Array) -> bool:
+    """If every output is missing, as between a continuous model's samples, keep the state."""
+    for value in y:
+        if not math.isnan(value):
+            return False
+    for i in range(len(step)):
+        mean[i] = w.narrow[at.STATE_VECTORS, at.MEAN, i] if i < w.n else 0.0
+        for c in range(step.shape[1]):
+            step[i, c] = w.narrow[at.ROOT, i, c] if c <= i < w.n else 0.0
+    return True
+
+
+@kernel
+def forward(
+    w: Workspace, y: Array, known: Array, ages: Array, points: Array, track: Track, logliks: Array
+) -> int:
+    """Filter, noting each record's log-likelihood so far. Returns where it broke down, or -1."""
+    means, entered, observed = track
+    for t in range(len(y)):
+        slot = min(t, len(means) - 1)
+        logliks[t] = logliks[t - 1] if ages[t] else 0.0
+        for observing in range(2):
+            stage, s = _begin(w, track, t, ages[t], observing)
+            step = observed[slot] if observing else entered[slot]
+            if observing and _pass_gap(w, y[t], step, means[slot, 1]):
+                continue
+            _linearise(w, stage, points[min(s, len(points) - 1)], known[s])
+            logliks[t] += _update(w, stage, y[t, : w.p * observing], step, means[slot, observing])
+            if math.isnan(logliks[t]):
+                return t
+    return -1
+
+
+@kernel
+def look_ahead(
+    w: Workspace,
+    steps: int,
+    y: Array,
+    known: Array,
+    ages: Array,
+    track: Track,
+    spare: Track,
+    mean: Array,
+    cov: Array,
+) -> None:
+    """The moments of each output from the filter's state `steps` samples before it."""
+    n, k, joint = w.n, w.n + w.p, w.wide[OBSERVATION][at.SPARE]
+    for t in range(len(known)):
+        first = t - 1  # before sample `steps`, one run from the initial law serves all
+        if ages[t] >= steps or ages[t] == 0:
+            first = t - min(steps - 1, ages[t])
+            _load(w, track, first, False)
+        for s in range(first, t):
+            _linearise(w, TRANSITION, mean[0], known[s])
+            _update(w, TRANSITION, y[0, :0], spare[1][0], spare[0][0, 0])
+            _load(w, spare, 0, False)
+        _linearise(w, OBSERVATION, mean[0], known[t])
+        _target_cov(w, OBSERVATION, k)
+        for i in range(w.p):
+            mean[t, i] = w.wide[OBSERVATION][at.VECTORS, at.VALUE, n + i]
+            for j in range(w.p):
+                cov[t, i, j] = read(joint, n + i, n + j)
+
+
+@subroutine
+def _step_back(w: Workspace, stage: int, step: Array, white: Array, weighing_lift: bool) -> None:
+    """Carry r and N through the stage as if it were linear. Leaves rho, and M if asked for."""
+    n, k, wide, narrow = w.n, len(step), w.wide[stage], w.narrow
+    lift, closed, N, G = wide[at.LIFT, :k], narrow[at.CLOSED, :k], narrow[at.N, :n], narrow[at.G]
+    vectors, r, design = wide[at.VECTORS], narrow[at.STATE_VECTORS], wide[at.DESIGN]
+    for j in range(k):
+        vectors[at.CARRIED, j] = read(r, at.R, j) if j < n else white[j]
+        for i in range(n):
+            G[j, i] = read(design, i, j)
+    prepare_adjoint(lift, closed, step, G[:k], k - n)
+    multiply(vectors[at.RHO :], vectors[at.CARRIED : at.CARRIED + 1, :k], lift)
+    multiply(r[at.R :], vectors[at.CARRIED : at.CARRIED + 1, :k], closed)
+    if weighing_lift:
+        weigh(wide[at.SPARE], N, lift)
+        multiply(wide[at.BY_COV], lift[:, :k].T, wide[at.SPARE])
+    weigh(narrow[at.WEIGHTED], N, closed)
+    multiply(N, closed[:, :n].T, narrow[at.WEIGHTED])
+
+
+@subroutine
+def _pull(w: Workspace, stage: int, k: int, point: Array, known: Array, total: Array) -> None:
+    """Add what the linearisation's own dependence on the state and on theta contributes."""
+    n, wide, narrow, sigma_points = w.n, w.wide[stage], w.narrow, w.rules[stage, 0] > 0
+    rho, r, N = wide[at.VECTORS, at.RHO :], narrow[at.STATE_VECTORS], narrow[at.N]
+    by_cov, by_design, root = wide[at.BY_COV], wide[at.BY_G], narrow[at.ROOT]
+    if sigma_points or w.table[stage, BY_NOISE]:
+        copy_rows(by_cov, by_cov, k, -1.0)
+        add_product(by_cov, 1.0, rho[:1, :k].T, rho)
+    if w.table[stage, BY_DESIGN]:
+        multiply(wide[at.SPARE], r[at.R : at.R + 1, :n].T, rho)
+        add_product(wide[at.SPARE], -1.0, narrow[at.WEIGHTED, :k, :n].T, wide[at.LIFT])
+        multiply(narrow[at.P], root[:n, :n].T, root)
+        multiply(by_design, narrow[at.P, :n, :n], wide[at.SPARE])
+    mean = r[at.MEAN]
+    arrays = (mean, point, known, w.theta, rho[0], by_design, by_cov, total, r[at.PULLED], total)
+    call(w.table[stage, PULL], arrays)
+    if sigma_points:
+        unscented.pull(w, stage, k, mean, known, total)
+    else:
+        add_product(N, -1.0, r[at.R : at.R + 1, :n].T, r[at.R :])
+    copy_rows(r[at.R :], r[at.PULLED :], 1, 1.0)
+    add_product(N, 1.0, r[at.R : at.R + 1, :n].T, r[at.R :])
+
+
+@inlined
+def _is_idle(step: Array, n: int) -> bool:
+    """Whether an observation used no output, and so left the state as it was."""
+    used = 0
+    for j in range(n, len(step)):
+        used += read(step, j, j) != 0.0
+    return used == 0
+
+
+@kernel
+def backward(
+    w: Workspace, known: Array, ages: Array, points: Array, track: Track, terms: Array, kept: Track
+) -> None:
+    """Undo `forward`, for the gradient or for the smoother.
+
+    If `terms` has rows, each sample's part of the gradient is added to its row, or to the only one.
+    If not, `kept` receives for each stage rho, the N of its targets, and the design.
+    """
+    n, means, (rhos, Ns, designs) = w.n, track[0], kept
+    r, N = w.narrow[at.STATE_VECTORS], w.narrow[at.N]
+    for i in range(n):
+        r[at.R, i] = 0.0
+        for j in range(n):
+            N[i, j] = 0.0
+    for t in range(len(known) - 1, -1, -1):
+        for observing in range(1, -1, -1):
+            stage, s = _begin(w, track, t, ages[t], observing)
+            point, step = points[min(s, len(points) - 1)], track[2][t] if observing else track[1][t]
+            idle = observing and _is_idle(step, n)
+            if not idle:
+                _linearise(w, stage, point, known[s])
+            if len(Ns):
+                for i in range(n):
+                    for j in range(n):
+                        Ns[2 * t + observing, i, j] = read(N, i, j)
+                        designs[t, i, j] = w.wide[stage][at.DESIGN, i, j]
+            if idle:
+                for j in range(n if len(rhos) else 0):
+                    rhos[t, 1, j] = read(r, at.R, j)
+                continue
+            by_noise = w.rules[stage, 0] > 0 or w.table[stage, BY_NOISE] > 0
+            _step_back(w, stage, step, means[t, 1], len(terms) > 0 and by_noise)
+            if len(terms):
+                _pull(w, stage, len(step), point, known[s], terms[min(s, len(terms) - 1)])
+            else:
+                for j in range(len(step)):
+                    rhos[t, observing, j] = w.wide[stage][at.VECTORS, at.RHO, j]

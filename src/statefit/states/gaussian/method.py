@@ -1,0 +1,107 @@
+"""What the Gaussian methods share: every verb, given a way to linearise."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+from statefit.data.records import Data, Record
+from statefit.errors import ModelError
+from statefit.models.nonlinear import NonlinearModel
+from statefit.models.traced import TracedModel
+from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.states.continuous.grids import gridded
+from statefit.states.gaussian.batches import batches
+from statefit.states.gaussian.general import Smoothed
+from statefit.states.gaussian.stages import Tangent, Way
+from statefit.states.gaussian.sweep import Sweep
+from statefit.states.results import Prediction, States
+
+Likelihood = Callable[[Array], tuple[float, Array]]
+"""From `theta` to the log-likelihood and its gradient."""
+
+
+def traced_for(model: Any, data: Data) -> TracedModel:
+    if not isinstance(model, NonlinearModel):
+        raise ModelError(f"this method serves a NonlinearModel, not {type(model).__name__}")
+    return model.traced_for(data)
+
+
+def smoothed_states(
+    found: Smoothed, rows: slice, loglik: float, record: Record, **diagnostics: Any
+) -> States:
+    mean, cov = frozen(found.mean)[rows], frozen(found.cov)[rows]
+    lag_cov = partial(found.lag_cov, rows.start, rows.stop - 1)
+    return States(mean, cov, loglik, lag_cov, diagnostics, index=record.index)
+
+
+class GaussianMethod:
+    """A Kalman filter on the model, linearised anew at every step. It uses no random numbers."""
+
+    @property
+    def way(self) -> Way:
+        return Tangent()
+
+    def objective(self, model: Any, data: Data) -> Likelihood:
+        """The log-likelihood and the score as a function of `theta`, prepared for many calls."""
+        model = gridded(model, data)
+        traced = traced_for(model, data)
+        sweeps = [Sweep(traced, self.way, batch, adjoint=True) for batch in batches(model, data)]
+
+        def likelihood(theta: Array) -> tuple[float, Array]:
+            loglik, gradient = sweeps[0].forward(theta), sweeps[0].gradient_terms()[0]
+            for sweep in sweeps[1:]:
+                loglik += sweep.forward(theta)
+                gradient += sweep.gradient_terms()[0]
+            return loglik, gradient
+
+        return likelihood
+
+    def loglik(self, model: Any, data: Data, rng: Seed = None) -> float:
+        traced, theta = traced_for(model, data), model.parameters.theta
+        return sum(
+            Sweep(traced, self.way, batch, keep=False).forward(theta)
+            for batch in batches(model, data)
+        )
+
+    def loglik_and_score(
+        self, model: Any, data: Data, rng: Seed = None
+    ) -> tuple[float, dict[str, Any]]:
+        """Both from one pass."""
+        loglik, gradient = self.objective(model, data)(model.parameters.theta)
+        return loglik, model.parameters.named_gradient(gradient)
+
+    def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
+        return self.loglik_and_score(model, data)[1]
+
+    def _by_record(
+        self, model: Any, data: Data, question: Callable[[Sweep], Any]
+    ) -> Iterator[tuple[Any, slice, float, Record]]:
+        """Each record, after its batch's answer, its rows in that, and its log-likelihood."""
+        traced, records = traced_for(model, data), iter(data.records)
+        for batch in batches(model, data):
+            sweep = Sweep(traced, self.way, batch)
+            sweep.forward(model.parameters.theta)
+            yield from zip(repeat(question(sweep)), batch.spans, sweep.logliks(), records)
+
+    def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+        def moments(sweep: Sweep) -> tuple[Array, Array]:
+            return frozen(sweep.filtered_mean()), frozen(sweep.filtered_cov())
+
+        return [
+            States(mean[rows], cov[rows], loglik, index=record.index)
+            for (mean, cov), rows, loglik, record in self._by_record(model, data, moments)
+        ]
+
+    def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+        return [smoothed_states(*one) for one in self._by_record(model, data, Sweep.smoothed)]
+
+    def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
+        def moments(sweep: Sweep) -> list[Array]:
+            return [frozen(part) for part in sweep.look_ahead(steps)]
+
+        names = data.output_names
+        return [
+            Prediction(mean[rows], cov[rows], names=names, index=record.index)
+            for (mean, cov), rows, _, record in self._by_record(model, data, moments)
+        ]

@@ -1,0 +1,115 @@
+"""The extended and the unscented filter, resumed as samples arrive."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from statefit.compiler.lowering import Compiled
+from statefit.compiler.tracing import symbols
+from statefit.errors import DataError, ModelError, warn
+from statefit.models.continuous import ContinuousModel, Grid
+from statefit.models.distributions import Normal
+from statefit.models.traced import TracedModel
+from statefit.numerics.arrays import Array, frozen
+from statefit.states.continuous.grids import choose_steps, from_start
+from statefit.states.gaussian.batches import Batch
+from statefit.states.gaussian.ekf import EKF
+from statefit.states.gaussian.method import GaussianMethod
+from statefit.states.gaussian.sweep import Sweep
+from statefit.states.gaussian.unrolled_step import unrolled_step
+from statefit.states.results import Update
+
+# A continuous model's steps suit a simulation from the last estimate, which must not stray far.
+_STRETCH = 16
+
+
+def _resumed(traced: TracedModel) -> TracedModel:
+    """The model whose first state has the mean and covariance that follow its parameters."""
+    n, size = traced.n_states, traced.n_theta
+    moments = symbols("theta", size + n + n * n)[size:]
+    initial = Normal(moments[:n], cov=moments[n:].reshape(n, n))
+    return replace(traced, initial=initial, n_theta=size + len(moments))
+
+
+def _quick_step(traced: TracedModel, method: GaussianMethod) -> Compiled | None:
+    step = unrolled_step(traced, method.way, singly=True)
+    return step.online if step else None
+
+
+class GaussianStream(NamedTuple):
+    """An update begins at the last sample, whose step may depend on the next time and input."""
+
+    model: Any
+    method: GaussianMethod
+    last: tuple[Array, float, Array, Array] | None = None
+    """That sample's inputs and time, and its filtered mean and covariance."""
+    loglik: float = 0.0
+
+    @classmethod
+    def of(cls, model: Any, method: Any) -> "GaussianStream":
+        if method is not None and not isinstance(method, GaussianMethod):
+            raise ModelError(
+                f"{type(method).__name__} needs the whole record; filter online with EKF() or UKF()"
+            )
+        return cls(model, method or EKF())
+
+    def step(self, y: Array, u: Array, time: float) -> "tuple[Update, GaussianStream] | None":
+        """For one row of each, after the first sample. None unless the sample is ordinary."""
+        model, method, last, loglik = self
+        if last is None or isinstance(model, ContinuousModel):
+            return None
+        if not (code := model.traced(u.size).program(_quick_step, method)):
+            return None
+        (before, then, mean, cov), theta = last, model.parameters.theta
+        n, p = len(mean), y.size
+        found = code.once(np.concatenate([mean, cov, before, then, u, time, y, theta], axis=None))
+        if not math.isfinite(loglik := loglik + found.item(-1)):
+            return None
+        mean, cov, ahead = frozen(found)[:n], found[n : n + n * n].reshape(n, n), found[n + n * n :]
+        update = Update(mean, cov, ahead[:p], ahead[p:-1].reshape(p, p), loglik)
+        return update, GaussianStream(model, method, (u[0], time, mean, cov), loglik)
+
+    def advance(self, y: Array, u: Array, times: Array) -> "tuple[Update, GaussianStream]":
+        size = _STRETCH if isinstance(self.model, ContinuousModel) else len(y)
+        stream, parts = self, []
+        for k in range(0, len(y), size):
+            part, stream = stream._advance(y[k : k + size], u[k : k + size], times[k : k + size])
+            parts.append(part)
+        mean, cov, *ahead = (frozen(np.concatenate(one)) for one in zip(*parts, strict=True))
+        return Update(mean, cov, ahead[0], ahead[1], stream.loglik), stream
+
+    def _advance(self, y: Array, u: Array, times: Array) -> "tuple[list[Array], GaussianStream]":
+        theta, count, mean = self.model.parameters.theta, len(y), None
+        if self.last:
+            before, then, mean, cov = self.last
+            u, times = np.vstack([before, u]), np.append(then, times)
+            theta = np.concatenate([theta, mean, cov.ravel()])
+        traced, known, at = self._steps(u, times, mean)
+        if traced.n_outputs != y.shape[1]:
+            raise DataError(
+                f"observation returned {traced.n_outputs} values, but y has {y.shape[1]} channels"
+            )
+        rows, at = np.full((len(known), y.shape[1]), np.nan), at[-count:]
+        rows[at] = y
+        traced = traced.program(_resumed) if self.last else traced
+        sweep = Sweep(traced, self.method.way, Batch.of(rows, known))
+        loglik = self.loglik + sweep.forward(theta)
+        means, covs, *ahead = (
+            part[at] for part in (sweep.filtered_mean(), sweep.filtered_cov(), *sweep.look_ahead(1))
+        )
+        last = u[-1].copy(), times[-1], means[-1].copy(), covs[-1].copy()
+        return [means, covs, *ahead], self._replace(last=last, loglik=loglik)
+
+    def _steps(self, u: Array, times: Array, x0: Array | None) -> tuple[TracedModel, Array, Array]:
+        """The model, its `known` rows, and which of them are the samples."""
+        model, inputs = self.model, u.shape[1]
+        known = model.known_rows(u, times)
+        if not isinstance(model, ContinuousModel):
+            return model.traced(inputs), known, np.arange(len(u))
+        steps = choose_steps(model, [(u, times, from_start(model, inputs, len(u), x0))])
+        if steps.doubt:
+            warn(steps.doubt)
+        traced, (counts,) = model.on(Grid(steps.stiff, {})).traced(inputs), steps.counts
+        return traced, model.divided(known, counts), np.append(0, counts.cumsum())

@@ -1,0 +1,36 @@
+"""The unscented Kalman filter."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+from statefit.errors import ModelError
+from statefit.states.gaussian.method import GaussianMethod
+from statefit.states.gaussian.stages import SigmaRule
+
+
+@dataclass(frozen=True)
+class UKF(GaussianMethod):
+    """Linearise through sigma points, `alpha * sqrt(n + kappa)` deviations from the mean.
+
+    `n` counts the states, and the noise where it does not enter linearly. By default `kappa` is
+    3 - n, or 0 if that is negative. `beta` adds to the centre's weight in covariances. The score is
+    the exact gradient of this filter's likelihood.
+    """
+
+    alpha: float = 1.0
+    beta: float = 0.0
+    kappa: float | None = None
+
+    def __post_init__(self) -> None:
+        options = self.alpha, self.beta, self.kappa or 0.0
+        sound = all(isinstance(x, Real) and 0 <= float(x) < math.inf for x in options)
+        if not (sound and self.alpha):
+            raise ModelError(
+                f"{self!r} needs alpha above zero, and beta and kappa of zero or more; other values"
+                " can give covariances that are not positive"
+            )
+
+    @property
+    def way(self) -> SigmaRule:
+        return SigmaRule(self.alpha, self.beta, self.kappa)

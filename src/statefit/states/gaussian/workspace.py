@@ -1,0 +1,38 @@
+"""The work arrays of the Gaussian kernels."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from statefit.numerics.arrays import Array
+from statefit.numerics.simd import padded
+from statefit.states.gaussian.stages import NOISES, Stages
+
+# The matrices in a stage's `wide` array, which has a column for each of its targets.
+(DESIGN, NOISE, OWN_NOISE, WORK, ODD, EVEN, LIFT, BY_COV, BY_G, SPARE, VECTORS) = range(11)
+VALUE, ABOVE, BELOW, BIAS, CARRIED, RHO = range(6)  # the rows of VECTORS
+# The matrices in `narrow`, which has a column for each state.
+ROOT, N, G, CLOSED, WEIGHTED, P, OTHER, STATE_VECTORS = range(8)
+MEAN, R, PULLED = range(3)  # the rows of STATE_VECTORS
+
+
+class Workspace(NamedTuple):
+    table: Array
+    rules: Array
+    theta: Array
+    wide: tuple[Array, Array, Array]
+    narrow: Array
+    points: Array
+    """Two rows for a sigma point and its gradient."""
+    n: int
+    p: int
+
+
+def workspace(stages: Stages, theta: Array) -> Workspace:
+    n, p = stages.traced.n_states, stages.traced.n_outputs
+    size = n + int(stages.table[:, NOISES].max())
+    rows = max(n + p, 2 * size, RHO + 1)
+    first, second, third = (padded(VECTORS + 1, rows, k) for k in (n, n, n + p))
+    narrow, points = padded(STATE_VECTORS + 1, rows, n), np.zeros((2, size))
+    wide = first, second, third
+    return Workspace(stages.table, stages.rules, np.array(theta), wide, narrow, points, n, p)

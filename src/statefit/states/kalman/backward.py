@@ -1,0 +1,187 @@
+"""The adjoint of the filter, run block by block. It gives the smoother, the score and EM's sums."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from statefit.numerics.arrays import FIXED, Array
+from statefit.numerics.kalman_backward import (
+    adjoint_covariance_pass,
+    adjoint_mean_pass,
+    prepare_pass,
+)
+from statefit.numerics.simd import padded
+from statefit.numerics.threads import side_by_side
+from statefit.states.kalman.batches import Batch
+from statefit.states.kalman.forward import Block, Mark, advance, blocks
+from statefit.states.kalman.halves import WARM_UP, over_blocks
+from statefit.states.kalman.system import System
+
+_NOTHING = np.zeros((0, 0, 0))
+_NO_SUMS = (_NOTHING, _NOTHING, _NOTHING)
+_KEPT_BYTES = 1 << 23
+"""Blocks past this much memory are computed again on the way back, which is as fast."""
+
+Stretch = tuple[Mark, int, Block | None]
+"""Where a block starts and stops, and the block if it was kept."""
+Table = tuple[Array, Array, Array, Array, Array]
+"""`lift`, `closed` and the prior covariance of each entry; then `index` and `which`."""
+
+
+class Sums:
+    """Running totals of `kalman_backward`, one set for each of the system's matrices."""
+
+    def __init__(self, system: System) -> None:
+        count, k, q = system.theta.shape
+        n, by_noise = system.n, padded(count, k, k)
+        self._sizes = n, k, q
+        self.of_means = (padded(count, k, q), by_noise, padded(count, q, q))
+        self.of_covariances = (padded(count, k, n), by_noise, np.zeros((count, n, n)))
+
+    def add(self, other: "Sums") -> None:
+        for ours, theirs in zip(self._parts(), other._parts(), strict=True):
+            ours += theirs
+
+    def _parts(self) -> tuple[Array, ...]:
+        return *self.of_means, *self.of_covariances[::2]
+
+    def totals(self) -> tuple[Array, Array, Array]:
+        """The gradients by theta and by the noise covariance, and the sum of E[z z']. Call once."""
+        n, k, q = self._sizes
+        by_theta, by_noise, gram = self.of_means
+        by_G, _, spread = self.of_covariances
+        by_theta[:, :, :n] += by_G[:, :, :n]
+        gram[:, :n, :n] += spread
+        by_noise = by_noise[:, :, :k]
+        return by_theta[:, :, :q], 0.25 * (by_noise + by_noise.transpose(0, 2, 1)), gram[:, :, :q]
+
+
+@dataclass(slots=True)
+class Wanted:
+    """Where a backward run puts its results; each is optional."""
+
+    sums: Sums | None = None
+    means: Array | None = None
+    """(records, N, n) for smoothed states, or (records, N, n + k) to have rho beside them."""
+    cov: Array | None = None
+    lag_cov: Array | None = None
+    """(N, n, n); the last row concerns the state after the record."""
+
+
+@dataclass(slots=True)
+class Filtered:
+    """A forward run that can be undone."""
+
+    system: System
+    batch: Batch
+    real: bool
+    stretches: list[Stretch]
+    logliks: Array
+
+    def without_records(self) -> "Filtered":
+        """Enough to undo the covariances, in little memory."""
+        marks = [(Mark(m.t, m.step, m.means[:0]), stop, None) for m, stop, _ in self.stretches]
+        return Filtered(self.system, self.batch, self.real, list(marks), self.logliks)
+
+
+def run_forward(system: System, batch: Batch, mark: Mark, stop: int, real: bool = True) -> Filtered:
+    sizes: list[int] = []
+
+    def visit(begun: Mark, block: Block) -> tuple[Stretch, Array]:
+        sizes.append(block.means.nbytes + block.steps.nbytes)
+        keep = len(sizes) == 1 or (len(sizes) < 256 and sum(sizes) < _KEPT_BYTES)
+        return (begun, block.stop, block if keep else None), block.logliks
+
+    if real and stop == batch.length:
+        parts = over_blocks(system, batch, mark, visit)
+    else:
+        parts = [visit(*each) for each in blocks(system, batch, mark, stop, real)]
+    logliks = sum((part[1] for part in parts[1:]), parts[0][1])
+    return Filtered(system, batch, real, [part[0] for part in parts], logliks)
+
+
+def run_backward(filtered: Filtered, wanted: Wanted) -> tuple[Array, Array]:
+    """Returns r (records, n) and N (n, n) at the first sample; N only where it was needed.
+
+    The adjoint forgets its end as the filter does its start, so a long run is split as in `halves`.
+    """
+    stretches, late = filtered.stretches, _Adjoint(filtered, wanted)
+    if len(stretches) < 6 or not filtered.batch.whole:
+        return late.undo(stretches, wanted)
+    starts = np.array([mark.t for mark, _, _ in stretches])
+    middle = int(starts.searchsorted((stretches[-1][1] - WARM_UP) // 2))
+    warm = starts.searchsorted(starts[min(middle, len(starts) - 1)] + WARM_UP)
+    if not 0 < middle < warm < len(stretches):
+        return late.undo(stretches, wanted)
+    early = _Adjoint(filtered, wanted)
+    apart = replace(wanted, sums=wanted.sums and Sums(filtered.system))
+
+    def half(first: bool) -> tuple[Array, Array]:
+        if not first:
+            return late.undo(stretches[middle:], wanted)
+        guess = early.undo(stretches[middle:warm], Wanted())
+        early.undo(stretches[:middle], apart)
+        return guess
+
+    (r, N), (r_guess, N_guess) = side_by_side(half, [False, True])
+    scale = np.sqrt(abs(N.diagonal()))
+    same_r = abs(r - r_guess) <= 1e-12 * (abs(r) + scale)
+    if not (same_r.all() and (abs(N - N_guess) <= 1e-12 * np.outer(scale, scale)).all()):
+        return late.undo(stretches[:middle], wanted)
+    if wanted.sums and apart.sums:
+        wanted.sums.add(apart.sums)
+    return early.undo([], wanted)
+
+
+class _Adjoint:
+    """r and N, on their way back from an end where both are zero."""
+
+    def __init__(self, filtered: Filtered, wanted: Wanted) -> None:
+        self._filtered, n = filtered, filtered.system.n
+        self._r = padded(len(filtered.stretches[0][0].means), 2, n)
+        self._N, self._next_cov = padded(n, n), padded(n, n)
+        self._means = wanted.sums is not None or wanted.means is not None
+        spreads = (wanted.sums, wanted.cov, wanted.lag_cov)
+        self._covariances = filtered.real and any(part is not None for part in spreads)
+
+    def undo(self, stretches: list[Stretch], wanted: Wanted) -> tuple[Array, Array]:
+        """Returns copies of r and N where the stretches begin."""
+        filtered, system, r = self._filtered, self._filtered.system, self._r
+        real = len(r) if filtered.real else 0
+        rho, z = padded(32, system.k), padded(32, system.theta.shape[2])
+        for mark, stop, kept in reversed(stretches):
+            block = kept or advance(system, filtered.batch, mark, stop, filtered.real)
+            table, window = adjoint_table(system, block), block.window
+            if self._means:
+                adjoint_mean_pass(
+                    *(r, *table, block.means, real, window.u, mark.t - window.first, rho, z),
+                    _NO_SUMS if wanted.sums is None else wanted.sums.of_means,
+                    _NOTHING if wanted.means is None else wanted.means,
+                    mark.t,
+                )
+            if self._covariances:
+                span = slice(mark.t, stop)
+                carry_covariances(self._N, table, len(r), self._next_cov, wanted, span)
+            self._next_cov = table[2][1]
+        return r[:, 0, : system.n].copy(), self._N[:, : system.n].copy()
+
+
+def adjoint_table(system: System, block: Block) -> Table:
+    n, k, entries, local = system.n, system.k, len(block.steps), block.window.system
+    lift = padded(entries, k, k, make=np.empty)
+    closed, cov = padded(entries, k, n, make=np.empty), padded(entries, n, n, make=np.empty)
+    prepare_pass(lift, closed, cov, block.steps, block.index, (local or system).G, block.which)
+    return lift, closed, cov, block.index, FIXED if local else block.which
+
+
+def carry_covariances(
+    N: Array, table: Table, records: int, next_cov: Array, wanted: Wanted, span: slice
+) -> None:
+    """Carry N back over the samples in `span`, which the table describes."""
+    n, k = len(N), table[0].shape[1]
+    adjoint_covariance_pass(
+        *(N, *table, float(records), next_cov, padded(4, k, n), padded(k, k)),
+        _NO_SUMS if wanted.sums is None else wanted.sums.of_covariances,
+        _NOTHING if wanted.cov is None else wanted.cov[span],
+        _NOTHING if wanted.lag_cov is None else wanted.lag_cov[span],
+    )

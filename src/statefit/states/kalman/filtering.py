@@ -1,0 +1,187 @@
+"""Filtered states and predicted outputs of a linear model."""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import cached_property, partial
+
+import numpy as np
+
+from statefit.data.records import Data
+from statefit.models.matrices import Matrices, apply
+from statefit.numerics.arrays import Array, frozen
+from statefit.states.kalman.batches import Batch, model_inputs
+from statefit.states.kalman.forward import blocks, first_mark
+from statefit.states.kalman.prepared import prepare
+from statefit.states.kalman.track import Spread, Track
+from statefit.states.kalman.wide import CollapsedBatch
+from statefit.states.results import Once, Prediction, States
+
+Piece = tuple[int, Array, Array]
+"""A record's number, its next measured outputs, and a model's version of them."""
+
+
+def filter_states(matrices: Matrices, data: Data) -> list[States]:
+    ready, groups = prepare(matrices, data)
+    found = {}
+    for batch in groups:
+        track = Track(ready, batch, "filtered")
+        cov = Once(_state_cov, track)
+        for member, mean, value in zip(
+            batch.members, frozen(track.means), track.logliks, strict=True
+        ):
+            found[member] = States(mean, cov, float(value), index=data.records[member].index)
+    return [found[member] for member in range(len(found))]
+
+
+def last_prediction(matrices: Matrices, data: Data) -> tuple[Array, Array]:
+    """The mean and covariance of one record's last state, given the outputs before it."""
+    ready, (batch,) = prepare(matrices, data)
+    track = Track(ready, batch, "predicted")
+    return track.means[0, -1], _state_cov(track)[-1]
+
+
+def state_at(matrices: Matrices, data: Data, t: int) -> tuple[Array, Array] | None:
+    """The mean and covariance of one record's x[t] given the outputs before it, in little memory.
+
+    None while a diffuse start still matters.
+    """
+    ready, (batch,) = prepare(matrices, data)
+    n, start = ready.system.n, ready.start(batch)
+    if start.diffuse and start.diffuse.head >= t:
+        return None
+    ((_, last),) = deque(blocks(ready.system, batch, start.mark, t), maxlen=1)
+    U = last.steps[-1, :n, :n]
+    return last.means[0, -1, :n].copy(), U.T @ U
+
+
+def _state_cov(track: Track) -> Array:
+    return track.spread().expanded()
+
+
+def predict(matrices: Matrices, data: Data, steps: int) -> list[Prediction]:
+    """Each output given those at least `steps` samples before it."""
+    ready, groups = prepare(matrices, data)
+    (n, _, p), found = matrices.sizes, {}
+    for batch in groups:
+        which = batch.which if len(batch.which) else np.zeros(1, int)
+        theta, ahead = matrices.theta[which], min(steps, batch.length) - 1
+        # Where no step follows, the covariance of a few outputs is all that need be kept.
+        direct = not ahead and p <= n and ready.law != "diffuse"
+        track = Track(ready, batch, "outputs" if direct else "predicted")
+        part = _OutputSpread(
+            track, None if direct else theta[:, :, :n], matrices.noise_cov[which], ahead
+        )
+        means = frozen(outputs_ahead(theta, track.means, _inputs(batch), ahead))
+        cov, names = partial(part, 0, None, False), data.output_names
+        for member, mean in zip(batch.members, means, strict=True):
+            index = data.records[member].index
+            found[member] = Prediction(mean, cov, names=names, index=index, _part=part)
+    return [found[member] for member in range(len(found))]
+
+
+def _inputs(batch: Batch) -> Array:
+    source = batch.source if isinstance(batch, CollapsedBatch) else batch
+    if source.stored is None:
+        return source.held.u
+    return model_inputs(source.stored.read()[1], source.lookahead)[None]
+
+
+def outputs_ahead(theta: Array, states: Array, u: Array, ahead: int) -> Array:
+    """Outputs of each record, from one-step predicted states that are `ahead` samples old.
+
+    Where there is none so old, the first state serves.
+    """
+    n = states.shape[2]
+    if ahead:
+        states, drive = states.copy(), apply(theta[:, :n, n:-1], u) + theta[:, :n, -1]
+        for _ in range(ahead):
+            states[:, 1:] = (apply(theta[:, :n, :n], states) + drive)[:, :-1]
+    outputs = apply(theta[:, n:, :n], states)
+    outputs += apply(theta[:, n:, n:-1], u)
+    outputs += theta[:, n:, -1]
+    return outputs
+
+
+def predicted_pieces(matrices: Matrices, data: Data, steps: int, x0: Array) -> Iterator[Piece]:
+    """The means of `predict`, a block at a time."""
+    ready, groups = prepare(matrices, data)
+    for batch in groups:
+        n, ahead = ready.system.n, min(steps, batch.length) - 1
+        mark, held = first_mark(ready.system, x0[batch.members], ready.prior.root), None
+        for _, block in blocks(ready.system, batch, mark, batch.length):
+            rows = np.concatenate([block.means[:, :-1, :n], block.u], axis=2)
+            rows = rows if held is None else np.concatenate([held, rows], axis=1)
+            held = rows[:, -ahead:] if ahead else None
+            which = (
+                batch.which[block.stop - rows.shape[1] : block.stop] if len(batch.which) else [0]
+            )
+            curves = outputs_ahead(matrices.theta[which], rows[..., :n], rows[..., n:], ahead)
+            for member, curve, y in zip(batch.members, curves, block.y, strict=True):
+                if ready.collapse:
+                    y = data.records[member].read(block.start, block.stop)[0]
+                yield member, y, curve[-len(y) :]
+
+
+class _OutputSpread:
+    """The covariances of a batch's prediction errors over some samples, or their diagonals.
+
+    `G` is [A; C] at each sample, or None if the track already concerns the outputs.
+    """
+
+    def __init__(self, track: Track, G: Array | None, W: Array, ahead: int) -> None:
+        self._track, self._G, self._W, self._ahead = track, G, W, ahead
+        self._known: dict[tuple[int, int | None, bool], Array] = {}
+
+    def __call__(self, start: int, stop: int | None, diagonal: bool) -> Array:
+        if (key := (start, stop, diagonal)) not in self._known:
+            # Whoever asks for one stretch of joined records will ask for the others.
+            spread = self._spread() if stop is None else self._shared
+            self._known[key] = self._project(spread, slice(start, stop), diagonal)
+        return self._known[key]
+
+    @cached_property
+    def _shared(self) -> Spread:
+        return self._spread()
+
+    def _spread(self) -> Spread:
+        n, G, W, spread = self._track.means.shape[2], self._G, self._W, self._track.spread()
+        if len(W) > 1:
+            spread = Spread(spread.table[spread.index], np.arange(len(W)), spread.unbounded)
+        return spread if G is None else _moved_on(spread, G, W[:, :n, :n], self._ahead)
+
+    def _project(self, spread: Spread, samples: slice, diagonal: bool) -> Array:
+        n, index, unbounded = (
+            self._track.means.shape[2],
+            spread.index[samples],
+            spread.unbounded[samples],
+        )
+        table, index = spread.table[index[0] : index[-1] + 1], index - index[0]
+        when = samples if len(self._W) > 1 else slice(None)
+        C, R = None if self._G is None else self._G[when, n:], self._W[when, n:, n:]
+        if not diagonal:
+            table = table.copy() if C is None else C @ table @ C.mT
+            table += R
+            return Spread(table, index, unbounded).expanded()
+        signal = np.einsum("tii->ti", table) if C is None else np.einsum("...j,...j", C @ table, C)
+        variances = np.maximum(signal + np.einsum("tii->ti", R), 0)[index]
+        variances[: len(unbounded)][np.einsum("tii->ti", unbounded) > 1e-24] = np.inf
+        return frozen(variances)
+
+
+def _moved_on(spread: Spread, G: Array, Q: Array, ahead: int) -> Spread:
+    """The states' covariances so many samples later, with what is unbounded of the outputs'."""
+    n, table, index, unbounded = G.shape[2], spread.table, spread.index, spread.unbounded
+    A = G[:, :n]
+    for _ in range(ahead):
+        # Everything moves one sample later, and the first sample keeps its prior.
+        table = np.concatenate([table[:1], A @ table @ A.mT + Q])
+        if len(G) > 1:
+            table = table[:-1]
+        else:
+            index = np.concatenate([[0], index[:-1] + 1])
+        first = A[: len(unbounded)]
+        unbounded = np.concatenate([unbounded[:1], first @ unbounded @ first.mT])[: len(index)]
+    C = G[: len(unbounded), n:]
+    seen = C @ unbounded @ C.mT
+    rounding = 1e-10 * (abs(C) @ abs(unbounded) @ abs(C).mT)
+    return Spread(table, index, np.where(abs(seen) > rounding, seen, 0))

@@ -1,0 +1,104 @@
+"""Smoothed states of a linear model. Covariances are worked out only when asked for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from statefit.data.records import Data
+from statefit.models.matrices import Matrices, apply
+from statefit.numerics.arrays import Array, frozen
+from statefit.numerics.factors import inverse_root
+from statefit.states.kalman.backward import Filtered, Wanted, run_backward, run_forward
+from statefit.states.kalman.batches import Batch
+from statefit.states.kalman.forward import Mark, first_mark
+from statefit.states.kalman.likelihood import batch_logliks
+from statefit.states.kalman.prepared import Filter, Start, as_one_record, prepare
+from statefit.states.kalman.start import fit_start, mark_unbounded, undetermined
+from statefit.states.results import Once, States
+
+
+@dataclass(frozen=True, slots=True)
+class _Origin:
+    """Where the smoother starts the filter, and what is still uncertain about that."""
+
+    mark: Mark
+    head: int = 0
+    uncertain: Array | None = None
+    """Rows: independent changes of x0, of one deviation each."""
+    unbounded: Array | None = None
+
+
+def smooth(matrices: Matrices, data: Data) -> list[States]:
+    ready, groups = prepare(matrices, data)
+    found = {}
+    for batch in groups:
+        start = ready.start(batch)
+        origin = _origin(ready, batch, start)
+        filtered = run_forward(ready.system, batch, origin.mark, batch.length)
+        means = np.empty((len(batch.members), batch.length, ready.system.n))
+        run_backward(filtered, Wanted(means=means))
+        # A lone block is small, and saves running the filter again.
+        bare = (
+            filtered if len(groups) == len(filtered.stretches) == 1 else filtered.without_records()
+        )
+        cov, lag_cov = (Once(_covariances, bare, origin, lag) for lag in (0, 1))
+        logliks = batch_logliks(ready, batch) if ready.vague else filtered.logliks + start.loglik
+        for member, mean, value in zip(batch.members, frozen(means), logliks.tolist(), strict=True):
+            found[member] = States(mean, cov, value, lag_cov, index=data.records[member].index)
+    return [found[member] for member in range(len(found))]
+
+
+def _origin(ready: Filter, batch: Batch, start: Start) -> _Origin:
+    if fitted := start.diffuse:
+        unbounded = undetermined(fitted.inverse) if len(fitted.inverse) < ready.system.n else None
+        return _Origin(start.mark, fitted.head, fitted.inverse, unbounded)
+    if not ready.vague:
+        return _Origin(start.mark)
+    root, rest = ready.vague
+    fitted = fit_start(ready.system, batch, ready.x0, root)
+    Z = inverse_root(np.eye(len(rest)) + rest @ fitted.information @ rest.T, 0.0) @ rest
+    x0 = ready.x0 + (fitted.x0 - ready.x0) @ fitted.information @ Z.T @ Z
+    return _Origin(first_mark(ready.system, x0, root), fitted.head, Z)
+
+
+def _covariances(filtered: Filtered, origin: _Origin, lag: int) -> Array:
+    """cov(x[t + lag], x[t]) given all the data."""
+    system, batch = filtered.system, filtered.batch
+    n, step, head = system.n, origin.mark.step, origin.head - lag
+    cov = np.empty((batch.length, n, n))
+    run_backward(filtered, Wanted(lag_cov=cov) if lag else Wanted(cov=cov))
+
+    def spread(changes: Array) -> Array:
+        moves, mark = (
+            np.empty((len(changes), origin.head, n)),
+            first_mark(system, changes, step[:n, :n]),
+        )
+        run_backward(run_forward(system, batch, mark, origin.head, real=False), Wanted(means=moves))
+        return moves[:, lag:].transpose(1, 2, 0) @ moves[:, :head].transpose(1, 0, 2)
+
+    if origin.uncertain is not None:
+        cov[:head] += spread(origin.uncertain)
+    if origin.unbounded is not None:
+        mark_unbounded(cov[:head], spread(origin.unbounded))
+    return frozen(cov[: batch.length - lag])
+
+
+def expected_outputs(matrices: Matrices, data: Data) -> list[Array]:
+    """The outputs, with each gap at its expected value given what was observed."""
+    if one := as_one_record(matrices, data):
+        return np.split(expected_outputs(one[0], one[1].data)[0], one[1].firsts[1:])
+    ready, groups = prepare(matrices, data)
+    n, found = ready.system.n, {}
+    # Independent noise, the only kind that is collapsed, has expectation zero in a gap.
+    columns = n if ready.collapse else n + ready.system.k
+    for batch in groups:
+        smoothed = np.empty((len(batch.members), batch.length, columns))
+        filtered = run_forward(ready.system, batch, ready.start(batch).mark, batch.length)
+        run_backward(filtered, Wanted(means=smoothed))
+        which = batch.which if len(batch.which) else [0]
+        theta, W = matrices.theta[which, n:], matrices.noise_cov[which, n:, : columns - n]
+        for member, rows in zip(batch.members, smoothed, strict=True):
+            y, u = data.records[member].read()
+            signal = apply(theta[:, :, :-1], np.hstack([rows[:, :n], u])) + theta[:, :, -1]
+            found[member] = np.where(np.isnan(y), signal + apply(W, rows[:, n:]), y)
+    return [found[member] for member in range(len(found))]

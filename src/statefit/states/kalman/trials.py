@@ -1,0 +1,168 @@
+"""Many short records without gaps. Whatever their lengths, they share the filter's covariances."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from statefit.data.records import Data
+from statefit.data.summary import summarise
+from statefit.numerics.arrays import FIXED, Array, frozen
+from statefit.numerics.kalman_trials import STRETCH, WIDTH, trials_pass
+from statefit.numerics.simd import padded
+from statefit.numerics.threads import side_by_side
+from statefit.states.kalman.backward import Sums, Table, Wanted, adjoint_table, carry_covariances
+from statefit.states.kalman.batches import Batch, Window
+from statefit.states.kalman.forward import advance, first_mark
+from statefit.states.kalman.system import System
+
+_LONGEST = 4096
+_ENTRIES = 256
+_SHARE = 1 << 23
+"""Multiplications that repay a thread."""
+
+
+class Trials:
+    """The records in the tiles of `kalman_trials`, longest first, as [y - its mean; u; 1]."""
+
+    def __init__(self, data: Data, lengths: Array) -> None:
+        p, self.level = data.n_outputs, summarise(data).mean[: data.n_outputs]
+        self.order = np.argsort(-lengths, kind="stable")
+        self.lengths = lengths[self.order]
+        self.bounds = np.append(0, self.lengths[::WIDTH].cumsum())
+        self.slabs = padded(self.bounds[-1], p + data.n_inputs + 1, WIDTH)
+        for number, (start, stop) in enumerate(pairwise(self.bounds.tolist())):
+            members = slice(number * WIDTH, (number + 1) * WIDTH)
+            records = [data.records[member] for member in self.order[members].tolist()]
+            rows = np.zeros((WIDTH, stop - start, self.slabs.shape[1]))
+            filled, there = (
+                rows[: len(records)],
+                np.arange(stop - start) < self.lengths[members, None],
+            )
+            filled[there, :p] = np.concatenate([record.y for record in records]) - self.level
+            filled[there, p:-1] = np.concatenate([record.u for record in records])
+            filled[there, -1] = 1.0
+            self.slabs[start:stop] = rows.transpose(1, 2, 0)
+        self.present = len(lengths) - np.bincount(lengths).cumsum()[:-1]
+        """How many records have each sample."""
+
+    @cached_property
+    def gram(self) -> Array:
+        gram = np.zeros((self.slabs.shape[1],) * 2)
+        for part in np.array_split(self.slabs, self.slabs.size // (1 << 16) + 1):
+            rows = part.transpose(1, 0, 2).reshape(len(gram), -1)
+            gram += rows @ rows.T
+        return gram
+
+    @property
+    def restoring(self) -> Array:
+        """The map from a column of a slab back to [y; u; 1]."""
+        mix = np.eye(self.slabs.shape[1])
+        mix[: len(self.level), -1] = self.level
+        return mix
+
+
+_known: WeakKeyDictionary[Data, Trials | None] = WeakKeyDictionary()
+
+
+def as_trials(data: Data) -> Trials | None:
+    """None unless the records are many, short, complete, in memory and alike enough in length."""
+    if len(data.records) < WIDTH:
+        return None
+    if data not in _known:
+        lengths = np.array([len(record) for record in data.records])
+        filled = WIDTH * np.sort(lengths)[::-WIDTH].sum() <= 3 * lengths.sum()
+        suited = filled and lengths.max() <= _LONGEST and not data.stored
+        complete = suited and (summarise(data).count == lengths.sum()).all()
+        _known[data] = Trials(data, lengths) if complete else None
+    return _known[data]
+
+
+@dataclass(frozen=True)
+class Smoothed:
+    loglik: float
+    r: Array
+    """(records, n), at the first sample."""
+    N: Array
+    """The mean over records, at the first sample."""
+    cross: Array
+    """The sum of [x; rho] [y - its mean; u; 1]'."""
+
+
+class TrialFilter:
+    """The filter of a system whose [y; u; 1] is `mix` times a column of a slab."""
+
+    @classmethod
+    def of(cls, system: System, root: Array, trials: Trials, mix: Array) -> "TrialFilter | None":
+        """None if the covariances do not fit one table, or an output is fixed exactly."""
+        longest, n = len(trials.present), system.n
+        y, u = (frozen(np.zeros((1, longest, size))) for size in (system.p, 0))
+        no_records = first_mark(system, np.zeros((0, n)), root)
+        blank = Batch([], longest, FIXED, Window(y, u, 0, FIXED))
+        block = advance(system, blank, no_records, longest, entries=_ENTRIES)
+        whitening = np.einsum("tii->ti", block.steps[1:, n:, n : system.k])
+        if block.stop < longest or not whitening.all():
+            return None
+        counts = np.bincount(block.index - 1, trials.present)
+        constant = counts @ (np.log(whitening) - 0.5 * np.log(2 * np.pi)).sum(1)
+        return cls(system, trials, mix, adjoint_table(system, block), float(constant))
+
+    def __init__(
+        self, system: System, trials: Trials, mix: Array, table: Table, constant: float
+    ) -> None:
+        self.system, self.trials, self._mix = system, trials, mix
+        self._table, self._constant = table, constant
+
+    def loglik(self, x0: Array) -> float:
+        return self._run(x0, 0)[0]
+
+    def smooth(self, x0: Array, sums: Sums, targets: int) -> Smoothed:
+        """Adds to `sums`, which are right for the first so many targets."""
+        n, trials, rest = self.system.n, self.trials, self._mix[self.system.p :]
+        loglik, r, products = self._run(x0, n + targets)
+        own, cross = products[:, : n + targets], products[:, n + targets :]
+        with_z, q = np.hstack([own[:, :n], cross @ rest.T]), n + len(rest)
+        by_theta, by_noise, gram = (part[0] for part in sums.of_means)
+        by_theta[:targets, :q] += with_z[n:]
+        by_noise[:targets, :targets] += own[n:, n:]
+        gram[:n, :q] += with_z[:n]
+        gram[n:q, :q] += np.hstack([with_z[:n, n:].T, rest @ trials.gram @ rest.T])
+        return Smoothed(loglik, r, self._carry_covariances(sums), cross)
+
+    def _carry_covariances(self, sums: Sums) -> Array:
+        """The sums are linear in N, so its mean over the records that are present serves."""
+        n, present = self.system.n, self.trials.present
+        N, (lift, closed, cov, index, which) = padded(n, n), self._table
+        ends = [0, *np.unique(self.trials.lengths).tolist()]
+        for start, stop in reversed(list(pairwise(ends))):
+            N *= present[stop] / present[start] if stop < len(present) else 0.0
+            table = (lift, closed, cov, index[start:stop], which)
+            carry_covariances(N, table, present[start], padded(n, n), Wanted(sums), slice(0))
+        return N[:, :n]
+
+    def _run(self, x0: Array, rows: int) -> tuple[float, Array, Array]:
+        """The log-likelihood, each record's r, and the kernel's `products` with so many rows."""
+        system, trials, (lift, closed, cov, index, _) = self.system, self.trials, self._table
+        n, k, tiles = system.n, system.k, len(trials.bounds) - 1
+        by_data = np.hstack([-np.eye(k, system.p, -n), system.theta[0, :, n:]]) @ self._mix
+        drive = np.zeros((len(lift), *by_data.shape))
+        np.matmul(lift[1:, :, :k], by_data, out=drive[1:])
+        start, table = np.array(x0[:, None]), (drive, closed, lift, cov)
+        squares, firsts = padded(tiles, WIDTH), padded(tiles, n, WIDTH)
+
+        def run(span: tuple[int, int]) -> Array:
+            part, products = slice(*span), np.zeros((rows, rows + by_data.shape[1]))
+            means = padded(len(index) + 1, k, WIDTH, make=np.empty)
+            bounds, found = trials.bounds[span[0] : span[1] + 1], padded(STRETCH, rows, WIDTH)
+            results = squares[part], firsts[part], products
+            trials_pass(trials.slabs, bounds, start, table, index, means, found, *results)
+            return products
+
+        shares = min(trials.slabs.size * (k + rows) // _SHARE + 1, tiles, 8)
+        cuts = trials.bounds.searchsorted(np.linspace(0, trials.bounds[-1], shares + 1))
+        products = np.sum(side_by_side(run, list(pairwise(cuts.tolist()))), axis=0)
+        r = np.empty((len(trials.order), n))
+        r[trials.order] = firsts.mT.reshape(-1, n)[: len(r)]
+        return self._constant - 0.5 * squares.sum(), r, products

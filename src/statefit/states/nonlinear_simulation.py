@@ -1,0 +1,224 @@
+"""Simulating a nonlinear model, and fitting the first state of a simulation."""
+
+from dataclasses import dataclass
+from itertools import accumulate, groupby, pairwise
+from typing import Any
+
+import numpy as np
+
+from statefit.compiler.derivatives import jacobian
+from statefit.compiler.draws import Draws
+from statefit.compiler.lowering import Compiled
+from statefit.compiler.tracing import symbols
+from statefit.data.records import Data
+from statefit.errors import DataError, ModelError, warn
+from statefit.models.continuous import ContinuousModel, Grid
+from statefit.models.nonlinear import NonlinearModel, centre_of
+from statefit.models.traced import TracedModel
+from statefit.numerics.arrays import Array
+from statefit.states.continuous.grids import choose_steps, evened, from_start
+from statefit.states.gaussian.stages import INITIAL, OBSERVATION, TRANSITION
+
+
+def private_rng() -> np.random.Generator:
+    """Repeatable, yet unrelated to the inputs or noise that a user drew from a small seed."""
+    return np.random.default_rng(np.random.SeedSequence(0, spawn_key=(2**31,)))
+
+
+class _Sampler:
+    """Draws from one of the three laws; without noise, gives its centre."""
+
+    def __init__(self, traced: TracedModel, stage: int, noisy: bool) -> None:
+        law, draws = traced.laws[stage], Draws()
+        value, given = law.sample(draws) if noisy else centre_of(law), [traced.x, traced.known]
+        if stage == TRANSITION:
+            restart = symbols("restart", 1 + traced.n_states)
+            value, given = np.where(restart[0], restart[1:], value), [*given, restart]
+        self._sizes = len(draws.normals), len(draws.uniforms)
+        self._compiled = Compiled([*given, traced.theta, draws.normals, draws.uniforms], [value])
+
+    def run(self, count: int, given: tuple[Array, ...], rng: Any, out: Array) -> None:
+        noise = [np.zeros(0)] * 2
+        if rng is not None:
+            normals, uniforms = ((count, size) for size in self._sizes)
+            noise = [rng.standard_normal(normals), rng.uniform(2.0**-53, 1.0, uniforms)]
+        self._compiled.run(count, *given, *noise, out)
+
+
+def run_rows(
+    traced: TracedModel, theta: Array, known: Array, x0: Array, rng: Any, rows: Any = (0,)
+) -> Array:
+    """The state at each row of `known`. Runs begin at these `rows`, each from its row of `x0`."""
+    x, x0 = np.empty((len(known), traced.n_states)), np.atleast_2d(x0)
+    x[0], restarts = x0[0], np.zeros(1 + traced.n_states)
+    if len(rows) > 1:
+        restarts = np.zeros((len(known), len(restarts)))
+        restarts[rows[1:] - 1] = np.column_stack([np.ones(len(x0)), x0])[1:]
+    sampler = traced.program(_Sampler, TRANSITION, rng is not None)
+    sampler.run(len(x) - 1, (x, known, restarts, theta), rng, x[1:])
+    return x
+
+
+@dataclass(frozen=True, eq=False)
+class _Schedule:
+    """The steps of one simulation."""
+
+    traced: TracedModel
+    known: Array
+    positions: Array
+    doubt: str | None = None
+
+
+def _schedule(model: NonlinearModel, u: Array, times: Array, x0: Array, noisy: bool) -> _Schedule:
+    known = model.known_rows(u, times)
+    if not isinstance(model, ContinuousModel):
+        return _Schedule(model.traced(u.shape[1]), known, np.arange(len(u)))
+    noisy = noisy and model.fields(u.shape[1])[1] is not None
+    continuous = model if noisy else model.without_diffusion()
+
+    def suited(states: Array) -> _Schedule:
+        steps = choose_steps(continuous, [(u, times, states)])
+        counts = evened(steps.counts[0], times) if noisy and not model.substeps else steps.counts[0]
+        traced = continuous.on(Grid(steps.stiff, {})).traced(u.shape[1])
+        rows = continuous.divided(known, counts)
+        return _Schedule(traced, rows, np.append(0, counts.cumsum()), steps.doubt)
+
+    plan = suited(from_start(model, u.shape[1], len(u), x0))
+    if not noisy:
+        return plan
+    # Noise takes the state to other places. Steps that suited the run's own noise would bias it.
+    pilot = run_rows(plan.traced, model.parameters.theta, plan.known, x0, private_rng())
+    return suited(pilot[plan.positions])
+
+
+def _run(plans: list[_Schedule], theta: Array, x0: Array, rng: Any) -> tuple[Array, Array]:
+    """The outputs and the states of some records that share an integrator, end to end."""
+    traced, known, at, rows = plans[0].traced, plans[0].known, plans[0].positions, np.zeros(1, int)
+    if len(plans) > 1:
+        known = np.concatenate([plan.known for plan in plans])
+        rows = np.cumsum([0, *(len(plan.known) for plan in plans[:-1])])
+        at = np.concatenate([plan.positions for plan in plans])
+        at += np.repeat(rows, [len(plan.positions) for plan in plans])
+    x = run_rows(traced, theta, known, x0, rng, rows)
+    if len(at) < len(x):
+        x, known = x[at], known[at]
+    y = np.empty((len(x), traced.n_outputs))
+    traced.program(_Sampler, OBSERVATION, rng is not None).run(len(x), (x, known, theta), rng, y)
+    return y, x
+
+
+class Simulator:
+    """Runs of one record from one first state."""
+
+    def __init__(self, model: Any, u: Array, times: Array, x0: Array, noisy: bool) -> None:
+        self.plan = _schedule(model, u, times, x0, noisy)
+        self._theta, self._x0 = model.parameters.theta, x0
+
+    def run(self, rng: np.random.Generator | None) -> tuple[Array, Array]:
+        """Outputs and states."""
+        return _run([self.plan], self._theta, self._x0, rng)
+
+
+def _first_states(traced: TracedModel, theta: Array, starts: list[Any], rng: Any) -> Array:
+    firsts = np.zeros((len(starts), traced.n_states))
+    if starts[0] is None:
+        given = firsts, np.zeros(traced.n_known), theta
+        traced.program(_Sampler, INITIAL, rng is not None).run(len(firsts), given, rng, firsts)
+    elif (size := np.size(starts[0])) != traced.n_states:
+        raise ModelError(f"x0 has {size} entries, but the model has {traced.n_states} states")
+    else:
+        firsts[:] = starts
+    return firsts
+
+
+def simulate_records(
+    model: NonlinearModel, data: Data, starts: list[Any], rng: np.random.Generator | None
+) -> list[tuple[Array, Array]]:
+    """Each record's outputs and states, from its first state or, for None, from the initial law.
+
+    There is noise only with `rng`.
+    """
+    theta, found = model.parameters.theta, list[tuple[Array, Array]]()
+    firsts = _first_states(model.traced(data.n_inputs), theta, starts, rng)
+    plans = [
+        _schedule(model, np.asarray(record.u, float), data.times(record), x0, rng is not None)
+        for record, x0 in zip(data.records, firsts, strict=True)
+    ]
+    finite = True
+    for _, alike in groupby(plans, lambda plan: id(plan.traced)):
+        group = list(alike)
+        y, x = _run(group, theta, firsts[len(found) :][: len(group)], rng)
+        finite &= bool(np.isfinite(y).all() and np.isfinite(x).all())
+        ends = accumulate((len(plan.positions) for plan in group), initial=0)
+        found += [(y[start:stop], x[start:stop]) for start, stop in pairwise(ends)]
+    if not finite:
+        broken = (~np.isfinite(np.hstack(run)).all(axis=1) for run in found)
+        warn(
+            f"the simulation is not finite from sample {next(filter(np.any, broken)).argmax()}: it"
+            " diverges, or leaves the domain of the model's functions"
+        )
+    elif doubt := next((plan.doubt for plan in plans if plan.doubt), None):
+        warn(doubt)
+    return found
+
+
+def _sensitivity_step(traced: TracedModel) -> Compiled:
+    """One noise-free step of the state and of its derivative by the first state."""
+    x, by_start = traced.x, symbols("by_start", traced.n_states, traced.n_states)
+    outputs: list[Any] = []
+    for law in (traced.transition, traced.observation):
+        value = centre_of(law)
+        outputs += value, jacobian(value, x) @ by_start
+    return Compiled([x, by_start, traced.known, traced.theta], outputs)
+
+
+def fit_start(model: NonlinearModel, y: Array, u: Array, times: Array, deviations: Array) -> Array:
+    """The first state whose simulation is closest to `y`, in units of `deviations`.
+
+    It is fitted over stretches of growing length, since a long one has many local minima.
+    """
+    start = from_start(model, u.shape[1], 1)[0]
+    for _ in range(1 + isinstance(model, ContinuousModel)):  # the steps depend on the start
+        plan = _schedule(model, u, times, start, noisy=False)
+        start = _closest_start(plan, model.parameters.theta, y, deviations, start)
+    return start
+
+
+def _closest_start(
+    plan: _Schedule, theta: Array, y: Array, deviations: Array, guess: Array
+) -> Array:
+    from scipy.optimize import least_squares
+
+    n, p, step = len(guess), plan.traced.n_outputs, plan.traced.program(_sensitivity_step)
+    if p != y.shape[1]:
+        raise DataError(f"observation returned {p} values, but the data have {y.shape[1]} outputs")
+    seen = ~np.isnan(y)
+
+    def run(x0: Array, samples: int) -> tuple[Array, Array]:
+        x, by_start, at = np.array(x0), np.eye(n).ravel(), plan.positions[:samples]
+        outputs, slopes = np.empty((at[-1] + 1, p)), np.empty((at[-1] + 1, p, n))
+        step.run(len(outputs), x, by_start, plan.known, theta, x, by_start, outputs, slopes)
+        errors, used = (outputs[at] - y[:samples]) / deviations, seen[:samples]
+        return errors[used], (slopes[at] / deviations[:, None])[used]
+
+    def cost(x0: Array) -> float:
+        return float(np.nan_to_num(np.sum(run(x0, len(y))[0] ** 2), nan=np.inf, posinf=np.inf))
+
+    guesses, samples = [guess], 2 * n + int(seen.any(axis=1).argmax())
+    with np.errstate(all="ignore"):
+        while samples < 4 * len(y):
+            stretch, samples = min(samples, len(y)), 4 * samples
+            start = guesses[-1] if stretch < len(y) else min(guesses, key=cost)
+            errors, slopes = run(start, stretch)
+            if errors.size and np.isfinite(np.sum(errors**2) + np.sum(slopes**2)):
+                found = least_squares(
+                    lambda x0, k: run(x0, k)[0],
+                    start,
+                    lambda x0, k: np.nan_to_num(run(x0, k)[1], posinf=0.0, neginf=0.0),
+                    x_scale="jac",
+                    gtol=1e-14,
+                    max_nfev=60,
+                    args=(stretch,),
+                )
+                guesses.append(found.x)
+        return min(guesses, key=cost)

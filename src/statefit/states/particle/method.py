@@ -1,0 +1,274 @@
+"""What the particle methods share: all of them filter in the same way."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from statefit.data.records import Data
+from statefit.errors import ModelError, warn
+from statefit.models.parameters import Parameters
+from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.numerics.seeds import generator_of
+from statefit.states.particle import kernels
+from statefit.states.particle.intervals import ParticlePrediction, Rerun
+from statefit.states.particle.lookahead import log_twists
+from statefit.states.particle.planning import LONGEST_LAG, PROPOSALS, choose
+from statefit.states.particle.plans import Plan, blind_plans
+from statefit.states.particle.prediction import predicted
+from statefit.states.particle.scores import ScoreTerms, Varied, is_deterministic
+from statefit.states.particle.sweep import Sweep, collapse_of
+from statefit.states.results import Prediction, States
+from statefit.states.verbs import check_count
+
+MOST_PARTICLES = 10**7
+# "auto" tries looking ahead when the log-likelihood would have a larger variance than this.
+_GOOD_VARIANCE = 0.01
+# For how many samples a filter may be off after it has lost most of its particles.
+_RECOVERY = 100
+
+
+class Loglik(float):
+    """A log-likelihood that also knows its `method` and its Monte Carlo `error`."""
+
+    method: Any
+    error: float
+
+    def __new__(cls, value: float, method: Any = None, error: float = 0.0) -> "Loglik":
+        new = super().__new__(cls, value)
+        new.method, new.error = method, error
+        return new
+
+
+@dataclass(frozen=True, eq=False)
+class Smoothed:
+    """What a smoother finds in one record."""
+
+    sweep: Sweep
+    terms: Array
+    """The score of each sample, for the free entries of `theta`."""
+    moments: tuple[Array, Array, Array] | None = None
+    """Means, covariances and lag-one covariances."""
+    paths: Array | None = None
+
+
+def check_size(value: Any, name: str, least: int) -> None:
+    if not least <= check_count(value, name) <= MOST_PARTICLES:
+        raise ModelError(
+            f"{value:,} {name} are outside the limits of {least} and {MOST_PARTICLES:,}"
+        )
+
+
+def noisy_for(data: Data, error: float) -> bool:
+    """Whether a filter with this error in its log-likelihood is too rough to trust.
+
+    The bias of a score, in standard errors, grows as the variance over the root of the length.
+    """
+    return not error**2 < max(1.0, 0.05 * math.sqrt(data.n_samples))
+
+
+def warn_once(doubts: Iterable[str]) -> None:
+    """One warning, however many records give cause."""
+    if doubts := list(doubts):
+        warn(doubts[0] + (f" ({len(doubts) - 1} more such warnings)" if len(doubts) > 1 else ""))
+
+
+class ParticleMethod(ABC):
+    particles: int
+    proposal: str
+    resample_below: float
+
+    def __post_init__(self) -> None:
+        check_size(self.particles, "particles", 2)
+        if self.proposal not in PROPOSALS:
+            raise ModelError(f"proposal must be one of {PROPOSALS}, not {self.proposal!r}")
+        if not (isinstance(self.resample_below, Real) and 0 <= self.resample_below <= 1):
+            raise ModelError(
+                f"resample_below must be a share, such as 0.5, not {self.resample_below}"
+            )
+
+    @abstractmethod
+    def smoother(self, plans: list[Plan], parameters: Parameters, scores: bool) -> "Smoother":
+        """The smoother to use, with nothing left to choose; if asked, one that gives `scores`."""
+
+    def plans(
+        self, model: Any, data: Data, variance: float = _GOOD_VARIANCE, apart: bool = False
+    ) -> list[Plan]:
+        """Plans for this variance of the log-likelihood; if `apart`, one for each record."""
+        plans = blind_plans(model, data, None if apart else self.particles)
+        return self.replanned(plans, model.parameters.theta, variance)
+
+    def replanned(
+        self, plans: list[Plan], theta: Array, variance: float = _GOOD_VARIANCE
+    ) -> list[Plan]:
+        enough = variance * self.particles / sum(map(len, plans))
+        return [choose(plan, theta, self.proposal, enough * len(plan)) for plan in plans]
+
+    def sweep(self, plan: Plan, theta: Array, rng: np.random.Generator, **options: Any) -> Sweep:
+        return Sweep(plan, theta, self.particles, rng, self.resample_below, **options)
+
+    def likelihood(self, plans: list[Plan], theta: Array, rng: Seed) -> tuple[Loglik, list[str]]:
+        """The log-likelihood, and reasons to doubt it."""
+        generator, value, variance, doubts = generator_of(rng), 0.0, 0.0, []
+        for plan in plans:
+            sweep = self.sweep(plan, theta, generator, with_error=True).run()
+            value, variance = value + sweep.loglik, variance + sweep.variance
+            doubts += sweep.doubts()
+        return Loglik(value, self, math.sqrt(variance)), doubts
+
+    def loglik(self, model: Any, data: Data, rng: Seed = None) -> float:
+        value, doubts = self.likelihood(self.plans(model, data), model.parameters.theta, rng)
+        warn_once(doubts)
+        return value
+
+    def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+        generator, theta, found = generator_of(rng), model.parameters.theta, []
+        doubts: list[str] = []
+        for plan, record in zip(self.plans(model, data, apart=True), data.records, strict=True):
+            sweep = self.sweep(plan, theta, generator, keep=0, with_error=True)
+            mean, cov, ess = _filtered(sweep) if plan.path is None else self._unbent(sweep)
+            doubts += sweep.doubts() or filter(None, [collapse_of(plan, ess, self.particles)])
+            diagnostics = {"method": self, **sweep.diagnostics(), "ess": frozen(ess)}
+            moments = frozen(mean), frozen(cov)
+            found.append(States(*moments, sweep.loglik, None, diagnostics, index=record.index))
+        warn_once(doubts)
+        return found
+
+    def _unbent(self, ahead: Sweep) -> tuple[Array, Array, Array]:
+        """The filter's moments, when the likelihood comes from a sweep that looks ahead.
+
+        A plain sweep gives them best, except from a surprise until it has recovered.
+        """
+        rng = np.random.default_rng(ahead.seed)
+        mean, cov, ess = _filtered(self.sweep(_causal(ahead.plan), ahead.theta, rng, keep=0))
+        surprises: Array = np.cumsum(ess < 0.02 * self.particles)
+        shaken = surprises > np.concatenate([np.zeros(_RECOVERY), surprises])[: len(ess)]
+        if not shaken.any():
+            ahead.run()
+            return mean, cov, ess
+        other = _filtered(ahead)
+        better = shaken & (other[2] > np.minimum(ess, 0.05 * self.particles))
+        mean[better], cov[better], ess[better] = (part[better] for part in other)
+        return mean, cov, ess
+
+    def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
+        generator, doubts = generator_of(rng), []
+        found: list[Prediction] = []
+        plans = self.plans(model, data, math.inf, apart=True)
+        for plan, record in zip(plans, data.records, strict=True):
+            sweep = self.sweep(_causal(plan), model.parameters.theta, generator, keep=0)
+            mean, cov = map(frozen, predicted(sweep, steps, generator))
+            rerun = Rerun(self, sweep.plan, sweep.theta, steps, sweep.seed)
+            names, index = data.output_names, record.index
+            found.append(ParticlePrediction(mean, cov, names=names, index=index, _rerun=rerun))
+            doubts += sweep.doubts()
+        warn_once(doubts)
+        return found
+
+    def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+        generator, parameters, found, doubts = generator_of(rng), model.parameters, [], []
+        plans = self.plans(model, data, apart=True)
+        smoother = self.smoother(plans, parameters, scores=False)
+        varied = smoother.varied(plans[0], parameters)
+        for plan, record in zip(plans, data.records, strict=True):
+            one = smoother.run(plan, parameters.theta, varied, generator, moments=True)
+            assert one.moments is not None
+            mean, cov, lag_cov = map(frozen, one.moments)
+            diagnostics = {"method": smoother, **one.sweep.diagnostics()}
+            if varied.free:
+                diagnostics["scores"] = _by_name(parameters, varied, one.terms)
+            if one.paths is not None:
+                diagnostics["paths"] = frozen(one.paths)
+            loglik, index = one.sweep.loglik, record.index
+            found.append(States(mean, cov, loglik, lag_cov, diagnostics, index=index))
+            doubts += one.sweep.doubts()
+        warn_once(doubts)
+        return found
+
+    def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
+        generator, parameters, doubts = generator_of(rng), model.parameters, []
+        plans, varied = self.plans(model, data), Varied.of(parameters)
+        total = np.zeros(parameters.size)
+        smoother = self.smoother(plans, parameters, scores=True)
+        doubts += self.score_doubts(smoother, plans, parameters)
+        for plan in plans:
+            one = smoother.run(plan, parameters.theta, varied, generator)
+            total[list(varied.free)] += one.terms.sum(axis=0)
+            doubts += one.sweep.doubts()
+        warn_once(doubts)
+        return parameters.named_gradient(total)
+
+    def score_doubts(
+        self, smoother: "Smoother", plans: list[Plan], parameters: Parameters
+    ) -> list[str]:
+        """Reasons why the score from the `smoother` that this method chose may be biased."""
+        traced, varied, found = plans[0].traced, Varied.of(parameters), []
+        if traced.program(is_deterministic, varied):
+            return []
+        if traced.program(ScoreTerms, varied).may_jump:
+            found.append(
+                "a state without a density enters a branch or a table. The score is wrong if the"
+                " model jumps there; if so, give every state noise of its own"
+            )
+        cut = getattr(smoother, "lag", None) == LONGEST_LAG != getattr(self, "lag", None)
+        if cut and max(plan.longest for plan in plans) > LONGEST_LAG:
+            found.append(
+                f"the states remember more than the lag of {LONGEST_LAG} samples, so the score may"
+                " be biased; compare with a larger FixedLag(lag=)"
+            )
+        return found
+
+
+class Smoother(ParticleMethod):
+    @abstractmethod
+    def run(
+        self,
+        plan: Plan,
+        theta: Array,
+        varied: Varied,
+        rng: np.random.Generator,
+        moments: bool = False,
+    ) -> Smoothed: ...
+
+    def varied(self, plan: Plan, parameters: Parameters) -> Varied:
+        """The free parameters, or none if this smoother cannot give their score."""
+        try:
+            self.smoother([plan], parameters, scores=True)
+        except ModelError:
+            return replace(Varied.of(parameters), free=())
+        return Varied.of(parameters)
+
+
+def _causal(plan: Plan) -> Plan:
+    return plan if plan.path is None else replace(plan, proposal="guided", path=None)
+
+
+def _filtered(sweep: Sweep) -> tuple[Array, Array, Array]:
+    """Run a sweep, and give the filter's means, covariances and effective sample sizes."""
+    length, n, count = len(sweep.plan), sweep.plan.traced.n_states, sweep.count
+    mean, cov, ess = np.empty((length, n)), np.empty((length, n, n)), np.empty(length)
+    for start, stop in sweep:
+        weights, ess[start:stop] = sweep.weights, sweep.ess[start:stop]
+        if sweep.plan.path is not None:
+            slots, weights = np.arange(start, stop) % len(weights), weights.copy()
+            with np.errstate(all="ignore"):
+                twists = log_twists(
+                    sweep.table[start + 1 : stop + 1], sweep.cloud[slots, :, :count]
+                )
+                logs = np.nan_to_num(np.log(weights[slots, :count]) - twists, nan=-np.inf)
+                weights[slots, :count] = new = np.exp(logs - logs.max(axis=1, keepdims=True))
+            ess[start:stop] = new.sum(axis=1) ** 2 / (new * new).sum(axis=1)
+        kernels.summarise_steps(start, stop, count, sweep.cloud, weights, mean, cov)
+    return mean, cov, ess
+
+
+def _by_name(parameters: Parameters, varied: Varied, terms: Array) -> dict[str, Array]:
+    """Per-sample scores by parameter name, with time on axis 0."""
+    units = [parameters.named_gradient(row) for row in np.eye(parameters.size)[list(varied.free)]]
+    return {
+        name: frozen(np.tensordot(terms, [unit[name] for unit in units], 1)) for name in units[0]
+    }

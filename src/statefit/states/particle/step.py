@@ -1,0 +1,99 @@
+"""One step of a model as expressions: from the state before a sample to the output at it."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from statefit.compiler.arrays import objects, substitute, traced_array
+from statefit.compiler.graph import Value
+from statefit.compiler.structure import is_affine
+from statefit.compiler.tracing import evaluate, map_arrays, symbols
+from statefit.errors import ModelError
+from statefit.models.distributions import Independent, Law, Normal, is_zero
+from statefit.models.traced import TracedModel
+
+
+def has_density(law: Law) -> bool:
+    """Whether a law has a density, also when its covariance is singular only in its numbers."""
+    if isinstance(law, Independent):
+        return all(map(has_density, law.parts))
+    if isinstance(law, Normal) and not all(map(is_zero, np.tril(objects(law.chol), -1).flat)):
+        pivots = evaluate(np.diag(law.chol), {})
+        if (pivots == 0).any():
+            return False
+    return law.log_density(symbols("value", law.size)) is not None
+
+
+def twist_size(n: int) -> int:
+    """A look-ahead function is its centre, its slope there, and a root of its curvature."""
+    return 2 * n + n * n
+
+
+def twist_parts(twist: Any, n: int) -> tuple[Any, Any, Any]:
+    root = traced_array(np.triu(objects(twist[2 * n :]).reshape(n, n)))
+    return twist[:n], twist[n : 2 * n], root
+
+
+class Step:
+    """The laws of one step, in the symbols that compiled code receives.
+
+    `rows` are the table's rows for the previous sample and for this one. Each holds what is known,
+    the outputs, and if `twisted` the look-ahead function.
+    """
+
+    def __init__(self, traced: TracedModel, first: bool, twisted: bool = False) -> None:
+        n, k, p = traced.n_states, traced.n_known, traced.n_outputs
+        self.first, self.twisted, self.theta = first, twisted, traced.theta
+        self.before, self.x = symbols("before", n), traced.x
+        self.rows = symbols("rows", 2, k + p + twisted * twist_size(n))
+        self.y, self._twists = self.rows[1, k : k + p], self.rows[:, k + p :]
+        self.observed = self.y == self.y
+        source = (traced.x, self.before), (traced.known, self.rows[0, :k])
+        self.law = traced.initial if first else _moved(traced.transition, *source)
+        self.observation = _moved(traced.observation, (traced.known, self.rows[1, :k]))
+        self.noise = symbols("noise", self.law.noise_size)
+        self.observation_noise = symbols("error", self.observation.noise_size)
+
+    @cached_property
+    def log_likelihood(self) -> Value:
+        """The log-density of the observed outputs, given `x`."""
+        density = self.observation.log_density(self.y, self.observed)
+        if density is None:
+            raise ModelError(
+                "particle methods weigh by the density of the observation, and this one has none."
+                " Give every output noise of its own (with Normal, another law or a CustomLaw with"
+                " log_density), or use method=EKF() or UKF()"
+            )
+        return density
+
+    def log_twist(self, state: Any, previous: bool = False) -> Value:
+        """The look-ahead function of this sample, or of the one before it."""
+        if not self.twisted or (previous and self.first):
+            return 0.0
+        centre, slope, root = twist_parts(self._twists[0 if previous else 1], len(state))
+        return slope @ (state - centre) - 0.5 * np.sum((root @ (state - centre)) ** 2)
+
+    def information_root(self) -> Any:
+        """Rows for the curvature in `x` of the likelihood and the look-ahead function."""
+        rows = self.observation.information_root(self.y, self.observed, self.x)
+        if self.twisted:
+            rows = np.vstack([rows, twist_parts(self._twists[1], len(self.x))[2]])
+        return rows
+
+    def at(self, values: Any, state: Any) -> Any:
+        """`values` with `state` for `x`."""
+        found = substitute(values, (self.x, state))
+        return found if found.ndim else found.item()
+
+    def is_affine_in(self, *unknowns: Any) -> bool:
+        """Whether the state and the outputs are jointly Gaussian, and affine in `unknowns` too."""
+        if not (self.law.gaussian_noise and self.observation.gaussian_noise):
+            return False
+        state, error = self.law.from_normal(self.noise), self.observation_noise
+        outputs = self.at(self.observation.from_normal(error), state)
+        return is_affine([*state, *outputs], np.concatenate([self.noise, error, *unknowns]))
+
+
+def _moved(law: Law, *pairs: tuple[Any, Any]) -> Law:
+    return map_arrays(lambda part: substitute(part, *pairs), law)

@@ -1,0 +1,199 @@
+"""`Shooting`: the method for a model without process noise."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from statefit.compiler.arrays import substitute
+from statefit.compiler.derivatives import jacobian
+from statefit.compiler.graph import ordered
+from statefit.compiler.structure import depends_on
+from statefit.compiler.tracing import symbols
+from statefit.data.records import Data, Record
+from statefit.errors import ModelError
+from statefit.models.continuous import ContinuousModel, Grid
+from statefit.models.distributions import Normal, Transformed
+from statefit.models.nonlinear import NonlinearModel, centre_of
+from statefit.models.traced import TracedModel
+from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.states.continuous.grids import along, from_start
+from statefit.states.gaussian.ekf import EKF
+from statefit.states.gaussian.method import traced_for
+from statefit.states.gaussian.stages import at_zero_noise
+from statefit.states.nonlinear_simulation import run_rows
+from statefit.states.particle.method import Loglik
+from statefit.states.particle.scores import Varied
+from statefit.states.results import Prediction, States
+from statefit.states.shooting.profiled import (
+    Likelihood,
+    Profiled,
+    diverges,
+    first_starts,
+    log_volumes,
+)
+from statefit.states.shooting.segments import (
+    Segments,
+    density_has_kinks,
+    start_size,
+    uncertain_states,
+)
+
+
+def _obstacle(traced: TracedModel, varied: Varied) -> str | None:
+    step = varied.simplified(traced.transition, traced.theta)
+    noise = symbols("noise", step.noise_size)
+    if depends_on(step.from_noise(noise), noise):
+        return 'this model has process noise; to ignore it in a fit, use focus="simulation"'
+    if not traced.initial.gaussian_noise:
+        return "the initial law must be Normal, LogNormal or a Transformed Normal"
+    output = varied.simplified(traced.observation, traced.theta)
+    if output.log_density(symbols("y", output.size)) is None:
+        return "the observation has no density; give every output noise of its own"
+    return None
+
+
+def can_shoot(model: Any, data: Data) -> bool:
+    return traced_for(model, data).program(_obstacle, Varied.of(model.parameters)) is None
+
+
+@dataclass(frozen=True)
+class Shooting:
+    """Simulate each record from the first state that suits it best.
+
+    With `initial="law"`, the first state is integrated out under the model's initial law, by
+    Laplace's approximation. With "estimated" it is a parameter of each record, wherever that law
+    leaves it uncertain, and the law is only the first guess.
+    """
+
+    initial: str = "law"
+
+    def __post_init__(self) -> None:
+        if self.initial not in ("law", "estimated"):
+            raise ModelError(f'initial must be "law" or "estimated", not {self.initial!r}')
+
+    @property
+    def prior(self) -> bool:
+        return self.initial == "law"
+
+    def gridded(self, model: Any, data: Data) -> Any:
+        """A continuous model on steps that suit the simulations from the fitted first states."""
+        if reason := traced_for(model, data).program(_obstacle, Varied.of(model.parameters)):
+            raise ModelError(f"Shooting does not apply: {reason}")
+        if not isinstance(model, ContinuousModel) or model.grid is not None:
+            return model
+        rough = along(model, data)
+        if not rough.traced_for(data).program(uncertain_states):
+            return rough
+        segments, v = self._starts(rough, data)
+        firsts = zip(data.records, segments.states(model.parameters.theta, v), strict=True)
+        return along(model, data, [from_start(model, data.n_inputs, len(r), x) for r, x in firsts])
+
+    def _starts(self, model: Any, data: Data) -> tuple[Segments, Array]:
+        model = self.gridded(model, data)
+        segments = Segments(model, data, self.prior)
+        with np.errstate(all="ignore"):
+            return segments, first_starts(segments, model.parameters.theta)
+
+    def initial_states(self, model: Any, data: Data) -> Array | None:
+        """The most probable first state of each record; None if the model fixes it."""
+        if not traced_for(model, data).program(uncertain_states):
+            return None
+        segments, v = self._starts(model, data)
+        return frozen(segments.states(model.parameters.theta, v).copy())
+
+    def unknown_states(self, model: Any, data: Data) -> int:
+        return traced_for(model, data).program(uncertain_states)
+
+    def _logliks(self, segments: Segments, theta: Array, v: Array) -> Array:
+        shots = segments.shoot(theta, v)
+        if not np.isfinite(shots.value).all():
+            raise diverges()
+        return shots.value + (log_volumes(shots, segments.size) if self.prior else 0.0)
+
+    def loglik(self, model: Any, data: Data, rng: Seed = None) -> float:
+        segments, v = self._starts(model, data)
+        return Loglik(self._logliks(segments, model.parameters.theta, v).sum(), self)
+
+    def objective(self, model: Any, data: Data) -> Likelihood:
+        """The log-likelihood and the score as a function of `theta`, prepared for many calls."""
+        segments, v = self._starts(model, data)
+        integrated = self.prior and segments.traced.program(uncertain_states) > 0
+        explicit = model.on(Grid(False, {})) if isinstance(model, ContinuousModel) else model
+        kinked = explicit.traced_for(data).program(_has_kinks)
+        return Likelihood(Profiled(segments, model.parameters, [v]), integrated, kinked)
+
+    def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
+        parameters = model.parameters
+        return parameters.named_gradient(self.objective(model, data)(parameters.theta)[1])
+
+    def _linearised(self, model: Any, data: Data) -> tuple["_Linearised", Array]:
+        model = self.gridded(model, data)
+        segments, v = self._starts(model, data)
+        logliks = self._logliks(segments, model.parameters.theta, v)
+        return _Linearised(model, data, segments, v, self.prior), logliks
+
+    def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+        linear, logliks = self._linearised(model, data)
+        return [
+            replace(states, loglik=float(loglik), diagnostics={"method": self})
+            for states, loglik in zip(EKF().filter(linear, data), logliks, strict=True)
+        ]
+
+    def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+        linear, logliks = self._linearised(model, data)
+        found = zip(EKF().smooth(linear, data), logliks, linear.paths.values(), strict=True)
+        return [
+            replace(states, mean=frozen(path), loglik=float(loglik), diagnostics={"method": self})
+            for states, loglik, path in found
+        ]
+
+    def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
+        return EKF().predict(self._linearised(model, data)[0], data, steps)
+
+
+def _has_kinks(traced: TracedModel) -> bool:
+    centres = [*centre_of(traced.transition), *centre_of(traced.observation)]
+    switches = [expr.args[0] for expr in ordered(centres) if expr.op in ("select", "fabs")]
+    return depends_on(switches, [*traced.x, *traced.theta]) or density_has_kinks(traced)
+
+
+def _tangent_model(traced: TracedModel, prior: bool) -> TracedModel:
+    """The model linearised along a state and a start, which follow in each `known` row."""
+    x, n, size = traced.x, traced.n_states, traced.initial.noise_size
+    known = symbols("known", traced.n_known + n + start_size(traced))
+    point, v = known[traced.n_known :][:n], known[traced.n_known + n :][:size]
+    root, unit = jacobian(traced.initial.from_normal(v), v) * prior, Normal(np.zeros(size), 1.0)
+    laws: list[Any] = [Transformed(lambda noise: point + root @ (noise - v), unit)]
+    for law in traced.laws[1:]:
+        value, cov = at_zero_noise(law)
+        value, G, cov = (substitute(part, (x, point)) for part in (value, jacobian(value, x), cov))
+        laws.append(Normal(value + G @ (x - point), cov=cov))
+    return TracedModel(laws[0], laws[1], laws[2], len(known), traced.n_theta)
+
+
+class _Linearised(NonlinearModel):
+    """A model linearised along its fitted simulations. A Kalman filter is exact for it."""
+
+    paths: dict[Record, Array]
+    _traced: TracedModel
+    _rows: dict[Record, tuple[Array, Array]]
+
+    def __init__(self, model: Any, data: Data, segments: Segments, v: Array, prior: bool) -> None:
+        traced, theta = segments.traced, model.parameters.theta
+        vars(self).update(parameters=model.parameters, paths={}, _rows={})
+        vars(self).update(_traced=traced.program(_tangent_model, prior))
+        for record, x0, start in zip(data.records, segments.states(theta, v), v, strict=True):
+            y, known = model.rows(data, record)
+            path = self.paths[record] = run_rows(traced, theta, known, x0, None)
+            self._rows[record] = y, np.hstack([known, path, np.tile(start, (len(y), 1))])
+
+    @property
+    def n_states(self) -> int:
+        return self._traced.n_states
+
+    def traced_for(self, data: Data) -> TracedModel:
+        return self._traced
+
+    def rows(self, data: Data, record: Record) -> tuple[Array, Array]:
+        return self._rows[record]

@@ -1,0 +1,137 @@
+"""`simulate`, for every kind of model."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from statefit.data import columns
+from statefit.data.records import Data, default_names
+from statefit.data.summary import summarise
+from statefit.errors import DataError, ModelError
+from statefit.models.matrices import as_matrix, is_linear
+from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.numerics.seeds import generator_of
+from statefit.states.kalman import filtering
+from statefit.states.kalman import simulation as linear
+from statefit.states.kalman.batches import check_channels
+from statefit.states.results import Simulation
+from statefit.states.verbs import Method, check_count, check_model, choose_method, gather
+
+_LONGEST = 10**9
+
+
+def simulate(
+    model: Any,
+    u: Any,
+    *,
+    x0: Any = None,
+    rng: Seed = None,
+    noise: bool | None = None,
+    dt: float | None = None,
+    time: Any = None,
+) -> Any:
+    """Run a model, giving a `Simulation` with outputs `y`, states `x`, and both signals as `data`.
+
+    `u` is the inputs, a `Data` whose inputs and sampling to use, or for a model without inputs the
+    number of samples. Noise is drawn if `rng` is given, unless `noise` says otherwise. `x0` is the
+    first state, or one for each record; by default it comes from the model's initial law.
+    """
+    check_model(model)
+    data = u if isinstance(u, Data) else _schedule(model, u, dt, time)
+    generator = generator_of(rng) if (rng is not None if noise is None else noise) else None
+    if is_linear(model):
+        run = _linear_runs
+    else:
+        from statefit.states.nonlinear_simulation import simulate_records as run
+    runs, found = run(model, data, _starts(x0, len(data.records)), generator), []
+    for record, (y, x) in zip(data.records, runs, strict=True):
+        names = getattr(model, "output_names", None) or default_names("y", y.shape[1])
+        if isinstance(u, Data) and y.shape[1] == data.n_outputs:
+            names = data.output_names
+        made = replace(record, y=frozen(y), output_names=names)
+        found.append(Simulation(y, frozen(x), data.with_records([made], several=False)))
+    return gather(data, found)
+
+
+def _linear_runs(
+    model: Any, data: Data, starts: list[Any], rng: np.random.Generator | None
+) -> list[tuple[Array, Array]]:
+    matrices, runs = model.matrices(data), []
+    n, m, _ = matrices.sizes
+    check_channels(m // (1 + matrices.lookahead), data.n_inputs, "inputs")
+    for number, (record, start) in enumerate(zip(data.records, starts, strict=True)):
+        inputs = np.ascontiguousarray(record.u, dtype=float)
+        start = None if start is None else as_matrix(start, "x0", n, 1)[:, 0]
+        runs.append(linear.simulate_record(matrices, number, inputs, start, rng))
+    return runs
+
+
+def reproduce(
+    model: Any, data: Data, steps: int | None, x0: Any, method: Method | None, rng: Seed
+) -> tuple[Callable[[], Iterable[filtering.Piece]], Array]:
+    """A function that gives the model's version of the outputs, and the first states behind it."""
+    deviations = summarise(data).std[: data.n_outputs]
+    deviations = np.where(deviations > 0, deviations, 1.0)
+    if is_linear(model):
+        matrices = model.matrices(data)
+        if steps is None:
+            matrices = linear.without_feedback(matrices, deviations)
+        else:
+            matrices = replace(matrices, P0="estimated")
+        if x0 is None:
+            starts = linear.fitted_starts(matrices, data)
+        else:
+            given = _starts(x0, len(data.records))
+            starts = np.array([as_matrix(x, "x0", len(matrices.x0), 1)[:, 0] for x in given])
+        return partial(filtering.predicted_pieces, matrices, data, steps or 1, starts), starts
+    if steps is None:
+        from statefit.states.nonlinear_simulation import fit_start
+
+        if x0 is None:
+            x0 = [fit_start(model, *r.read(), data.times(r), deviations) for r in data.records]
+        runs = simulate(model, data.as_list(), x0=x0)
+        curves, starts = runs.y, np.array([run.x[0] for run in runs])
+    elif x0 is None:
+        method = choose_method(model, data, method, rng)
+        starts = np.array([states.mean[0] for states in method.filter(model, data, rng)])
+        curves = [prediction.mean for prediction in method.predict(model, data, steps, rng)]
+    else:
+        raise ModelError("predictions of a nonlinear model start from its initial law; drop x0=")
+    pieces = [(i, record.read()[0], curves[i]) for i, record in enumerate(data.records)]
+    return pieces.copy, starts
+
+
+def _schedule(model: Any, u: Any, dt: float | None, time: Any) -> Data:
+    """Data with the inputs and the sampling, around outputs that are not used."""
+    if dt is None and time is None and getattr(model, "dt", 1.0) != 1.0:
+        dt = model.dt
+    if np.isscalar(u):
+        samples = check_count(u, "the number of samples")
+        if samples > _LONGEST:
+            raise DataError(
+                f"a simulation of {samples:,} samples is past the limit of {_LONGEST:,}"
+            )
+        return Data(np.zeros(samples), dt=dt, time=time)
+    records = columns.as_records(u, "u")
+    blank = [np.zeros(len(columns.as_columns(record, "u"))) for record in records]
+    names = getattr(model, "input_names", None)
+    unnamed = columns.column_names(records[0]) is None
+    fits = names and columns.as_columns(records[0], "u").shape[1] == len(names)
+    y = blank if records[0] is not u else blank[0]
+    return Data(y, u, dt, time=time, inputs=names if unnamed and fits else None)
+
+
+def _starts(x0: Any, records: int) -> list[Array | None]:
+    if x0 is None:
+        return [None] * records
+    states = np.atleast_2d(as_matrix(x0, "x0", None, None))
+    if records == 1 and states.shape[1] == 1:
+        states = states.T
+    if len(states) not in (1, records):
+        raise ModelError(
+            f"x0 has {len(states)} rows; give one state, or one for each of {records} records"
+        )
+    return list(np.broadcast_to(states, (records, states.shape[1])))
