@@ -8,8 +8,8 @@ from scipy.optimize import least_squares
 import statefit as sf
 from benchmarks.kok import ssm2
 from statefit.compiler import lowering
-from statefit.states.gaussian import sweep
-from statefit.states.gaussian.online import GaussianStream
+from statefit.states.gaussian import filter_smoother
+from statefit.states.gaussian.recursive_filter import GaussianStream
 
 METHODS = [sf.EKF(), sf.UKF(), sf.GaussNewton()]
 TIGHT = {"rtol": 1e-8, "atol": 1e-8}
@@ -96,9 +96,9 @@ def test_the_unrolled_step_and_the_general_kernels_agree(method, model, inputs, 
         return np.concatenate([*found, *sf.score(model, data, method).values()], axis=None)
 
     with monkeypatch.context() as patch:
-        patch.setattr(sweep, "GeneralSweep", None)
+        patch.setattr(filter_smoother, "SquareRootFilter", None)
         unrolled = everything(data)
-    monkeypatch.setattr(sweep, "unrolled_step", lambda traced, way: None)
+    monkeypatch.setattr(filter_smoother, "unrolled_step", lambda traced, way: None)
     assert_allclose(unrolled, everything(data), rtol=1e-7, atol=1e-9)
     alone = sf.smooth(model, parts[-1], method).mean
     assert_allclose(sf.smooth(model, data, method).mean[-1], alone, atol=1e-12)

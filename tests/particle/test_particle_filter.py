@@ -10,7 +10,7 @@ from scipy import stats
 import statefit as sf
 from benchmarks.kok import exact_loglik, ssm2
 from statefit.compiler import linalg
-from statefit.compiler.arrays import objects
+from statefit.compiler.traced_arrays import objects
 
 PROPOSALS = ["bootstrap", "guided", "lookahead", "auto"]
 A, B = np.array([[0.8, 0.2], [-0.1, 0.6]]), np.array([[0.5], [1.0]])

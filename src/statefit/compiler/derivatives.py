@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import objects, traced_array
 from statefit.compiler.graph import LOGICAL, Expr, Value, apply, ordered, select
 from statefit.compiler.scalars import add, digamma, divide, equal, exp, log, multiply, sqrt
+from statefit.compiler.traced_arrays import objects, traced_array
 
 
 def _inverse(a: Value) -> Value:

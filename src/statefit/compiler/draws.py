@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import objects, traced_array
 from statefit.compiler.graph import OPERATIONS, Untraceable, Value, apply
+from statefit.compiler.traced_arrays import objects, traced_array
 from statefit.compiler.tracing import symbols
 from statefit.numerics import variates
 from statefit.numerics.jit import c_function

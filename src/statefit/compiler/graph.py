@@ -139,12 +139,12 @@ class Expr:
         return answer(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        from statefit.compiler.arrays import call_ufunc
+        from statefit.compiler.traced_arrays import call_ufunc
 
         return call_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        from statefit.compiler.arrays import call_function
+        from statefit.compiler.traced_arrays import call_function
 
         return call_function(function, args, options)
 
@@ -154,7 +154,7 @@ class Expr:
             raise AttributeError(name)
         if isinstance(ufunc := getattr(np, name, None), np.ufunc):
             return lambda *others: ufunc(self, *others)
-        from statefit.compiler.arrays import traced_array
+        from statefit.compiler.traced_arrays import traced_array
 
         return getattr(traced_array(self), name)
 

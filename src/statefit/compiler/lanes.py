@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler import lane_math
-from statefit.compiler.arrays import objects
 from statefit.compiler.draws import Draws
 from statefit.compiler.graph import Expr, Value, apply, ordered, rewrite
 from statefit.compiler.lowering import Emitter, machine_code
 from statefit.compiler.rolling import Loop, rolled
+from statefit.compiler.traced_arrays import objects
 from statefit.compiler.vectors import VectorEmitter, signed
 from statefit.numerics.arrays import Array
 from statefit.numerics.variates import GOLDEN

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import objects
 from statefit.compiler.graph import Expr, Value, ordered
+from statefit.compiler.traced_arrays import objects
 from statefit.numerics.arrays import Array
 
 LOOP = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_char_p)

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import is_traced, traced_array
 from statefit.compiler.graph import OPERATIONS, Expr, apply
+from statefit.compiler.traced_arrays import is_traced, traced_array
 
 _LIBRARIES = ("statefit", "numpy", "scipy")
 _BUFFERS = (np.zeros, np.ones, np.empty, np.full, np.eye, np.zeros_like, np.empty_like)

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler import graph
-from statefit.compiler.arrays import objects, traced_array
 from statefit.compiler.graph import Expr, Untraceable, Value
 from statefit.compiler.rebinding import rebound
+from statefit.compiler.traced_arrays import objects, traced_array
 from statefit.errors import ModelError
 from statefit.numerics.arrays import Array
 

@@ -19,10 +19,10 @@ from statefit.models.distributions import Normal
 from statefit.models.nonlinear import centre_of
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
-from statefit.states.continuous.grids import along
-from statefit.states.gaussian.batches import Batch
-from statefit.states.gaussian.stages import Tangent
-from statefit.states.gaussian.sweep import Sweep
+from statefit.states.continuous.step_selection import along
+from statefit.states.gaussian.filter_smoother import FilterSmoother
+from statefit.states.gaussian.linearisation import Taylor
+from statefit.states.gaussian.stacked_records import Batch
 from statefit.states.nonlinear_simulation import run_rows
 from statefit.states.shooting.method import Shooting
 from statefit.states.shooting.profiled import Profile, first_starts
@@ -55,7 +55,7 @@ def _rough_paths(model: Any, data: Data) -> list[list[Array]]:
         size = np.where(size > 0, size, 0.1 * np.abs(centre)) + 0.1 * np.abs(shifted - centre)
         paths = [run, np.tile(centre, (len(at), 1))]
         for share in (0.03, 0.5):
-            sweep = Sweep(traced.program(_shaken), Tangent(), Batch.of(y, known))
+            sweep = FilterSmoother(traced.program(_shaken), Taylor(), Batch.of(y, known))
             try:
                 sweep.forward(np.append(theta, share * size * np.sqrt(len(at) / len(y))))
                 paths.append(sweep.smoothed_mean()[0][at])

@@ -12,8 +12,8 @@ from statefit.fitting.multiple_shooting import approach
 from statefit.fitting.parametric_fit import ParametricFit, history
 from statefit.models.continuous import ContinuousModel
 from statefit.numerics.arrays import frozen
-from statefit.states.continuous.grids import gridded
-from statefit.states.continuous.sampled import by_steps
+from statefit.states.continuous.continuous_discrete import by_steps
+from statefit.states.continuous.step_selection import gridded
 from statefit.states.nonlinear_method import shooting_misses
 from statefit.states.shooting.method import Shooting, can_shoot
 

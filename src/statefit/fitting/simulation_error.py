@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.structure import depends_on
+from statefit.compiler.dependence import depends_on
 from statefit.compiler.tracing import symbols
 from statefit.data.records import Data
 from statefit.data.summary import summarise
@@ -20,7 +20,7 @@ from statefit.fitting.fit import TWO_STAGES
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.fitting.uncertainty import Directions, Uncertainty, doubts
 from statefit.models.distributions import Normal
-from statefit.models.nonlinear import as_law, centre_of
+from statefit.models.nonlinear import as_distribution, centre_of
 from statefit.models.parameters import Fixed, Positive
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import root
@@ -38,7 +38,7 @@ def _simulator(model: Any, data: Data) -> tuple[Any, list[str]]:
     spread, observation = summarise(data).std[: data.n_outputs], model.observation
 
     def measured(x: Any, u: Any, p: Any, t: Any) -> Normal:
-        return Normal(centre_of(as_law(observation(x, u, p, t))), p[_ERRORS])
+        return Normal(centre_of(as_distribution(observation(x, u, p, t))), p[_ERRORS])
 
     model.traced_for(data)
     declared = {**model.parameters, _ERRORS: Positive(0.3 * np.where(spread > 0, spread, 1.0))}

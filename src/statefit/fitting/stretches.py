@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from statefit.compiler.dependence import depends_on
 from statefit.compiler.derivatives import gradient
 from statefit.compiler.lowering import Compiled
-from statefit.compiler.structure import depends_on
 from statefit.compiler.tracing import symbols, values_of
 from statefit.errors import NumericalError
 from statefit.fitting.optimiser import Ascent, Point, maximise

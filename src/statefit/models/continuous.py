@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from statefit.compiler.arrays import substitute, traced_array
+from statefit.compiler.traced_arrays import substitute, traced_array
 from statefit.compiler.tracing import symbols
 from statefit.data.records import Data, Record
 from statefit.errors import ModelError
-from statefit.models.distributions import Law, is_zero
-from statefit.models.distributions.law import vector
-from statefit.models.integrators import step_law
-from statefit.models.nonlinear import NonlinearModel, StepFunction, as_law
+from statefit.models.distributions import Distribution, is_zero
+from statefit.models.distributions.distribution import vector
+from statefit.models.integrators import step_distribution
+from statefit.models.nonlinear import NonlinearModel, StepFunction, as_distribution
 from statefit.models.traced import TracedModel, shared
 from statefit.numerics.arrays import Array
 
@@ -71,7 +71,7 @@ class ContinuousModel(NonlinearModel):
     def __init__(
         self,
         parameters: Mapping[str, Any],
-        initial: Callable[[Any], Law],
+        initial: Callable[[Any], Distribution],
         drift: Callable[[Any, Any, Any, Any], Any],
         observation: StepFunction,
         diffusion: Callable[[Any, Any, Any, Any], Any] | None = None,
@@ -122,9 +122,11 @@ class ContinuousModel(NonlinearModel):
         traces = self._other_traces if stiff != bool(self.stiff) else self._traces
         if n_inputs not in traces:
             x, known = symbols("x", self.n_states), self._known(n_inputs)
-            step = step_law(*self.fields(n_inputs), x, stiff)
-            observation = self._traced_function("observation", n_inputs, as_law, len(known))
-            laws = self._initial_law, step, observation
+            step = step_distribution(*self.fields(n_inputs), x, stiff)
+            observation = self._traced_function(
+                "observation", n_inputs, as_distribution, len(known)
+            )
+            laws = self._initial_distribution, step, observation
             traces[n_inputs] = shared(TracedModel(*laws, len(known), self.parameters.size))
         return traces[n_inputs]
 
@@ -136,7 +138,7 @@ class ContinuousModel(NonlinearModel):
         return symbols("known", n_inputs + self.ramps(n_inputs) + 2)
 
     def fields(self, n_inputs: int) -> tuple[Any, Any]:
-        """The drift and the noise (or None) over one step, as `step_law` takes them."""
+        """The drift and the noise (or None) over one step, as `step_distribution` takes them."""
         x, known, ramps = symbols("x", self.n_states), self._known(n_inputs), self.ramps(n_inputs)
         if n_inputs not in self._fields:
             drift, root = self._traced_function("drift", n_inputs, self._rates, len(known)), None
@@ -158,7 +160,7 @@ class ContinuousModel(NonlinearModel):
         return lambda state, share: length * at(drift, state, share), None if silent else noise
 
     def _rates(self, result: Any) -> Any:
-        if isinstance(result, Law):
+        if isinstance(result, Distribution):
             raise ModelError("it must return dx/dt as numbers, not a law; noise goes in diffusion")
         rates = vector(result, "dx/dt")
         if len(rates) != self.n_states:
@@ -170,7 +172,7 @@ class ContinuousModel(NonlinearModel):
 
     def _matrix(self, result: Any) -> Any:
         n = self.n_states
-        if not isinstance(result, Law):
+        if not isinstance(result, Distribution):
             root = traced_array(result)
             if root.ndim < 2 and root.size in (1, n):
                 return traced_array(np.diag(root + np.zeros(n)))

@@ -11,10 +11,10 @@ from statefit.data.steps import distinct_steps
 from statefit.data.timing import checked_dt
 from statefit.errors import DataError, ModelError
 from statefit.models.constraints import Bounded, Free
-from statefit.models.entries import Entries, entries_of
-from statefit.models.layout import Blocks, Layout, is_diagonal
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import Matrices
+from statefit.models.matrix_entries import Entries, entries_of
+from statefit.models.matrix_layout import Blocks, Layout, is_diagonal
 from statefit.models.nonlinear import parameter_points
 from statefit.models.parameters import Namespace, Parameters, Parametric
 from statefit.numerics.arrays import Array, frozen

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler import linalg
-from statefit.compiler.arrays import objects, substitute, traced_array
 from statefit.compiler.derivatives import jacobian
+from statefit.compiler.traced_arrays import objects, substitute, traced_array
 from statefit.compiler.tracing import symbols
-from statefit.models.distributions import Law, Normal, Transformed, is_zero
+from statefit.models.distributions import Distribution, Normal, Transformed, is_zero
 
 Field = Callable[[Any, Any], Any]
 Stepper = Callable[[Field, Any], Any]
@@ -81,7 +81,7 @@ def _rosenbrock(field: Field, x: Any) -> Any:
     return point + moves[-1]
 
 
-def step_law(field: Field, noise: Field | None, x: Any, stiff: bool) -> Law:
+def step_distribution(field: Field, noise: Field | None, x: Any, stiff: bool) -> Distribution:
     """The law of the state after one step from the symbols `x`.
 
     `noise` is the diffusion matrix times the root of the step's length. What it adds is carried to

@@ -10,12 +10,12 @@ import numpy as np
 from statefit.compiler.tracing import Point, evaluate, symbols, trace
 from statefit.data.records import Data, Record
 from statefit.errors import DataError, ModelError
-from statefit.models.distributions import Law, Normal
+from statefit.models.distributions import Distribution, Normal
 from statefit.models.parameters import Parameters, Parametric
 from statefit.models.traced import TracedModel, shared
 from statefit.numerics.arrays import Array
 
-StepFunction = Callable[[Any, Any, Any, Any], Law]
+StepFunction = Callable[[Any, Any, Any, Any], Distribution]
 
 _MOST_TRIED = 32
 
@@ -31,16 +31,16 @@ class NonlinearModel(Parametric):
     units. The functions are traced once, so what they close over is read once.
     """
 
-    initial: Callable[[Any], Law]
+    initial: Callable[[Any], Distribution]
     transition: StepFunction
     observation: StepFunction
-    _initial_law: Law
+    _initial_distribution: Distribution
     _traces: dict[int, TracedModel]
 
     def __init__(
         self,
         parameters: Mapping[str, Any],
-        initial: Callable[[Any], Law],
+        initial: Callable[[Any], Distribution],
         transition: StepFunction,
         observation: StepFunction,
     ) -> None:
@@ -52,15 +52,17 @@ class NonlinearModel(Parametric):
                 arguments = "p" if name == "initial" else "x, u, p, t"
                 raise ModelError(f"{name} must be a function, as in lambda {arguments}: ...")
         vars(self).update(functions, parameters=Parameters(parameters), _traces={})
-        law = trace("initial", self.initial, lambda f: as_law(f(self._p())), parameter_points(self))
-        vars(self).update(_initial_law=law)
+        law = trace(
+            "initial", self.initial, lambda f: as_distribution(f(self._p())), parameter_points(self)
+        )
+        vars(self).update(_initial_distribution=law)
         # A model that needs inputs is traced when data say how many; its errors wait until then.
         with contextlib.suppress(ModelError):
             self.traced(0)
 
     @property
     def n_states(self) -> int:
-        return self._initial_law.size
+        return self._initial_distribution.size
 
     def likely_inputs(self) -> int | None:
         """As many as the data that it has seen had, or else the fewest that its functions take."""
@@ -75,8 +77,12 @@ class NonlinearModel(Parametric):
     def traced(self, n_inputs: int) -> TracedModel:
         """The model as expressions, for data with this many inputs."""
         if n_inputs not in self._traces:
-            transition = self._traced_function("transition", n_inputs, as_law, n_inputs + 1)
-            observation = self._traced_function("observation", n_inputs, as_law, n_inputs + 1)
+            transition = self._traced_function(
+                "transition", n_inputs, as_distribution, n_inputs + 1
+            )
+            observation = self._traced_function(
+                "observation", n_inputs, as_distribution, n_inputs + 1
+            )
             if transition.size != self.n_states:
                 raise ModelError(
                     f"transition returned {transition.size} values, but initial gives the model"
@@ -84,7 +90,11 @@ class NonlinearModel(Parametric):
                     f" (u has {n_inputs} entries in these data)"
                 )
             traced = TracedModel(
-                self._initial_law, transition, observation, n_inputs + 1, self.parameters.size
+                self._initial_distribution,
+                transition,
+                observation,
+                n_inputs + 1,
+                self.parameters.size,
             )
             self._traces[n_inputs] = shared(traced)
         return self._traces[n_inputs]
@@ -118,8 +128,8 @@ class NonlinearModel(Parametric):
         """The same dynamics at the centre of their noise, with other outputs."""
         transition = self.transition
 
-        def centred(*arguments: Any) -> Law:
-            return Normal(centre_of(as_law(transition(*arguments))), 0.0)
+        def centred(*arguments: Any) -> Distribution:
+            return Normal(centre_of(as_distribution(transition(*arguments))), 0.0)
 
         return type(self)(parameters, self.initial, centred, observation)
 
@@ -143,7 +153,7 @@ class NonlinearModel(Parametric):
 
     def _points(self, n_signals: int) -> Iterator[Point]:
         """States near the initial law's centre, and around zero with each sign."""
-        rng, centre = np.random.default_rng(0), centre_of(self._initial_law)
+        rng, centre = np.random.default_rng(0), centre_of(self._initial_distribution)
         for k, point in enumerate(parameter_points(self)):
             x, u = (rng.uniform(0.1, 1.5, size) for size in (self.n_states, n_signals))
             if k < 2:
@@ -167,13 +177,13 @@ def parameter_points(model: Parametric) -> list[Point]:
     return [{"theta": theta} for theta in thetas]
 
 
-def centre_of(law: Law) -> Any:
+def centre_of(law: Distribution) -> Any:
     """A law's value without noise."""
     return law.from_normal(np.zeros(law.noise_size))
 
 
-def as_law(result: Any) -> Law:
-    if not isinstance(result, Law):
+def as_distribution(result: Any) -> Distribution:
+    if not isinstance(result, Distribution):
         raise ModelError(
             f"it must return a law, such as Normal(mean, std), not {type(result).__name__};"
             " without noise, write Normal(value, 0.0)"

@@ -9,7 +9,7 @@ import numpy as np
 
 from statefit.compiler.graph import Expr, ordered
 from statefit.compiler.tracing import map_arrays, symbols, values_of
-from statefit.models.distributions import Law
+from statefit.models.distributions import Distribution
 
 Program = TypeVar("Program")
 
@@ -22,15 +22,15 @@ class TracedModel:
     time. Models with the same expressions are equal, and share their programs through `shared`.
     """
 
-    initial: Law
-    transition: Law
-    observation: Law
+    initial: Distribution
+    transition: Distribution
+    observation: Distribution
     n_known: int
     n_theta: int
     _programs: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
-    def laws(self) -> tuple[Law, Law, Law]:
+    def distributions(self) -> tuple[Distribution, Distribution, Distribution]:
         return self.initial, self.transition, self.observation
 
     @property
@@ -66,8 +66,8 @@ class TracedModel:
 
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
-        structure = repr(map_arrays(lambda part: getattr(part, "shape", ()), self.laws))
-        values = [v.key if type(v) is Expr else v for v in values_of(self.laws)]
+        structure = repr(map_arrays(lambda part: getattr(part, "shape", ()), self.distributions))
+        values = [v.key if type(v) is Expr else v for v in values_of(self.distributions)]
         return self.n_known, self.n_theta, structure, *values
 
     def __eq__(self, other: object) -> bool:
@@ -78,10 +78,17 @@ class TracedModel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # With every expression after its arguments, pickle never recurses deeply.
-        return _restored, (ordered(values_of(self.laws)), self.laws, self.n_known, self.n_theta)
+        return _restored, (
+            ordered(values_of(self.distributions)),
+            self.distributions,
+            self.n_known,
+            self.n_theta,
+        )
 
 
-def _restored(_: list[Expr], laws: tuple[Law, Law, Law], *sizes: int) -> TracedModel:
+def _restored(
+    _: list[Expr], laws: tuple[Distribution, Distribution, Distribution], *sizes: int
+) -> TracedModel:
     return shared(TracedModel(*laws, *sizes))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.structure import depends_on, is_affine
+from statefit.compiler.dependence import depends_on, is_affine
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError, warn
 from statefit.models.traced import TracedModel
@@ -18,8 +18,8 @@ from statefit.numerics.arrays import Seed
 from statefit.states.gaussian.ekf import EKF
 from statefit.states.particle.filter import ParticleFilter
 from statefit.states.particle.lookahead import MOST_STATES
-from statefit.states.particle.method import Loglik, noisy_for
-from statefit.states.particle.scores import Varied, is_deterministic
+from statefit.states.particle.particle_method import Loglik, noisy_for
+from statefit.states.particle.score_terms import Varied, is_deterministic
 from statefit.states.particle.step import Step
 from statefit.states.results import Prediction, States
 
@@ -49,7 +49,7 @@ def gaussian_applies(model: Any, data: Data) -> bool:
     """Whether the outputs' means depend on the state; a Gaussian filter sees nothing else."""
     traced = model.traced_for(data)
     try:
-        means = [law.from_normal(np.zeros(law.noise_size)) for law in traced.laws]
+        means = [law.from_normal(np.zeros(law.noise_size)) for law in traced.distributions]
     except ModelError:
         return False
     return depends_on(means[2], traced.x)

@@ -6,8 +6,8 @@ from statefit.data.records import Data
 from statefit.errors import NumericalError
 from statefit.models.continuous import ContinuousModel
 from statefit.numerics.arrays import Seed
-from statefit.states.continuous.grids import gridded
-from statefit.states.continuous.sampled import Sampled
+from statefit.states.continuous.continuous_discrete import ContinuousDiscrete
+from statefit.states.continuous.step_selection import gridded
 from statefit.states.shooting.method import Shooting, can_shoot
 
 
@@ -30,4 +30,4 @@ def method_for(model: Any, data: Data, method: Any, rng: Seed) -> Any:
         from statefit.states.default_method import default_method
 
         method = default_method(gridded(model, data), data, rng)
-    return Sampled(method) if isinstance(model, ContinuousModel) else method
+    return ContinuousDiscrete(method) if isinstance(model, ContinuousModel) else method

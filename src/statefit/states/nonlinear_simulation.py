@@ -16,8 +16,8 @@ from statefit.models.continuous import ContinuousModel, Grid
 from statefit.models.nonlinear import NonlinearModel, centre_of
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
-from statefit.states.continuous.grids import choose_steps, evened, from_start
-from statefit.states.gaussian.stages import INITIAL, OBSERVATION, TRANSITION
+from statefit.states.continuous.step_selection import choose_steps, evened, from_start
+from statefit.states.gaussian.linearisation import INITIAL, OBSERVATION, TRANSITION
 
 
 def private_rng() -> np.random.Generator:
@@ -29,7 +29,7 @@ class _Sampler:
     """Draws from one of the three laws; without noise, gives its centre."""
 
     def __init__(self, traced: TracedModel, stage: int, noisy: bool) -> None:
-        law, draws = traced.laws[stage], Draws()
+        law, draws = traced.distributions[stage], Draws()
         value, given = law.sample(draws) if noisy else centre_of(law), [traced.x, traced.known]
         if stage == TRANSITION:
             restart = symbols("restart", 1 + traced.n_states)

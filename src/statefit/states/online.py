@@ -46,7 +46,7 @@ class OnlineFilter:
         if is_linear(model):
             self._stream = KalmanStream(model)
         else:
-            from statefit.states.gaussian.online import GaussianStream
+            from statefit.states.gaussian.recursive_filter import GaussianStream
 
             self._stream = GaussianStream.of(model, method)
 

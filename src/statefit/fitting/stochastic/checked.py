@@ -24,7 +24,7 @@ from statefit.states.default_method import (
 )
 from statefit.states.gaussian.ekf import EKF
 from statefit.states.particle.filter import ParticleFilter
-from statefit.states.particle.method import Loglik, noisy_for
+from statefit.states.particle.particle_method import Loglik, noisy_for
 
 # What the two likelihoods may differ by: in level; in slope, per standard error; and in curvature.
 _LEVEL, _SLOPE, _BEND = 0.5, 0.1, 0.15

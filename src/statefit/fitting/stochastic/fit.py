@@ -24,7 +24,7 @@ from statefit.fitting.stochastic.sampling import Sampler
 from statefit.fitting.stochastic.settling import Settling
 from statefit.fitting.uncertainty import Directions, Uncertainty, doubts
 from statefit.numerics.arrays import Array, Seed, frozen
-from statefit.states.particle.method import ParticleMethod, noisy_for
+from statefit.states.particle.particle_method import ParticleMethod, noisy_for
 
 TOLERANCE = 0.002
 """The log-likelihood that Monte Carlo error may cost: an error of 0.063 standard errors."""

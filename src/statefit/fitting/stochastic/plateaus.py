@@ -8,7 +8,7 @@ import numpy as np
 from statefit.fitting.stochastic.approach import LONGEST_LEAP, Trail
 from statefit.fitting.stochastic.sampling import Sampler
 from statefit.numerics.arrays import Array
-from statefit.states.particle.method import Loglik
+from statefit.states.particle.particle_method import Loglik
 
 _TO_BOUND, _FURTHEST = 8, 24
 

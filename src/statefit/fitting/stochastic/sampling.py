@@ -14,14 +14,14 @@ from statefit.errors import NumericalError
 from statefit.numerics.arrays import Array, Seed
 from statefit.numerics.seeds import generator_of
 from statefit.numerics.threads import thread_count
-from statefit.states.particle.controls import with_controls
+from statefit.states.particle.control_variates import with_controls
 from statefit.states.particle.filter import ParticleFilter
 from statefit.states.particle.fixed_lag import FixedLag
-from statefit.states.particle.method import Loglik, ParticleMethod
-from statefit.states.particle.planning import LONGEST_LAG
+from statefit.states.particle.forward_pass import MOST_BYTES
+from statefit.states.particle.particle_method import Loglik, ParticleMethod
 from statefit.states.particle.plans import blind_plans
-from statefit.states.particle.scores import Varied
-from statefit.states.particle.sweep import MOST_BYTES
+from statefit.states.particle.proposal_selection import LONGEST_LAG
+from statefit.states.particle.score_terms import Varied
 from statefit.states.verbs import check_count
 
 _MOST_THREADS = 8

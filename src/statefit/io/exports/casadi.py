@@ -16,7 +16,7 @@ from statefit.io.exports.system import model_of, sampled_model_of
 from statefit.models.continuous import ContinuousModel, Grid
 from statefit.models.matrices import is_linear
 from statefit.numerics.factors import root
-from statefit.states.continuous.grids import gridded
+from statefit.states.continuous.step_selection import gridded
 from statefit.states.verbs import check_count
 
 _MOST_SUBSTEPS = 2048

@@ -4,21 +4,21 @@ A law is a frozen dataclass whose fields are arrays (of floats, or of expression
 traced) or other laws. Its methods build expressions, from which each method compiles what it needs.
 """
 
-from statefit.models.distributions.continuous import Gamma, Laplace, LogNormal, StudentT
 from statefit.models.distributions.counts import Binomial, NegativeBinomial, Poisson
 from statefit.models.distributions.custom import CustomLaw
+from statefit.models.distributions.distribution import Distribution, is_zero, vector
 from statefit.models.distributions.independent import Independent
-from statefit.models.distributions.law import Law, is_zero, vector
 from statefit.models.distributions.normal import Normal
+from statefit.models.distributions.real_valued import Gamma, Laplace, LogNormal, StudentT
 from statefit.models.distributions.transformed import Transformed
 
 __all__ = [
     "Binomial",
     "CustomLaw",
+    "Distribution",
     "Gamma",
     "Independent",
     "Laplace",
-    "Law",
     "LogNormal",
     "NegativeBinomial",
     "Normal",

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler.draws import Draws
+from statefit.models.distributions.distribution import log_magnitude
 from statefit.models.distributions.entrywise import Entrywise, each
-from statefit.models.distributions.law import log_magnitude
 
 
 class _Counts(Entrywise):

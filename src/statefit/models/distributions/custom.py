@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import objects, substitute, traced_array
 from statefit.compiler.draws import Draws, variate
 from statefit.compiler.graph import Value, apply, select
 from statefit.compiler.scalars import UFUNCS
+from statefit.compiler.traced_arrays import objects, substitute, traced_array
 from statefit.compiler.tracing import symbols
 from statefit.errors import ModelError
-from statefit.models.distributions.continuous import Gamma
 from statefit.models.distributions.counts import Binomial, Poisson
-from statefit.models.distributions.law import Law, vector
+from statefit.models.distributions.distribution import Distribution, vector
+from statefit.models.distributions.real_valued import Gamma
 
-_LAWS: dict[str, Callable[..., Law]] = {
+_LAWS: dict[str, Callable[..., Distribution]] = {
     "draw_gamma": lambda shape: Gamma(shape, 1.0),
     "draw_poisson": Poisson,
     "draw_binomial": Binomial,
@@ -40,7 +40,7 @@ class _Recording(Draws):
 
 
 @dataclass(frozen=True, eq=False, init=False)
-class CustomLaw(Law):
+class CustomLaw(Distribution):
     """`CustomLaw(log_density=lambda y: ..., sample=lambda rng: ...)`, both in plain NumPy.
 
     `log_density` takes a 1-D array. It returns a term for each entry if they are independent, so

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import objects, traced_array
 from statefit.compiler.derivatives import jacobian
 from statefit.compiler.draws import Draws
 from statefit.compiler.graph import Value, apply
+from statefit.compiler.traced_arrays import objects, traced_array
 from statefit.compiler.tracing import checking
 from statefit.errors import ModelError
-from statefit.models.distributions.law import Law, vector
+from statefit.models.distributions.distribution import Distribution, vector
 
 
 def each(op: str, *arrays: Any) -> Any:
@@ -23,7 +23,7 @@ def each(op: str, *arrays: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Entrywise(Law):
+class Entrywise(Distribution):
     """Every field is a number or a 1-D array; they broadcast to one length."""
 
     def __post_init__(self) -> None:
@@ -89,6 +89,6 @@ class Entrywise(Law):
         terms = self._terms(traced_array(value))
         return np.sum(terms if observed is None else np.where(observed, terms, 0.0))
 
-    def information_root(self, value: Any, observed: Any, x: Any) -> Any:
+    def information_factor(self, value: Any, observed: Any, x: Any) -> Any:
         blocks = [root[:, None] * jacobian(f, x) for f, root in self._information(value)]
         return np.vstack([np.where(observed[:, None], block, 0.0) for block in blocks])

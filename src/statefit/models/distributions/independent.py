@@ -5,23 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import traced_array
 from statefit.compiler.draws import Draws
 from statefit.compiler.graph import Value
+from statefit.compiler.traced_arrays import traced_array
 from statefit.errors import ModelError
-from statefit.models.distributions.law import Law
+from statefit.models.distributions.distribution import Distribution
 
 
 @dataclass(frozen=True, eq=False, init=False)
-class Independent(Law):
+class Independent(Distribution):
     """Laws side by side, as in `Independent(Normal(x[0], 0.1), Poisson(np.exp(x[1])))`."""
 
-    parts: tuple[Law, ...]
+    parts: tuple[Distribution, ...]
 
     def __init__(self, *parts: Any) -> None:
         if len(parts) == 1 and isinstance(parts[0], list | tuple):
             parts = tuple(parts[0])
-        if not parts or not all(isinstance(part, Law) for part in parts):
+        if not parts or not all(isinstance(part, Distribution) for part in parts):
             raise ModelError("Independent takes laws, as in Independent(Normal(0, 1), Poisson(2))")
         vars(self).update(parts=parts)
 
@@ -45,12 +45,12 @@ class Independent(Law):
     def light_tails(self) -> bool:
         return all(part.light_tails for part in self.parts)
 
-    def by_noise(self, noise: Any) -> list[tuple[Law, Any]]:
+    def by_noise(self, noise: Any) -> list[tuple[Distribution, Any]]:
         """Each part with its stretch of the noise."""
         ends = np.cumsum([part.noise_size for part in self.parts])
         return list(zip(self.parts, np.split(traced_array(noise), ends[:-1]), strict=True))
 
-    def _by_entry(self, value: Any, observed: Any) -> list[tuple[Law, Any, Any]]:
+    def _by_entry(self, value: Any, observed: Any) -> list[tuple[Distribution, Any, Any]]:
         ends = np.cumsum([part.size for part in self.parts])[:-1]
         seen = [None] * len(self.parts) if observed is None else np.split(observed, ends)
         return list(zip(self.parts, np.split(value, ends), seen, strict=True))
@@ -77,6 +77,6 @@ class Independent(Law):
         ]
         return None if any(term is None for term in terms) else sum(terms)
 
-    def information_root(self, value: Any, observed: Any, x: Any) -> Any:
+    def information_factor(self, value: Any, observed: Any, x: Any) -> Any:
         pieces = self._by_entry(value, observed)
-        return np.vstack([law.information_root(own, seen, x) for law, own, seen in pieces])
+        return np.vstack([law.information_factor(own, seen, x) for law, own, seen in pieces])

@@ -7,16 +7,22 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler import linalg
-from statefit.compiler.arrays import objects, traced_array
 from statefit.compiler.derivatives import jacobian
 from statefit.compiler.graph import Expr, Value
+from statefit.compiler.traced_arrays import objects, traced_array
 from statefit.compiler.tracing import checking
 from statefit.errors import ModelError
-from statefit.models.distributions.law import HALF_LOG_2PI, Law, is_zero, log_magnitude, vector
+from statefit.models.distributions.distribution import (
+    HALF_LOG_2PI,
+    Distribution,
+    is_zero,
+    log_magnitude,
+    vector,
+)
 
 
 @dataclass(frozen=True, eq=False, init=False)
-class Normal(Law):
+class Normal(Distribution):
     """`Normal(mean, std)` with independent entries, or `Normal(mean, cov=matrix)`.
 
     Scalars broadcast. A zero deviation, or a singular covariance, leaves entries without noise.
@@ -68,7 +74,7 @@ class Normal(Law):
         terms = -0.5 * white**2 - log_magnitude(np.diag(chol)) - HALF_LOG_2PI
         return np.sum(terms if observed is None else np.where(observed, terms, 0.0))
 
-    def information_root(self, value: Any, observed: Any, x: Any) -> Any:
+    def information_factor(self, value: Any, observed: Any, x: Any) -> Any:
         chol = self._observed_root(observed)
         slopes = np.where(observed[:, None], jacobian(self.mean, x), 0.0)
         by_mean = traced_array([linalg.solve_lower(chol, column) for column in slopes.T]).T

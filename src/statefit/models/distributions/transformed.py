@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import substitute, traced_array
+from statefit.compiler.dependence import depends_on
 from statefit.compiler.derivatives import gradient
 from statefit.compiler.draws import Draws
 from statefit.compiler.graph import Expr, Value, apply, select
-from statefit.compiler.structure import depends_on
+from statefit.compiler.traced_arrays import substitute, traced_array
 from statefit.compiler.tracing import symbols
 from statefit.errors import ModelError
-from statefit.models.distributions.law import Law, vector
+from statefit.models.distributions.distribution import Distribution, vector
 
 
 @dataclass(frozen=True, eq=False, init=False)
-class Transformed(Law):
+class Transformed(Distribution):
     """The law of `function(v)` for `v ~ noise`: noise that does not simply add.
 
     For example, `Transformed(lambda v: x * np.exp(v), Normal(0.0, p.sigma))`. `v` is a 1-D array
@@ -25,12 +25,12 @@ class Transformed(Law):
     by arithmetic, `exp` and `log`.
     """
 
-    noise: Law
+    noise: Distribution
     value: Any
     """The function's result, in the symbols named "draw"."""
 
-    def __init__(self, function: Callable[[Any], Any], noise: Law) -> None:
-        if not callable(function) or not isinstance(noise, Law):
+    def __init__(self, function: Callable[[Any], Any], noise: Distribution) -> None:
+        if not callable(function) or not isinstance(noise, Distribution):
             raise ModelError("write Transformed(function, law), as in (np.exp, Normal(0.0, 1.0))")
         value = vector(function(symbols("draw", noise.size)), "the result of Transformed")
         vars(self).update(noise=noise, value=value)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from statefit.states.gaussian.method import GaussianMethod
+from statefit.states.gaussian.gaussian_method import GaussianMethod
 
 
 @dataclass(frozen=True)

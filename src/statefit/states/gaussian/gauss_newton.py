@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.structure import depends_on
+from statefit.compiler.dependence import depends_on
 from statefit.data.records import Data
 from statefit.errors import ModelError, warn
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array, Seed
 from statefit.states.gaussian.ekf import EKF
-from statefit.states.gaussian.fisher import FisherTerms
-from statefit.states.gaussian.method import smoothed_states, traced_for
-from statefit.states.gaussian.stages import at_zero_noise
-from statefit.states.gaussian.trajectory import Trajectory
+from statefit.states.gaussian.fisher_identity import FisherTerms
+from statefit.states.gaussian.gaussian_method import smoothed_states, traced_for
+from statefit.states.gaussian.linearisation import at_zero_noise
+from statefit.states.gaussian.map_trajectory import Trajectory
 from statefit.states.results import States
 from statefit.states.verbs import check_count
 
@@ -33,7 +33,7 @@ class Scored:
 
 
 def _seen_only_in_noise(traced: TracedModel) -> list[int]:
-    (following, Q), (outputs, R) = map(at_zero_noise, traced.laws[1:])
+    (following, Q), (outputs, R) = map(at_zero_noise, traced.distributions[1:])
     seen = np.zeros(traced.n_states, bool)
     for _ in range(traced.n_states):
         grown = np.array([depends_on([*outputs, *following[seen]], x) for x in traced.x])

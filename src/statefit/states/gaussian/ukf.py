@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from numbers import Real
 
 from statefit.errors import ModelError
-from statefit.states.gaussian.method import GaussianMethod
-from statefit.states.gaussian.stages import SigmaRule
+from statefit.states.gaussian.gaussian_method import GaussianMethod
+from statefit.states.gaussian.linearisation import SigmaRule
 
 
 @dataclass(frozen=True)
@@ -32,5 +32,5 @@ class UKF(GaussianMethod):
             )
 
     @property
-    def way(self) -> SigmaRule:
+    def linearisation(self) -> SigmaRule:
         return SigmaRule(self.alpha, self.beta, self.kappa)

@@ -13,24 +13,24 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler import linalg
-from statefit.compiler.arrays import objects, substitute, traced_array
 from statefit.compiler.derivatives import gradient
 from statefit.compiler.graph import ELEMENTARY, Expr, Value, apply, ordered, select
 from statefit.compiler.lowering import Compiled
+from statefit.compiler.traced_arrays import objects, substitute, traced_array
 from statefit.compiler.tracing import symbols, values_of
 from statefit.models.distributions import is_zero
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
-from statefit.states.gaussian.general import SHRUNK
-from statefit.states.gaussian.stages import (
+from statefit.states.gaussian.linearisation import (
     INITIAL,
     OBSERVATION,
     TRANSITION,
+    Linearisation,
     SigmaRule,
-    Way,
     sigma_form,
     tangent_form,
 )
+from statefit.states.gaussian.square_root_filter import SHRUNK
 
 # Past these, compiling takes seconds: the products of an update, and the model's operations at all
 # sigma points. More states than `_FEW_STATES` pay only where they have many more outputs.
@@ -51,9 +51,11 @@ def _unless(conditions: Any) -> Value:
     return select(np.logical_and.reduce(traced_array(conditions)), 0.0, math.nan)
 
 
-def _linearised(traced: TracedModel, stage: int, way: Way, mean: Any, P: Any) -> list[Any]:
+def _linearised(
+    traced: TracedModel, stage: int, way: Linearisation, mean: Any, P: Any
+) -> list[Any]:
     """A law's value, its slopes, its noise covariance, and conditions for these to be precise."""
-    size = traced.laws[stage].size
+    size = traced.distributions[stage].size
     if isinstance(way, SigmaRule) and (form := sigma_form(traced, stage)):
         point, value, own = form
         own = substitute(own[-size:, -size:], (traced.x, mean))
@@ -84,7 +86,7 @@ def _through_points(rule: SigmaRule, point: Any, value: Any, own: Any, mean: Any
     return [middle + bias, design.T, own + rest.T @ rest, list(clear | (variances == 0.0))]
 
 
-def _predicted(traced: TracedModel, way: Way, mean: Any, P: Any) -> list[Any]:
+def _predicted(traced: TracedModel, way: Linearisation, mean: Any, P: Any) -> list[Any]:
     """The next state's mean and covariance, its slopes, and conditions for these to be precise."""
     value, F, Q, safe = _linearised(traced, TRANSITION, way, mean, P)
     cov = _symmetric(F @ P @ F.T + Q)
@@ -95,13 +97,18 @@ def _is_diagonal(matrix: Any) -> bool:
     return all(map(is_zero, objects(matrix)[np.tril_indices(len(matrix), -1)]))
 
 
-def unrolled_step(traced: TracedModel, way: Way, singly: bool = False) -> "UnrolledStep | None":
+def unrolled_step(
+    traced: TracedModel, way: Linearisation, singly: bool = False
+) -> "UnrolledStep | None":
     """None for a model that the general kernels serve better, even if samples come `singly`."""
     n, p = traced.n_states, traced.n_outputs
     if n * n * (2 * n + p) > _MOST_PRODUCTS or (n > _FEW_STATES and p < 4 * n and not singly):
         return None
     bent = [s for s in range(3) if isinstance(way, SigmaRule) and sigma_form(traced, s)]
-    if sum(len(ordered(values_of(traced.laws[s]))) for s in bent) * (2 * n + 1) > _MOST_OPERATIONS:
+    if (
+        sum(len(ordered(values_of(traced.distributions[s]))) for s in bent) * (2 * n + 1)
+        > _MOST_OPERATIONS
+    ):
         return None
     if n + p > _MOST_CORRELATED and (
         OBSERVATION in bent or not _is_diagonal(tangent_form(traced, OBSERVATION)[2])
@@ -118,7 +125,7 @@ class UnrolledStep:
     `restart` says whether a record ends there, and if so holds the next one's first state.
     """
 
-    def __init__(self, traced: TracedModel, way: Way) -> None:
+    def __init__(self, traced: TracedModel, way: Linearisation) -> None:
         n, x, self.theta = traced.n_states, traced.x, traced.theta
         P, self._y = _symmetric(symbols("P", n, n)), symbols("y", traced.n_outputs)
         self._state = np.concatenate([_packed(x, P), symbols("loglik", 1)])

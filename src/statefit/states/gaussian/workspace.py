@@ -6,7 +6,7 @@ import numpy as np
 
 from statefit.numerics.arrays import Array
 from statefit.numerics.simd import padded
-from statefit.states.gaussian.stages import NOISES, Stages
+from statefit.states.gaussian.linearisation import NOISES, Stages
 
 # The matrices in a stage's `wide` array, which has a column for each of its targets.
 (DESIGN, NOISE, OWN_NOISE, WORK, ODD, EVEN, LIFT, BY_COV, BY_G, SPARE, VECTORS) = range(11)

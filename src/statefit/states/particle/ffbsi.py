@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import substitute
 from statefit.compiler.draws import Draws
 from statefit.compiler.lanes import Lanes, new_control, new_rows
+from statefit.compiler.traced_arrays import substitute
 from statefit.compiler.tracing import symbols
 from statefit.errors import ModelError
 from statefit.models.parameters import Parameters
@@ -16,13 +16,13 @@ from statefit.numerics.arrays import Array
 from statefit.numerics.lapack import one_blas_thread
 from statefit.numerics.resampling import Index
 from statefit.states.particle import kernels
-from statefit.states.particle.controls import stein_terms
-from statefit.states.particle.method import Smoothed, Smoother, check_size
+from statefit.states.particle.compiled_filter import Code
+from statefit.states.particle.control_variates import stein_terms
+from statefit.states.particle.forward_pass import UNINTERRUPTED, check_memory
+from statefit.states.particle.particle_method import Smoothed, Smoother, check_size
 from statefit.states.particle.plans import Plan
-from statefit.states.particle.programs import Code
-from statefit.states.particle.scores import ScoreTerms, Varied
+from statefit.states.particle.score_terms import ScoreTerms, Varied
 from statefit.states.particle.step import Step, has_density
-from statefit.states.particle.sweep import UNINTERRUPTED, check_memory
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from statefit.errors import ModelError
 from statefit.models.parameters import Parameters
 from statefit.states.particle.ffbsi import FFBSi
 from statefit.states.particle.fixed_lag import FixedLag
-from statefit.states.particle.method import ParticleMethod, Smoother
-from statefit.states.particle.planning import LONGEST_LAG
+from statefit.states.particle.particle_method import ParticleMethod, Smoother
 from statefit.states.particle.plans import Plan
+from statefit.states.particle.proposal_selection import LONGEST_LAG
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from statefit.models.parameters import Parameters
 from statefit.numerics.arrays import Array
 from statefit.numerics.resampling import Index
 from statefit.states.particle import kernels
-from statefit.states.particle.method import Smoothed, Smoother
-from statefit.states.particle.planning import lag_for
+from statefit.states.particle.particle_method import Smoothed, Smoother
 from statefit.states.particle.plans import Plan
-from statefit.states.particle.scores import ScoreTerms, Varied
+from statefit.states.particle.proposal_selection import lag_for
+from statefit.states.particle.score_terms import ScoreTerms, Varied
 from statefit.states.verbs import check_count
 
 

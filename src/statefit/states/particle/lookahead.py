@@ -8,9 +8,9 @@ a backward information filter on the model, linearised along a reference path.
 import numpy as np
 
 from statefit.compiler import linalg
-from statefit.compiler.arrays import objects, substitute, traced_array
 from statefit.compiler.derivatives import gradient, jacobian
 from statefit.compiler.lowering import Compiled
+from statefit.compiler.traced_arrays import objects, substitute, traced_array
 from statefit.compiler.tracing import symbols
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
@@ -30,7 +30,7 @@ def _recursion(traced: TracedModel) -> Compiled:
     size = twist_size(n)
     origin, (centre, _, _) = step.rows[0, -size:][:n], twist_parts(step.rows[1, -size:], n)
     slope = step.at(gradient(step.log_likelihood + step.log_twist(step.x), step.x), centre)
-    rows = step.at(step.information_root(), centre)
+    rows = step.at(step.information_factor(), centre)
     R = traced_array(linalg.gram_root(objects(rows)))
     state = step.law.from_normal(step.noise)
     point = (step.before, origin), (step.noise, np.zeros(len(step.noise)))

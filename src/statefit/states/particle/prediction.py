@@ -4,17 +4,17 @@ import numpy as np
 
 from statefit.compiler.draws import Draws
 from statefit.compiler.lanes import Lanes, new_control, new_rows
-from statefit.models.distributions import Independent, Law, Normal, is_zero
+from statefit.models.distributions import Distribution, Independent, Normal, is_zero
 from statefit.models.distributions.entrywise import Entrywise
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
 from statefit.states.particle import kernels
-from statefit.states.particle.programs import Code
+from statefit.states.particle.compiled_filter import Code
+from statefit.states.particle.forward_pass import ForwardPass
 from statefit.states.particle.step import Step
-from statefit.states.particle.sweep import Sweep
 
 
-def _described(law: Law, rng: Draws) -> tuple[Array, Array]:
+def _described(law: Distribution, rng: Draws) -> tuple[Array, Array]:
     """The mean and covariance of a law; or, where those are not known, a draw and zeros."""
     cov = np.zeros((law.size, law.size), dtype=object)
     if isinstance(law, Independent):
@@ -55,7 +55,7 @@ class _Ahead:
         self.code = Code((*traced.program(state_samplers), describe))
 
 
-def predicted(sweep: Sweep, steps: int, rng: np.random.Generator) -> tuple[Array, Array]:
+def predicted(sweep: ForwardPass, steps: int, rng: np.random.Generator) -> tuple[Array, Array]:
     """Run a sweep, and give the moments of each output given those `steps` before it."""
     traced, length, count = sweep.plan.traced, len(sweep.plan), sweep.count
     ahead, p = traced.program(_Ahead), traced.n_outputs

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import objects, substitute, traced_array
+from statefit.compiler.dependence import is_affine
 from statefit.compiler.graph import Value
-from statefit.compiler.structure import is_affine
+from statefit.compiler.traced_arrays import objects, substitute, traced_array
 from statefit.compiler.tracing import evaluate, map_arrays, symbols
 from statefit.errors import ModelError
-from statefit.models.distributions import Independent, Law, Normal, is_zero
+from statefit.models.distributions import Distribution, Independent, Normal, is_zero
 from statefit.models.traced import TracedModel
 
 
-def has_density(law: Law) -> bool:
+def has_density(law: Distribution) -> bool:
     """Whether a law has a density, also when its covariance is singular only in its numbers."""
     if isinstance(law, Independent):
         return all(map(has_density, law.parts))
@@ -74,9 +74,9 @@ class Step:
         centre, slope, root = twist_parts(self._twists[0 if previous else 1], len(state))
         return slope @ (state - centre) - 0.5 * np.sum((root @ (state - centre)) ** 2)
 
-    def information_root(self) -> Any:
+    def information_factor(self) -> Any:
         """Rows for the curvature in `x` of the likelihood and the look-ahead function."""
-        rows = self.observation.information_root(self.y, self.observed, self.x)
+        rows = self.observation.information_factor(self.y, self.observed, self.x)
         if self.twisted:
             rows = np.vstack([rows, twist_parts(self._twists[1], len(self.x))[2]])
         return rows
@@ -95,5 +95,5 @@ class Step:
         return is_affine([*state, *outputs], np.concatenate([self.noise, error, *unknowns]))
 
 
-def _moved(law: Law, *pairs: tuple[Any, Any]) -> Law:
+def _moved(law: Distribution, *pairs: tuple[Any, Any]) -> Distribution:
     return map_arrays(lambda part: substitute(part, *pairs), law)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import substitute
+from statefit.compiler.dependence import depends_on
 from statefit.compiler.derivatives import jacobian
 from statefit.compiler.graph import ordered
-from statefit.compiler.structure import depends_on
+from statefit.compiler.traced_arrays import substitute
 from statefit.compiler.tracing import symbols
 from statefit.data.records import Data, Record
 from statefit.errors import ModelError
@@ -17,13 +17,13 @@ from statefit.models.distributions import Normal, Transformed
 from statefit.models.nonlinear import NonlinearModel, centre_of
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array, Seed, frozen
-from statefit.states.continuous.grids import along, from_start
+from statefit.states.continuous.step_selection import along, from_start
 from statefit.states.gaussian.ekf import EKF
-from statefit.states.gaussian.method import traced_for
-from statefit.states.gaussian.stages import at_zero_noise
+from statefit.states.gaussian.gaussian_method import traced_for
+from statefit.states.gaussian.linearisation import at_zero_noise
 from statefit.states.nonlinear_simulation import run_rows
-from statefit.states.particle.method import Loglik
-from statefit.states.particle.scores import Varied
+from statefit.states.particle.particle_method import Loglik
+from statefit.states.particle.score_terms import Varied
 from statefit.states.results import Prediction, States
 from statefit.states.shooting.profiled import (
     Likelihood,
@@ -165,7 +165,7 @@ def _tangent_model(traced: TracedModel, prior: bool) -> TracedModel:
     point, v = known[traced.n_known :][:n], known[traced.n_known + n :][:size]
     root, unit = jacobian(traced.initial.from_normal(v), v) * prior, Normal(np.zeros(size), 1.0)
     laws: list[Any] = [Transformed(lambda noise: point + root @ (noise - v), unit)]
-    for law in traced.laws[1:]:
+    for law in traced.distributions[1:]:
         value, cov = at_zero_noise(law)
         value, G, cov = (substitute(part, (x, point)) for part in (value, jacobian(value, x), cov))
         laws.append(Normal(value + G @ (x - point), cov=cov))

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import objects
 from statefit.compiler.calling import call
+from statefit.compiler.dependence import depends_on
 from statefit.compiler.derivatives import gradient, jacobian
 from statefit.compiler.graph import ordered
 from statefit.compiler.lowering import Compiled
-from statefit.compiler.structure import depends_on
+from statefit.compiler.traced_arrays import objects
 from statefit.compiler.tracing import symbols
 from statefit.data.records import Data
 from statefit.models.distributions import is_zero
@@ -77,7 +77,7 @@ class _Code:
         if traced.program(density_has_kinks):  # it has no curvature, but its slope has a variance
             rows = gradient(density, both)[None]
         else:
-            rows = traced.observation.information_root(y, y == y, both)
+            rows = traced.observation.information_factor(y, y == y, both)
         rows = rows[[not all(map(is_zero, row)) for row in objects(rows)]]
         terms = [density, *chained(np.vstack([gradient(density, both), rows])).flat]
         self.sizes = S.shape[1], len(terms)

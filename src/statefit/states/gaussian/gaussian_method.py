@@ -10,11 +10,11 @@ from statefit.errors import ModelError
 from statefit.models.nonlinear import NonlinearModel
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array, Seed, frozen
-from statefit.states.continuous.grids import gridded
-from statefit.states.gaussian.batches import batches
-from statefit.states.gaussian.general import Smoothed
-from statefit.states.gaussian.stages import Tangent, Way
-from statefit.states.gaussian.sweep import Sweep
+from statefit.states.continuous.step_selection import gridded
+from statefit.states.gaussian.filter_smoother import FilterSmoother
+from statefit.states.gaussian.linearisation import Linearisation, Taylor
+from statefit.states.gaussian.square_root_filter import Smoothed
+from statefit.states.gaussian.stacked_records import batches
 from statefit.states.results import Prediction, States
 
 Likelihood = Callable[[Array], tuple[float, Array]]
@@ -39,14 +39,17 @@ class GaussianMethod:
     """A Kalman filter on the model, linearised anew at every step. It uses no random numbers."""
 
     @property
-    def way(self) -> Way:
-        return Tangent()
+    def linearisation(self) -> Linearisation:
+        return Taylor()
 
     def objective(self, model: Any, data: Data) -> Likelihood:
         """The log-likelihood and the score as a function of `theta`, prepared for many calls."""
         model = gridded(model, data)
         traced = traced_for(model, data)
-        sweeps = [Sweep(traced, self.way, batch, adjoint=True) for batch in batches(model, data)]
+        sweeps = [
+            FilterSmoother(traced, self.linearisation, batch, adjoint=True)
+            for batch in batches(model, data)
+        ]
 
         def likelihood(theta: Array) -> tuple[float, Array]:
             loglik, gradient = sweeps[0].forward(theta), sweeps[0].gradient_terms()[0]
@@ -60,7 +63,7 @@ class GaussianMethod:
     def loglik(self, model: Any, data: Data, rng: Seed = None) -> float:
         traced, theta = traced_for(model, data), model.parameters.theta
         return sum(
-            Sweep(traced, self.way, batch, keep=False).forward(theta)
+            FilterSmoother(traced, self.linearisation, batch, keep=False).forward(theta)
             for batch in batches(model, data)
         )
 
@@ -75,17 +78,17 @@ class GaussianMethod:
         return self.loglik_and_score(model, data)[1]
 
     def _by_record(
-        self, model: Any, data: Data, question: Callable[[Sweep], Any]
+        self, model: Any, data: Data, question: Callable[[FilterSmoother], Any]
     ) -> Iterator[tuple[Any, slice, float, Record]]:
         """Each record, after its batch's answer, its rows in that, and its log-likelihood."""
         traced, records = traced_for(model, data), iter(data.records)
         for batch in batches(model, data):
-            sweep = Sweep(traced, self.way, batch)
+            sweep = FilterSmoother(traced, self.linearisation, batch)
             sweep.forward(model.parameters.theta)
             yield from zip(repeat(question(sweep)), batch.spans, sweep.logliks(), records)
 
     def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
-        def moments(sweep: Sweep) -> tuple[Array, Array]:
+        def moments(sweep: FilterSmoother) -> tuple[Array, Array]:
             return frozen(sweep.filtered_mean()), frozen(sweep.filtered_cov())
 
         return [
@@ -94,10 +97,12 @@ class GaussianMethod:
         ]
 
     def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
-        return [smoothed_states(*one) for one in self._by_record(model, data, Sweep.smoothed)]
+        return [
+            smoothed_states(*one) for one in self._by_record(model, data, FilterSmoother.smoothed)
+        ]
 
     def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
-        def moments(sweep: Sweep) -> list[Array]:
+        def moments(sweep: FilterSmoother) -> list[Array]:
             return [frozen(part) for part in sweep.look_ahead(steps)]
 
         names = data.output_names

@@ -11,9 +11,9 @@ from statefit.compiler.lanes import Lanes
 from statefit.compiler.tracing import symbols
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
-from statefit.states.particle.controls import stein_terms
-from statefit.states.particle.proposal import Guide
-from statefit.states.particle.scores import ScoreTerms, Varied
+from statefit.states.particle.control_variates import stein_terms
+from statefit.states.particle.guided_proposal import Guide
+from statefit.states.particle.score_terms import ScoreTerms, Varied
 from statefit.states.particle.step import Step
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from statefit.compiler.dependence import is_smooth
 from statefit.compiler.derivatives import gradient
-from statefit.compiler.structure import is_smooth
 from statefit.models.distributions import Laplace, Normal, StudentT
 from statefit.models.traced import TracedModel
-from statefit.states.particle.scores import Varied
+from statefit.states.particle.score_terms import Varied
 from statefit.states.particle.step import Step, has_density
 
 _MOST_TANGENTS, _MOST_SHIFTED = 300, 6

@@ -1,4 +1,4 @@
-"""`Sweep`: a Gaussian filter and its smoother, by the fastest code that is safe for the numbers."""
+"""A Gaussian filter and its smoother, by the fastest code that is safe for the numbers."""
 
 import contextlib
 from collections.abc import Callable
@@ -7,35 +7,40 @@ from typing import Any, TypeVar
 
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
-from statefit.states.gaussian.batches import Batch
-from statefit.states.gaussian.general import GeneralSweep, Smoothed
-from statefit.states.gaussian.stages import Stages, Way
-from statefit.states.gaussian.unrolled import UnrolledSweep, Unsafe
+from statefit.states.gaussian.linearisation import Linearisation, Stages
+from statefit.states.gaussian.square_root_filter import Smoothed, SquareRootFilter
+from statefit.states.gaussian.stacked_records import Batch
+from statefit.states.gaussian.unrolled_filter import UnrolledFilter, Unsafe
 from statefit.states.gaussian.unrolled_step import unrolled_step
 
 Answer = TypeVar("Answer")
 
 
-class Sweep:
+class FilterSmoother:
     """Run `forward` first; the other methods read what it left. Arrays cover the whole batch.
 
     `keep=False` is for `forward` alone, and `adjoint` promises a call of `gradient_terms`.
     """
 
     def __init__(
-        self, traced: TracedModel, way: Way, batch: Batch, keep: bool = True, adjoint: bool = False
+        self,
+        traced: TracedModel,
+        way: Linearisation,
+        batch: Batch,
+        keep: bool = True,
+        adjoint: bool = False,
     ) -> None:
         self.batch, self._traced, self._options = batch, traced, (way, adjoint, keep)
         step = traced.program(unrolled_step, way)
-        self._unrolled = step and UnrolledSweep(step, batch, keep)
+        self._unrolled = step and UnrolledFilter(step, batch, keep)
 
     @cached_property
-    def _general(self) -> GeneralSweep:
+    def _general(self) -> SquareRootFilter:
         way, adjoint, keep = self._options
-        return GeneralSweep(self._traced.program(Stages, way, adjoint), self.batch, keep)
+        return SquareRootFilter(self._traced.program(Stages, way, adjoint), self.batch, keep)
 
     def forward(self, theta: Array, points: Array | None = None) -> float:
-        """Filter, and return the log-likelihood. `Tangent(along=True)` needs the `points`."""
+        """Filter, and return the log-likelihood. `Taylor(along=True)` needs the `points`."""
         self._arguments = theta, points
         if self._unrolled:
             with contextlib.suppress(Unsafe):

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import objects
 from statefit.compiler.derivatives import gradient
 from statefit.compiler.graph import Expr, ordered
 from statefit.compiler.lowering import Compiled
+from statefit.compiler.traced_arrays import objects
 from statefit.compiler.tracing import Point, symbols, trace
 from statefit.errors import ModelError
 from statefit.models.differences import differentiate, sizes

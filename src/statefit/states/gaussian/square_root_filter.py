@@ -1,4 +1,4 @@
-"""`GeneralSweep`: the kernels' passes over a batch, for any size. `Sweep` describes the methods."""
+"""The square-root form of `FilterSmoother`, for any size."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,9 @@ import numpy as np
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.factors import symmetric, triangular_roots
 from statefit.numerics.simd import padded
-from statefit.states.gaussian import kernels
-from statefit.states.gaussian.batches import Batch
-from statefit.states.gaussian.stages import TRANSITION, Stages
+from statefit.states.gaussian import square_root_kernels as kernels
+from statefit.states.gaussian.linearisation import TRANSITION, Stages
+from statefit.states.gaussian.stacked_records import Batch
 from statefit.states.gaussian.workspace import workspace
 from statefit.states.results import Deferred, Once
 
@@ -68,7 +68,7 @@ def _regressed(
     return root.T @ root - explained @ explained.T + gain @ next_cov @ gain.T, next_cov @ gain.T
 
 
-class GeneralSweep:
+class SquareRootFilter:
     def __init__(self, stages: Stages, batch: Batch, keep: bool) -> None:
         self._stages, self._batch = stages, batch
         self._y = frozen(batch.y.view())  # one type for the kernels

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler.draws import Draws
+from statefit.models.distributions.distribution import HALF_LOG_2PI, Distribution, log_magnitude
 from statefit.models.distributions.entrywise import Entrywise, each
-from statefit.models.distributions.law import HALF_LOG_2PI, Law, log_magnitude
 
 
 class _Continuous(Entrywise):
@@ -98,7 +98,7 @@ class LogNormal(_Continuous):
     mu: Any = 0.0
     sigma: Any = 1.0
 
-    sample_noise, noise_log_density = Law.sample_noise, Law.noise_log_density
+    sample_noise, noise_log_density = Distribution.sample_noise, Distribution.noise_log_density
 
     def _check(self) -> None:
         self._require_positive("sigma")

@@ -12,12 +12,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from statefit.compiler import linalg
-from statefit.compiler.arrays import objects, substitute, traced_array
+from statefit.compiler.dependence import depends_on, is_affine
 from statefit.compiler.derivatives import gradient, jacobian
 from statefit.compiler.lowering import Compiled
-from statefit.compiler.structure import depends_on, is_affine
+from statefit.compiler.traced_arrays import objects, substitute, traced_array
 from statefit.compiler.tracing import symbols
-from statefit.models.distributions import Law
+from statefit.models.distributions import Distribution
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
 from statefit.numerics.simd import padded_width
@@ -29,7 +29,7 @@ LINEAR, PULL, POINT, POINT_PULL, STATES, NOISES, BY_DESIGN, BY_NOISE = range(8)
 
 
 @dataclass(frozen=True)
-class Tangent:
+class Taylor:
     """Linearise by derivatives: at the filter's mean, or `along` a given trajectory."""
 
     along: bool = False
@@ -55,10 +55,10 @@ class SigmaRule:
         return (1 - math.sqrt(max(1 + mass * (self.beta - self.alpha**2), 0.0))) / mass
 
 
-Way = Tangent | SigmaRule
+Linearisation = Taylor | SigmaRule
 
 
-def at_zero_noise(law: Law) -> tuple[Any, Any]:
+def at_zero_noise(law: Distribution) -> tuple[Any, Any]:
     """A law's value without noise, and its covariance to first order in the noise."""
     noise = symbols("noise", law.noise_size)
     value = law.from_normal(noise)
@@ -68,7 +68,7 @@ def at_zero_noise(law: Law) -> tuple[Any, Any]:
 
 def _moments(traced: TracedModel, stage: int) -> tuple[Any, Any]:
     """`at_zero_noise` for all the targets of a stage."""
-    value, cov = at_zero_noise(traced.laws[stage])
+    value, cov = at_zero_noise(traced.distributions[stage])
     if stage != OBSERVATION:
         return value, cov
     n = traced.n_states
@@ -93,7 +93,7 @@ def sigma_form(traced: TracedModel, stage: int) -> tuple[Any, Any, Any] | None:
 
     None if the targets are linear in those symbols, so that the tangent gives the same.
     """
-    law, (value, cov) = traced.laws[stage], traced.program(_moments, stage)
+    law, (value, cov) = traced.distributions[stage], traced.program(_moments, stage)
     point, noise = traced.x[: 0 if stage == INITIAL else None], symbols("noise", law.noise_size)
     if not is_affine(noisy := law.from_normal(noise), noise):
         return np.append(point, noise), np.append(value[: -law.size], noisy), 0.0 * cov
@@ -109,7 +109,7 @@ def _padded(matrix: Any) -> Any:
 class Stages:
     """The compiled functions of one model under one way to linearise, and their table."""
 
-    def __init__(self, traced: TracedModel, way: Way, adjoint: bool) -> None:
+    def __init__(self, traced: TracedModel, way: Linearisation, adjoint: bool) -> None:
         self.traced, self._adjoint = traced, adjoint
         self.table = np.zeros((3, 8), np.int64)
         self.rules: Array = np.zeros((3, 2))

@@ -1,4 +1,4 @@
-"""`UnrolledSweep`: the passes of an `UnrolledStep` over a batch. `Sweep` describes the methods."""
+"""The covariance form of `FilterSmoother`, unrolled for a small model."""
 
 import math
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from statefit.numerics.arrays import Array
-from statefit.states.gaussian.batches import Batch
-from statefit.states.gaussian.general import Smoothed, semidefinite
+from statefit.states.gaussian.square_root_filter import Smoothed, semidefinite
+from statefit.states.gaussian.stacked_records import Batch
 from statefit.states.gaussian.unrolled_step import UnrolledStep
 
 
@@ -22,7 +22,7 @@ def _checked(values: Array) -> Array:
     return values
 
 
-class UnrolledSweep:
+class UnrolledFilter:
     def __init__(self, step: UnrolledStep, batch: Batch, keep: bool) -> None:
         self._step, self._batch, self._count = step, batch, len(batch.y)
         self._n, self._theta = len(step.columns["mean"]), np.empty(len(step.theta))

@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from statefit.compiler.dependence import depends_on
 from statefit.compiler.derivatives import gradient
 from statefit.compiler.lowering import Compiled
-from statefit.compiler.structure import depends_on
 from statefit.compiler.tracing import symbols, values_of
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import triangular_roots
-from statefit.states.gaussian.general import Smoothed
-from statefit.states.gaussian.stages import INITIAL, OBSERVATION, TRANSITION, SigmaRule
+from statefit.states.gaussian.linearisation import INITIAL, OBSERVATION, TRANSITION, SigmaRule
+from statefit.states.gaussian.square_root_filter import Smoothed
 
 
 class FisherTerms:
@@ -22,7 +22,7 @@ class FisherTerms:
         self._terms: dict[int, Compiled] = {}
         x, theta, y = traced.x, traced.theta, symbols("y", traced.n_outputs)
         following = symbols("next", len(x))
-        for stage, law in enumerate(traced.laws):
+        for stage, law in enumerate(traced.distributions):
             if not depends_on(values_of(law), theta):
                 continue
             given = {INITIAL: (x,), TRANSITION: (following,), OBSERVATION: (y, ~np.isnan(y))}

@@ -15,13 +15,13 @@ from statefit.models.parameters import Parameters
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.seeds import generator_of
 from statefit.states.particle import kernels
-from statefit.states.particle.intervals import ParticlePrediction, Rerun
+from statefit.states.particle.forward_pass import ForwardPass, collapse_of
 from statefit.states.particle.lookahead import log_twists
-from statefit.states.particle.planning import LONGEST_LAG, PROPOSALS, choose
 from statefit.states.particle.plans import Plan, blind_plans
 from statefit.states.particle.prediction import predicted
-from statefit.states.particle.scores import ScoreTerms, Varied, is_deterministic
-from statefit.states.particle.sweep import Sweep, collapse_of
+from statefit.states.particle.prediction_intervals import ParticlePrediction, Rerun
+from statefit.states.particle.proposal_selection import LONGEST_LAG, PROPOSALS, choose
+from statefit.states.particle.score_terms import ScoreTerms, Varied, is_deterministic
 from statefit.states.results import Prediction, States
 from statefit.states.verbs import check_count
 
@@ -48,7 +48,7 @@ class Loglik(float):
 class Smoothed:
     """What a smoother finds in one record."""
 
-    sweep: Sweep
+    sweep: ForwardPass
     terms: Array
     """The score of each sample, for the free entries of `theta`."""
     moments: tuple[Array, Array, Array] | None = None
@@ -108,8 +108,10 @@ class ParticleMethod(ABC):
         enough = variance * self.particles / sum(map(len, plans))
         return [choose(plan, theta, self.proposal, enough * len(plan)) for plan in plans]
 
-    def sweep(self, plan: Plan, theta: Array, rng: np.random.Generator, **options: Any) -> Sweep:
-        return Sweep(plan, theta, self.particles, rng, self.resample_below, **options)
+    def sweep(
+        self, plan: Plan, theta: Array, rng: np.random.Generator, **options: Any
+    ) -> ForwardPass:
+        return ForwardPass(plan, theta, self.particles, rng, self.resample_below, **options)
 
     def likelihood(self, plans: list[Plan], theta: Array, rng: Seed) -> tuple[Loglik, list[str]]:
         """The log-likelihood, and reasons to doubt it."""
@@ -138,7 +140,7 @@ class ParticleMethod(ABC):
         warn_once(doubts)
         return found
 
-    def _unbent(self, ahead: Sweep) -> tuple[Array, Array, Array]:
+    def _unbent(self, ahead: ForwardPass) -> tuple[Array, Array, Array]:
         """The filter's moments, when the likelihood comes from a sweep that looks ahead.
 
         A plain sweep gives them best, except from a surprise until it has recovered.
@@ -247,7 +249,7 @@ def _causal(plan: Plan) -> Plan:
     return plan if plan.path is None else replace(plan, proposal="guided", path=None)
 
 
-def _filtered(sweep: Sweep) -> tuple[Array, Array, Array]:
+def _filtered(sweep: ForwardPass) -> tuple[Array, Array, Array]:
     """Run a sweep, and give the filter's means, covariances and effective sample sizes."""
     length, n, count = len(sweep.plan), sweep.plan.traced.n_states, sweep.count
     mean, cov, ess = np.empty((length, n)), np.empty((length, n, n)), np.empty(length)

@@ -9,12 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from statefit.compiler.arrays import substitute, traced_array
+from statefit.compiler.dependence import depends_on, is_smooth
 from statefit.compiler.derivatives import gradient, jacobian
 from statefit.compiler.graph import Value
-from statefit.compiler.structure import depends_on, is_smooth
+from statefit.compiler.traced_arrays import substitute, traced_array
 from statefit.compiler.tracing import map_arrays, symbols, values_of
-from statefit.models.distributions import CustomLaw, Independent, Law, Normal, Transformed, is_zero
+from statefit.models.distributions import (
+    CustomLaw,
+    Distribution,
+    Independent,
+    Normal,
+    Transformed,
+    is_zero,
+)
 from statefit.models.parameters import Parameters
 from statefit.models.traced import TracedModel
 from statefit.states.particle.step import Step, has_density
@@ -43,7 +50,7 @@ class Varied:
         zeros = fixed & (parameters.theta == 0)
         return cls(tuple(np.flatnonzero(~fixed).tolist()), tuple(np.flatnonzero(zeros).tolist()))
 
-    def simplified(self, law: Law, theta: Any) -> Law:
+    def simplified(self, law: Distribution, theta: Any) -> Distribution:
         pair = theta[list(self.zeros)], np.zeros(len(self.zeros))
         return map_arrays(lambda part: substitute(part, pair), law)
 
@@ -81,7 +88,7 @@ class _Held:
         self.values.extend(values)
         return symbols("held", len(self.values))[len(self.values) - len(values) :]
 
-    def _split(self, law: Law, noise: Any) -> tuple[Any, Value]:
+    def _split(self, law: Distribution, noise: Any) -> tuple[Any, Value]:
         if isinstance(law, Independent):
             states, densities = zip(*(self._split(*p) for p in law.by_noise(noise)), strict=True)
             return np.concatenate(states), sum(densities)

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler import linalg
-from statefit.compiler.arrays import objects, traced_array
 from statefit.compiler.derivatives import gradient, jacobian
 from statefit.compiler.draws import Draws
 from statefit.compiler.graph import Expr, Value, apply
+from statefit.compiler.traced_arrays import objects, traced_array
 from statefit.errors import ModelError
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
-class Law(ABC):
+class Distribution(ABC):
     """The law of a vector."""
 
     @property
@@ -77,7 +77,7 @@ class Law(ABC):
         """One draw, as expressions."""
         return self.from_noise(self.sample_noise(rng))
 
-    def information_root(self, value: Any, observed: Any, x: Any) -> Any:
+    def information_factor(self, value: Any, observed: Any, x: Any) -> Any:
         """Rows H such that H'H stands in for minus the Hessian of `log_density` in symbols `x`.
 
         This is the Hessian itself where the log-density is concave, else the squared gradient.

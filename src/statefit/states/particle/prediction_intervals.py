@@ -11,9 +11,9 @@ from statefit.compiler.draws import Draws
 from statefit.compiler.lanes import Lanes, new_control, new_rows
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
+from statefit.states.particle.forward_pass import Plan
 from statefit.states.particle.prediction import state_samplers
 from statefit.states.particle.step import Step
-from statefit.states.particle.sweep import Plan
 from statefit.states.results import Prediction
 
 _LEAST_DRAWS, _DRAWS_IN_TAIL, _MOST_DRAWS = 8192, 50, 2**20

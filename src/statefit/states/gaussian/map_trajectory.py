@@ -18,24 +18,24 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler import linalg
-from statefit.compiler.arrays import objects, substitute, traced_array
 from statefit.compiler.derivatives import jacobian
 from statefit.compiler.graph import apply, select
 from statefit.compiler.lowering import Compiled
+from statefit.compiler.traced_arrays import objects, substitute, traced_array
 from statefit.compiler.tracing import symbols
 from statefit.errors import NumericalError
-from statefit.models.distributions import Law, Normal
+from statefit.models.distributions import Distribution, Normal
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
-from statefit.states.gaussian.batches import Batch
-from statefit.states.gaussian.general import Smoothed
-from statefit.states.gaussian.stages import SigmaRule, Tangent, at_zero_noise
-from statefit.states.gaussian.sweep import Sweep
+from statefit.states.gaussian.filter_smoother import FilterSmoother
+from statefit.states.gaussian.linearisation import SigmaRule, Taylor, at_zero_noise
+from statefit.states.gaussian.square_root_filter import Smoothed
+from statefit.states.gaussian.stacked_records import Batch
 
 _MEMORY = 6
 
 
-def _misfit(traced: TracedModel, law: Law) -> Compiled:
+def _misfit(traced: TracedModel, law: Distribution) -> Compiled:
     """Adds half the squared white residuals of a law to one sum, and its tangent's to another.
 
     An equation without noise is a constraint, which enters through its multiplier as an exact
@@ -61,7 +61,7 @@ def _misfit(traced: TracedModel, law: Law) -> Compiled:
 
 
 def _misfits(traced: TracedModel) -> list[Compiled]:
-    return [_misfit(traced, law) for law in traced.laws]
+    return [_misfit(traced, law) for law in traced.distributions]
 
 
 def _damped_model(traced: TracedModel) -> TracedModel:
@@ -95,8 +95,8 @@ class Trajectory:
     def __init__(self, traced: TracedModel, adjoint: bool, y: Array, known: Array) -> None:
         self._traced, self._misfits = traced, traced.program(_misfits)
         self._batch = Batch.of(y, known)
-        self._filter = Sweep(traced, Tangent(), self._batch)
-        self.sweep = Sweep(traced, Tangent(along=True), self._batch, adjoint=adjoint)
+        self._filter = FilterSmoother(traced, Taylor(), self._batch)
+        self.sweep = FilterSmoother(traced, Taylor(along=True), self._batch, adjoint=adjoint)
         self.iterations, self.converged = 0, False
 
     def solve(self, theta: Array, max_iter: int, tol: float) -> float:
@@ -142,7 +142,7 @@ class Trajectory:
         return converged
 
     def _unscented_start(self) -> Smoothed | None:
-        sweep = Sweep(self._traced, SigmaRule(), self._batch)
+        sweep = FilterSmoother(self._traced, SigmaRule(), self._batch)
         try:
             sweep.forward(self._theta)
         except NumericalError:
@@ -176,9 +176,11 @@ class Trajectory:
         return sweep.smoothed_mean()
 
     @cached_property
-    def _damped(self) -> Sweep:
+    def _damped(self) -> FilterSmoother:
         y, known = (np.hstack([rows, self.x]) for rows in (self._batch.y, self._batch.known))
-        return Sweep(self._traced.program(_damped_model), Tangent(along=True), Batch.of(y, known))
+        return FilterSmoother(
+            self._traced.program(_damped_model), Taylor(along=True), Batch.of(y, known)
+        )
 
     def _cost(self, x: Array, rho: Array) -> float:
         return self._costs(x, rho)[:, 0].sum()

@@ -16,10 +16,10 @@ from statefit.errors import ModelError, NumericalError
 from statefit.models.continuous import MOST_SUBSTEPS, ContinuousModel, Grid
 from statefit.models.nonlinear import centre_of
 from statefit.numerics.arrays import Array
-from statefit.states.continuous.refinement import refine
-from statefit.states.gaussian.batches import batches
-from statefit.states.gaussian.stages import Tangent
-from statefit.states.gaussian.sweep import Sweep
+from statefit.states.continuous.step_doubling import refine
+from statefit.states.gaussian.filter_smoother import FilterSmoother
+from statefit.states.gaussian.linearisation import Taylor
+from statefit.states.gaussian.stacked_records import batches
 
 Course = tuple[Array, Array, Array]
 """A record's inputs and times, and its states as far as they are known; the others are NaN."""
@@ -154,7 +154,7 @@ def gridded(model: Any, data: Data) -> Any:
     model, states = along(model, data), []
     try:
         for batch in batches(model, data):
-            sweep = Sweep(model.traced_for(data), Tangent(), batch)
+            sweep = FilterSmoother(model.traced_for(data), Taylor(), batch)
             sweep.forward(model.parameters.theta)
             states += np.split(sweep.filtered_mean(), batch.ends[:-1])
     except (ModelError, NumericalError):  # the simulated states must do where no EKF can run

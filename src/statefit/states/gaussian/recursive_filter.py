@@ -13,11 +13,11 @@ from statefit.models.continuous import ContinuousModel, Grid
 from statefit.models.distributions import Normal
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array, frozen
-from statefit.states.continuous.grids import choose_steps, from_start
-from statefit.states.gaussian.batches import Batch
+from statefit.states.continuous.step_selection import choose_steps, from_start
 from statefit.states.gaussian.ekf import EKF
-from statefit.states.gaussian.method import GaussianMethod
-from statefit.states.gaussian.sweep import Sweep
+from statefit.states.gaussian.filter_smoother import FilterSmoother
+from statefit.states.gaussian.gaussian_method import GaussianMethod
+from statefit.states.gaussian.stacked_records import Batch
 from statefit.states.gaussian.unrolled_step import unrolled_step
 from statefit.states.results import Update
 
@@ -34,7 +34,7 @@ def _resumed(traced: TracedModel) -> TracedModel:
 
 
 def _quick_step(traced: TracedModel, method: GaussianMethod) -> Compiled | None:
-    step = unrolled_step(traced, method.way, singly=True)
+    step = unrolled_step(traced, method.linearisation, singly=True)
     return step.online if step else None
 
 
@@ -94,7 +94,7 @@ class GaussianStream(NamedTuple):
         rows, at = np.full((len(known), y.shape[1]), np.nan), at[-count:]
         rows[at] = y
         traced = traced.program(_resumed) if self.last else traced
-        sweep = Sweep(traced, self.method.way, Batch.of(rows, known))
+        sweep = FilterSmoother(traced, self.method.linearisation, Batch.of(rows, known))
         loglik = self.loglik + sweep.forward(theta)
         means, covs, *ahead = (
             part[at] for part in (sweep.filtered_mean(), sweep.filtered_cov(), *sweep.look_ahead(1))

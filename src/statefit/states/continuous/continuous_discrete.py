@@ -1,4 +1,4 @@
-"""`Sampled`: any method, run over a continuous model's steps and read at the samples."""
+"""`ContinuousDiscrete`: any method, run over a continuous model's steps and read at the samples."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,7 +9,7 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.errors import ModelError, warn
 from statefit.numerics.arrays import Array, Seed, frozen
-from statefit.states.continuous.grids import gridded
+from statefit.states.continuous.step_selection import gridded
 from statefit.states.results import Prediction, States
 
 _MOST_STEPS = 2 * 10**7
@@ -24,7 +24,7 @@ def by_steps(method: Any, model: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Sampled:
+class ContinuousDiscrete:
     method: Any
 
     def _prepared(self, model: Any, data: Data) -> tuple[Any, Any]:

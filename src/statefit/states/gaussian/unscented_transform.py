@@ -18,7 +18,7 @@ from statefit.numerics.kalman_step import triangularise
 from statefit.numerics.products import copy_rows, multiply
 from statefit.numerics.simd import read
 from statefit.states.gaussian import workspace as at
-from statefit.states.gaussian.stages import NOISES, POINT, POINT_PULL, STATES
+from statefit.states.gaussian.linearisation import NOISES, POINT, POINT_PULL, STATES
 from statefit.states.gaussian.workspace import Workspace
 
 _ROUNDING = 1e-15

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from statefit.compiler.arrays import objects
 from statefit.compiler.graph import LOGICAL, Expr, Value, ordered
+from statefit.compiler.traced_arrays import objects
 
 _JUMPS = ("floor", "ceil", "rint", "trunc", "fmod", "arctan2")
 

@@ -14,9 +14,9 @@ from statefit.numerics.jit import inlined, kernel, subroutine
 from statefit.numerics.kalman_step import condition, measure, prepare_adjoint, propagate, weigh
 from statefit.numerics.products import add_product, copy_rows, multiply
 from statefit.numerics.simd import LANES, load, read, spread, store
-from statefit.states.gaussian import unscented
+from statefit.states.gaussian import unscented_transform
 from statefit.states.gaussian import workspace as at
-from statefit.states.gaussian.stages import (
+from statefit.states.gaussian.linearisation import (
     BY_DESIGN,
     BY_NOISE,
     INITIAL,
@@ -72,7 +72,7 @@ def _linearise(w: Workspace, stage: int, point: Array, known: Array) -> None:
     noise, value = wide[at.OWN_NOISE if sigma_points else at.NOISE], wide[at.VECTORS, at.VALUE]
     call(w.table[stage, LINEAR], (mean, point, known, w.theta, value, wide[at.DESIGN], noise))
     if sigma_points:
-        unscented.transform(w, stage, w.n + w.p * (stage == OBSERVATION), mean, known)
+        unscented_transform.transform(w, stage, w.n + w.p * (stage == OBSERVATION), mean, known)
 
 
 @subroutine
@@ -241,7 +241,7 @@ def _pull(w: Workspace, stage: int, k: int, point: Array, known: Array, total: A
     arrays = (mean, point, known, w.theta, rho[0], by_design, by_cov, total, r[at.PULLED], total)
     call(w.table[stage, PULL], arrays)
     if sigma_points:
-        unscented.pull(w, stage, k, mean, known, total)
+        unscented_transform.pull(w, stage, k, mean, known, total)
     else:
         add_product(N, -1.0, r[at.R : at.R + 1, :n].T, r[at.R :])
     copy_rows(r[at.R :], r[at.PULLED :], 1, 1.0)

@@ -12,14 +12,14 @@ import numpy as np
 from statefit.errors import ModelError, NumericalError
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
-from statefit.states.gaussian import sweep as gaussian
-from statefit.states.gaussian.batches import Batch
-from statefit.states.gaussian.stages import Tangent
+from statefit.states.gaussian.filter_smoother import FilterSmoother
+from statefit.states.gaussian.linearisation import Taylor
+from statefit.states.gaussian.stacked_records import Batch
 from statefit.states.particle import kernels
+from statefit.states.particle.forward_pass import ForwardPass
 from statefit.states.particle.lookahead import MOST_STATES, twisted_table
 from statefit.states.particle.plans import Plan
 from statefit.states.particle.step import Step
-from statefit.states.particle.sweep import Sweep
 
 PROPOSALS = ("auto", "bootstrap", "guided", "lookahead")
 _PILOT, _MOST_ROUNDS = 96, 8
@@ -30,7 +30,9 @@ _SHORTEST_LAG, _USUAL_LAG, LONGEST_LAG = 5, 50, 200
 class _Pilot:
     def __init__(self, plan: Plan, theta: Array, seed: int = 0) -> None:
         self.plan, self.path = plan, np.empty((len(plan), plan.traced.n_states))
-        sweep = Sweep(plan, theta, _PILOT, np.random.default_rng(seed), keep=0, with_error=True)
+        sweep = ForwardPass(
+            plan, theta, _PILOT, np.random.default_rng(seed), keep=0, with_error=True
+        )
         no_cov = np.empty((len(plan), 0, 0))
         try:
             for start, stop in sweep:
@@ -107,12 +109,12 @@ def choose(plan: Plan, theta: Array, proposal: str, enough: float) -> Plan:
     return best.plan
 
 
-def _gaussian_sweep(plan: Plan, rows: int) -> gaussian.Sweep:
+def _gaussian_sweep(plan: Plan, rows: int) -> FilterSmoother:
     """Over the plan's first rows."""
     table, ends = plan.table[1 : rows + 1], plan.ends
     known, y = map(np.ascontiguousarray, np.split(table, [plan.traced.n_known], axis=1))
     batch = Batch(y, known, (*ends[ends < len(y)].tolist(), len(y)))
-    return gaussian.Sweep(plan.traced, Tangent(), batch)
+    return FilterSmoother(plan.traced, Taylor(), batch)
 
 
 def _gaussian_filter(plan: Plan, theta: Array) -> tuple[float, Array] | None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from statefit.compiler.arrays import is_traced, objects
+from statefit.compiler.traced_arrays import is_traced, objects
 from statefit.errors import ModelError
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import as_covariance, check_semidefinite

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler import linalg
-from statefit.compiler.arrays import objects, substitute, traced_array
 from statefit.compiler.derivatives import gradient, jacobian
 from statefit.compiler.draws import Draws
 from statefit.compiler.graph import Value, apply, select
 from statefit.compiler.lanes import Lanes
 from statefit.compiler.scalars import logaddexp
+from statefit.compiler.traced_arrays import objects, substitute, traced_array
 from statefit.compiler.tracing import symbols
 from statefit.models.distributions import is_zero
-from statefit.models.distributions.law import HALF_LOG_2PI
+from statefit.models.distributions.distribution import HALF_LOG_2PI
 from statefit.states.particle.step import Step
 
 # The shares of the transition and, against heavy tails, of a wider Gaussian; and how much wider.
@@ -83,7 +83,7 @@ class Guide:
         state = step.law.from_normal(noise)
         fit = step.at(step.log_likelihood + step.log_twist(step.x), state)
         self._objective = fit + step.law.noise_shape(noise)[0]
-        self._rows = step.at(step.information_root(), state) @ jacobian(state, noise)
+        self._rows = step.at(step.information_factor(), state) @ jacobian(state, noise)
         self.search = symbols("search", 0 if self.exact else 2 * len(noise) + 2)
         self._searches: dict[int, Lanes] = {}
 

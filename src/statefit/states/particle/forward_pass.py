@@ -13,10 +13,10 @@ from statefit.errors import ModelError, NumericalError
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.resampling import Index
 from statefit.states.particle import kernels
+from statefit.states.particle.compiled_filter import Forward
 from statefit.states.particle.lookahead import twisted_table
 from statefit.states.particle.plans import Plan
-from statefit.states.particle.programs import Forward
-from statefit.states.particle.scores import Varied
+from statefit.states.particle.score_terms import Varied
 
 MOST_BYTES = 4 * 2**30
 # Values that a stretch of samples should hold, to stay in the cache; and particle-steps between
@@ -43,7 +43,7 @@ def _borrow(size: int) -> Array:
     return new_rows(size)
 
 
-class Sweep:
+class ForwardPass:
     """Iterate over it to run the filter; it yields each stretch of samples when that is done.
 
     The rings then hold the stretch and the `keep` samples before it; None keeps nothing to read.
@@ -105,7 +105,7 @@ class Sweep:
             _spare_blocks.append(self._block)
         del self._block, self.cloud, self.weights, self.parents
 
-    def run(self) -> "Sweep":
+    def run(self) -> "ForwardPass":
         for _ in self:
             pass
         return self

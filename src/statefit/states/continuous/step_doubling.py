@@ -13,7 +13,7 @@ from statefit.models.continuous import ContinuousModel
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
 from statefit.numerics.jit import kernel, subroutine
-from statefit.states.gaussian.stages import at_zero_noise
+from statefit.states.gaussian.linearisation import at_zero_noise
 
 # In multiples of the tolerance: the error allowed as a share of the noise over an interval, and
 # that allowed for taking a step's noise as Gaussian, which shrinks only as fast as the step.
