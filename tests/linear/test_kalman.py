@@ -7,7 +7,8 @@ from dense import condition, random_data, random_model
 from numpy.testing import assert_allclose
 
 import statefit as sf
-from statefit.states.kalman import batches, forward, wide
+from statefit.states.kalman import batches, forward
+from statefit.states.kalman.fast import collapsing
 
 STARTS = ["matrix", "stationary", "diffuse", "estimated"]
 
@@ -119,7 +120,7 @@ def test_many_outputs_are_collapsed_exactly(P0, missing):
     rng = np.random.default_rng(5)
     model = random_model(rng, 3, 1, 24, P0=P0, R=rng.uniform(0.5, 2, 24), S=None)
     data = random_data(rng, model, 14, missing)
-    assert wide.is_wide(model.matrices(data))
+    assert collapsing.is_wide(model.matrices(data))
     check_smoother(model, data)
     if P0 != "estimated":
         check_filter(model, data, [8])
@@ -210,7 +211,7 @@ def test_unstable_stationary_start_names_the_cause():
 @pytest.mark.parametrize("P0", ["matrix", "stationary"])
 def test_many_records_with_their_own_gaps(P0):
     from statefit.states.kalman.adjoint import gradient
-    from statefit.states.kalman.prepared import as_one_record
+    from statefit.states.kalman.plan import as_one_record
     from statefit.states.kalman.smoother import expected_outputs
 
     rng = np.random.default_rng(0)
@@ -249,7 +250,7 @@ def test_a_long_record_with_gaps_whether_or_not_the_filter_forgets(Q, monkeypatc
         moments = [part for result in results for part in (result.mean, result.cov)]
         return sf.loglik(model, data), sf.score(model, data)["A"], *moments
 
-    monkeypatch.setattr("statefit.states.kalman.track._KEPT", 0)
+    monkeypatch.setattr("statefit.states.kalman.moments._KEPT", 0)
     in_halves = everything()
     monkeypatch.undo()
     monkeypatch.setattr(batches.Batch, "whole", False)
@@ -260,7 +261,7 @@ def test_a_long_record_with_gaps_whether_or_not_the_filter_forgets(Q, monkeypatc
 @pytest.mark.parametrize("P0", STARTS)
 def test_the_score_with_many_correlated_outputs(P0, monkeypatch):
     from statefit.states.kalman.adjoint import gradient
-    from statefit.states.kalman.decorrelated import Decorrelated
+    from statefit.states.kalman.fast.decorrelation import Decorrelated
 
     rng = np.random.default_rng(0)
     model = random_model(rng, 2, 1, 21, noise_rank=60, P0=P0)
@@ -278,14 +279,15 @@ def test_the_score_with_many_correlated_outputs(P0, monkeypatch):
 @pytest.mark.parametrize("P0", ["matrix", "stationary"])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 0), (3, 2), (21, 1)])
 def test_many_complete_records_run_side_by_side(P0, outputs, inputs, monkeypatch):
-    from statefit.states.kalman import adjoint, prepared, trials
+    from statefit.states.kalman import adjoint, plan
+    from statefit.states.kalman.fast import vectorised
 
     rng = np.random.default_rng(outputs)
     model = random_model(rng, 2, inputs, outputs, noise_rank=60, P0=P0)
     parts = [random_data(rng, model, length) for length in [30, 3, *rng.integers(9, 15, 33)]]
     data = sf.Data([part.y for part in parts], [part.u for part in parts])
-    monkeypatch.setattr(trials, "_SHARE", 1)
-    assert prepared.trial_filter(model.matrices(data), data)
+    monkeypatch.setattr(vectorised, "_SHARE", 1)
+    assert plan.trial_filter(model.matrices(data), data)
     fast = adjoint.gradient(model.matrices(data), data)
     truths = [condition(model, part) for part in parts]
     close(fast.loglik, sum(truth.loglik for truth in truths))
@@ -294,7 +296,7 @@ def test_many_complete_records_run_side_by_side(P0, outputs, inputs, monkeypatch
     squares = sum(truth.mean.T @ truth.mean + truth.cov.sum(0) for truth in truths)
     close(fast.gram[0, :2, :2], squares)
     finite_difference_check(model, data, rng)
-    monkeypatch.setattr(prepared, "as_trials", lambda data: None)
+    monkeypatch.setattr(plan, "as_trials", lambda data: None)
     close(fast.gram, adjoint.gradient(model.matrices(data), data).gram)
 
 

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from statefit.analysis.subject import Subject
 from statefit.data.records import Data
 from statefit.errors import ModelError
-from statefit.models.matrices import is_linear
+from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.factors import root
 from statefit.numerics.recursions import spectral_radius, state_sequence

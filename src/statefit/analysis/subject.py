@@ -10,10 +10,12 @@ from statefit.data.records import Data, as_data
 from statefit.data.summary import summarise
 from statefit.errors import DataError
 from statefit.fitting.fit import Fit
-from statefit.models.matrices import Matrices, is_linear
+from statefit.models.matrices import Matrices
+from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array
 from statefit.states.forecasting import residuals
-from statefit.states.verbs import Method, check_model
+from statefit.states.protocols import Method
+from statefit.states.verbs import check_model
 
 _ROUNDING = 1e-7
 """Errors below this share of an output's deviation are not noise."""

@@ -17,7 +17,8 @@ from statefit.data.records import Data
 from statefit.errors import DataError, ModelError
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.seeds import generator_of
-from statefit.states.verbs import Method, check_count
+from statefit.states.protocols import Method
+from statefit.states.verbs import check_count
 
 _MOST_LAGS = 1000
 _MOST_NAMED = 5

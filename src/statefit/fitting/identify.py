@@ -25,7 +25,7 @@ from statefit.fitting.optimiser import TOLERANCE, check_stopping
 from statefit.fitting.progress import Progress
 from statefit.fitting.subspace import fit_at_order
 from statefit.numerics.lapack import one_blas_thread
-from statefit.states.kalman.wide import is_many
+from statefit.states.kalman.fast.collapsing import is_many
 
 
 def identify(

@@ -6,9 +6,10 @@ from statefit.data.records import as_data
 from statefit.fitting.fit import Fit
 from statefit.fitting.leading_gaps import from_first_measurement, starts_diffuse
 from statefit.models.linear import LinearModel
-from statefit.models.matrices import is_linear
+from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Seed
-from statefit.states.verbs import Method, check_method
+from statefit.states.protocols import Method
+from statefit.states.verbs import check_method
 
 
 def newton(

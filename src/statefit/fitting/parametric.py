@@ -18,7 +18,7 @@ from statefit.fitting.parametric_fit import ParametricFit, history
 from statefit.fitting.progress import Progress
 from statefit.fitting.surface import ScoreSurface, Surface
 from statefit.fitting.uncertainty import Uncertainty, doubts
-from statefit.models.matrices import is_linear
+from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Seed
 from statefit.numerics.seeds import generator_of
 from statefit.states.verbs import check_count, choose_method

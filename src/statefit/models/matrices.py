@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, Protocol, TypeGuard
+from typing import Any
 
 import numpy as np
 
-from statefit.data.records import Data
 from statefit.errors import ModelError
 from statefit.numerics.arrays import Array, frozen
 
@@ -39,16 +38,6 @@ class Matrices:
         """States, inputs (counted twice with `lookahead`) and outputs."""
         n = len(self.x0)
         return n, self.theta.shape[2] - n - 1, self.theta.shape[1] - n
-
-
-class Linear(Protocol):
-    """Any model that the Kalman filter serves exactly."""
-
-    def matrices(self, data: Data) -> Matrices: ...
-
-
-def is_linear(model: Any) -> TypeGuard[Linear]:
-    return hasattr(model, "matrices")
 
 
 def apply(matrices: Array, vectors: Array) -> Array:

@@ -18,7 +18,7 @@ from statefit.fitting.fit import Fit
 from statefit.fitting.linear.result import LinearFit
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.fitting.subspace import SubspaceFit
-from statefit.models.matrices import is_linear
+from statefit.models.protocols import is_linear
 
 T = TypeVar("T")
 

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from statefit.data import columns
-from statefit.data.records import Data, Record, as_data, per_record
+from statefit.data.records import Data, Record, per_record
 from statefit.data.timing import as_times, is_dated
 from statefit.errors import DataError
-from statefit.models.matrices import is_linear
+from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.states.kalman import filtering
+from statefit.states.protocols import Method, Source
 from statefit.states.results import Prediction, Residuals
-from statefit.states.verbs import Method, check_count, choose_method, gather
+from statefit.states.verbs import check_count, gather, resolve
 
 _LONGEST = 10**8
 _LONG, _RECENT = 1 << 15, 1 << 10
@@ -26,7 +27,7 @@ Future = tuple[Any, Any, int | None]
 
 
 def forecast(
-    model: Any,
+    model: Source,
     data: Any,
     steps: int | None = None,
     u: Any = None,
@@ -40,8 +41,8 @@ def forecast(
     A model with inputs needs their future values `u`, and unevenly sampled data need the future
     stamps `time`. Either one implies `steps`.
     """
-    data = as_data(data)
-    count, chosen = len(data.records), choose_method(model, data, method, rng)
+    model, data, chosen = resolve(model, data, method, rng)
+    count = len(data.records)
     futures = [
         (inputs, stamps, steps)
         for inputs, stamps in zip(
@@ -145,14 +146,14 @@ def _continued(index: Any, steps: int) -> Any:
     return index.append(pandas.Index([index[-1] + step * ahead for ahead in range(1, steps + 1)]))
 
 
-def residuals(model: Any, data: Any, method: Method | None = None, rng: Seed = None) -> Any:
+def residuals(model: Source, data: Any, method: Method | None = None, rng: Seed = None) -> Any:
     """One-step prediction errors, as `Residuals`.
 
     They are NaN at gaps, and over the first samples of a diffuse start, which predicts nothing.
     """
-    data = as_data(data)
+    model, data, method = resolve(model, data, method, rng)
     found = []
-    predictions = choose_method(model, data, method, rng).predict(model, data, 1, rng)
+    predictions = method.predict(model, data, 1, rng)
     for record, prediction in zip(data.records, predictions, strict=True):
         std = frozen(prediction.std)
         errors = np.where(np.isinf(std), np.nan, record.read()[0] - prediction.mean)

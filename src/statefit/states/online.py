@@ -8,11 +8,12 @@ from statefit.data import columns
 from statefit.data.records import default_names
 from statefit.data.timing import checked_dt
 from statefit.errors import DataError
-from statefit.models.matrices import is_linear
+from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array
 from statefit.states.kalman.online import KalmanStream
+from statefit.states.protocols import Method, Source, model_and_method
 from statefit.states.results import Prediction, Update
-from statefit.states.verbs import Method, check_count, check_method
+from statefit.states.verbs import check_count, check_method
 
 _PLAIN = frozenset([np.ndarray, list, tuple, float, int, np.float64, np.float32, np.int64])
 
@@ -31,13 +32,14 @@ class OnlineFilter:
 
     The results are those of `filter` and `predict` on everything so far. NaN is a missing output.
     Samples are `dt` apart unless they come with a `time`. A model that fits x0 to each record
-    starts diffuse here. A nonlinear model is filtered by `EKF()`, or by `method=UKF()`. A call that
-    fails leaves the filter as it was.
+    starts diffuse here. A nonlinear model is filtered by `EKF()`, or by `method=UKF()`, as is a fit
+    by that method. A call that fails leaves the filter as it was.
     """
 
     def __init__(
-        self, model: Any, method: Method | None = None, *, dt: float | None = None
+        self, model: Source, method: Method | None = None, *, dt: float | None = None
     ) -> None:
+        model, fitted_by = model_and_method(model)
         check_method(model, method)
         self.model, self.samples, self.loglik = model, 0, 0.0
         self._dt = checked_dt(getattr(model, "dt", 1.0) or 1.0 if dt is None else dt)
@@ -47,7 +49,10 @@ class OnlineFilter:
             self._stream = KalmanStream(model)
         else:
             from statefit.states.gaussian.recursive_filter import GaussianStream
+            from statefit.states.gaussian.ukf import UKF
 
+            if method is None and isinstance(fitted_by, UKF):
+                method = fitted_by
             self._stream = GaussianStream.of(model, method)
 
     def step(self, y: Any, u: Any = None, *, time: float | None = None) -> Update:

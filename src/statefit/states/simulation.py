@@ -11,20 +11,22 @@ from statefit.data import columns
 from statefit.data.records import Data, default_names
 from statefit.data.summary import summarise
 from statefit.errors import DataError, ModelError
-from statefit.models.matrices import as_matrix, is_linear
+from statefit.models.matrices import as_matrix
+from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.seeds import generator_of
 from statefit.states.kalman import filtering
 from statefit.states.kalman import simulation as linear
 from statefit.states.kalman.batches import check_channels
+from statefit.states.protocols import Method, Source, model_and_method
 from statefit.states.results import Simulation
-from statefit.states.verbs import Method, check_count, check_model, choose_method, gather
+from statefit.states.verbs import check_count, choose_method, gather
 
 _LONGEST = 10**9
 
 
 def simulate(
-    model: Any,
+    model: Source,
     u: Any,
     *,
     x0: Any = None,
@@ -39,7 +41,7 @@ def simulate(
     number of samples. Noise is drawn if `rng` is given, unless `noise` says otherwise. `x0` is the
     first state, or one for each record; by default it comes from the model's initial law.
     """
-    check_model(model)
+    model = model_and_method(model)[0]
     data = u if isinstance(u, Data) else _schedule(model, u, dt, time)
     generator = generator_of(rng) if (rng is not None if noise is None else noise) else None
     if is_linear(model):

@@ -1,38 +1,25 @@
-"""What can be asked of any model. Each function checks its arguments and hands over to a method."""
+"""What can be asked of any model, or of a fit. Each function hands over to a method."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from statefit.data.records import Data, as_data
 from statefit.errors import ModelError
-from statefit.models.matrices import is_linear
+from statefit.models.protocols import is_linear, is_model
 from statefit.numerics.arrays import Seed
 from statefit.states.kalman.method import Kalman
-from statefit.states.results import PerRecord, Prediction, States
-
-
-class Method(Protocol):
-    """A way to do inference. Lists have one item per record."""
-
-    def loglik(self, model: Any, data: Data, rng: Seed = None) -> float: ...
-
-    def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]: ...
-
-    def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]: ...
-
-    def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]: ...
-
-    def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
-        """Each output, observed or not, given those at least `steps` samples before it."""
-
+from statefit.states.protocols import Fitted, Method, Source, model_and_method
+from statefit.states.results import PerRecord
 
 _KALMAN = Kalman()
 
 
-def check_model(model: Any) -> None:
-    if not is_linear(model) and not hasattr(model, "with_params"):
-        advice = "pass fit.model" if hasattr(model, "model") else "the model comes before the data"
+def check_model(model: object) -> None:
+    if not is_model(model):
+        advice = (
+            "pass fit.model" if isinstance(model, Fitted) else "the model comes before the data"
+        )
         raise ModelError(f"expected a model, not {type(model).__name__}; {advice}")
 
 
@@ -40,7 +27,7 @@ def check_method(model: Any, method: Any) -> None:
     check_model(model)
     if method is None:
         return
-    if isinstance(method, type) or not hasattr(method, "loglik"):
+    if not issubclass(type(method), Method):
         raise ModelError(f"method must be a value such as EKF() or FFBSi(), not {method!r}")
     if is_linear(model) and not isinstance(method, Kalman):
         raise ModelError("the Kalman filter is exact for a linear model; leave out method=")
@@ -55,6 +42,15 @@ def choose_method(model: Any, data: Data, method: Method | None, rng: Seed) -> M
     return method_for(model, data, method, rng)
 
 
+def resolve(
+    source: Source, data: Any, method: Method | None, rng: Seed
+) -> tuple[Any, Data, Method]:
+    """A verb's arguments as a model, `Data` and the method that serves them."""
+    model, method = model_and_method(source, method)
+    data = as_data(data)
+    return model, data, choose_method(model, data, method, rng)
+
+
 def gather(data: Data, results: list[Any]) -> Any:
     """One result for one record; a `PerRecord` list if the data came as a list."""
     return PerRecord(results) if data.several else results[0]
@@ -66,37 +62,40 @@ def check_count(value: Any, name: str) -> int:
     return int(value)
 
 
-def loglik(model: Any, data: Any, method: Method | None = None, rng: Seed = None) -> float:
+def loglik(model: Source, data: Any, method: Method | None = None, rng: Seed = None) -> float:
     """The log-likelihood of what was observed, constants included, summed over records."""
-    data = as_data(data)
-    return choose_method(model, data, method, rng).loglik(model, data, rng)
+    model, data, method = resolve(model, data, method, rng)
+    return method.loglik(model, data, rng)
 
 
-def score(model: Any, data: Any, method: Method | None = None, rng: Seed = None) -> dict[str, Any]:
+def score(
+    model: Source, data: Any, method: Method | None = None, rng: Seed = None
+) -> dict[str, Any]:
     """The gradient of the log-likelihood by parameter name, in the user's units.
 
     For a `LinearModel` the names are its matrices'. A symmetric change E of a covariance changes
     the log-likelihood by `sum(score * E)`.
     """
-    data = as_data(data)
-    return choose_method(model, data, method, rng).score(model, data, rng)
+    model, data, method = resolve(model, data, method, rng)
+    return method.score(model, data, rng)
 
 
-def filter(model: Any, data: Any, method: Method | None = None, rng: Seed = None) -> Any:
-    """The law of each x[t] given y[0], ..., y[t], as `States`."""
-    data = as_data(data)
-    return gather(data, choose_method(model, data, method, rng).filter(model, data, rng))
+def filter(model: Source, data: Any, method: Method | None = None, rng: Seed = None) -> Any:
+    """The distribution of each x[t] given y[0], ..., y[t], as `States`."""
+    model, data, method = resolve(model, data, method, rng)
+    return gather(data, method.filter(model, data, rng))
 
 
-def smooth(model: Any, data: Any, method: Method | None = None, rng: Seed = None) -> Any:
-    """The law of each x[t] given the whole record, as `States`."""
-    data = as_data(data)
-    return gather(data, choose_method(model, data, method, rng).smooth(model, data, rng))
+def smooth(model: Source, data: Any, method: Method | None = None, rng: Seed = None) -> Any:
+    """The distribution of each x[t] given the whole record, as `States`."""
+    model, data, method = resolve(model, data, method, rng)
+    return gather(data, method.smooth(model, data, rng))
 
 
 def predict(
-    model: Any, data: Any, steps: int = 1, method: Method | None = None, rng: Seed = None
+    model: Source, data: Any, steps: int = 1, method: Method | None = None, rng: Seed = None
 ) -> Any:
-    """The law of each y[t] given the outputs up to t - steps and all inputs, as a `Prediction`."""
-    data, steps = as_data(data), check_count(steps, "steps")
-    return gather(data, choose_method(model, data, method, rng).predict(model, data, steps, rng))
+    """Each y[t] given the outputs up to t - steps and all inputs, as a `Prediction`."""
+    steps = check_count(steps, "steps")
+    model, data, method = resolve(model, data, method, rng)
+    return gather(data, method.predict(model, data, steps, rng))

@@ -23,7 +23,7 @@ from statefit.fitting.linear.units import Units, variance_floor
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, frozen
 from statefit.states.kalman.adjoint import gradient
-from statefit.states.kalman.start import prior
+from statefit.states.kalman.initialisation import prior
 from statefit.states.kalman.system import System
 from statefit.states.verbs import loglik
 

@@ -9,7 +9,7 @@ from statefit.data.records import Data, Record
 from statefit.data.summary import summarise
 from statefit.models.matrices import Matrices
 from statefit.numerics.arrays import Array, frozen
-from statefit.states.kalman.prepared import as_one_record
+from statefit.states.kalman.plan import as_one_record
 from statefit.states.kalman.simulation import simulate_record
 from statefit.states.kalman.smoother import expected_outputs
 

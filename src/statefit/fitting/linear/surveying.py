@@ -15,8 +15,8 @@ from statefit.fitting.linear import gaps
 from statefit.fitting.linear.request import Request
 from statefit.fitting.linear.survey import Survey
 from statefit.fitting.linear.units import Units
+from statefit.states.kalman.fast.collapsing import is_many
 from statefit.states.kalman.likelihood import loglik
-from statefit.states.kalman.wide import is_many
 
 _MOST_ROUNDS = 40
 _HEAT = 6

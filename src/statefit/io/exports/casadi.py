@@ -14,7 +14,7 @@ from statefit.extras import require
 from statefit.io.exports.casadi_operations import translator
 from statefit.io.exports.system import model_of, sampled_model_of
 from statefit.models.continuous import ContinuousModel, Grid
-from statefit.models.matrices import is_linear
+from statefit.models.protocols import is_linear
 from statefit.numerics.factors import root
 from statefit.states.continuous.step_selection import gridded
 from statefit.states.verbs import check_count

@@ -13,7 +13,8 @@ from statefit.data.records import default_names
 from statefit.data.timing import checked_dt
 from statefit.errors import ModelError
 from statefit.models.linear import LinearModel
-from statefit.models.matrices import as_covariance, as_matrix, is_linear
+from statefit.models.matrices import as_covariance, as_matrix
+from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import root
 from statefit.numerics.recursions import spectral_radius

@@ -15,7 +15,7 @@ from statefit.errors import ModelError
 from statefit.models import parameters
 from statefit.models.continuous import ContinuousModel
 from statefit.models.linear import LinearModel
-from statefit.models.matrices import is_linear
+from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array
 
 _CONSTRAINTS = {

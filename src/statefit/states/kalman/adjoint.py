@@ -11,17 +11,17 @@ from statefit.numerics.arrays import Array
 from statefit.numerics.recursions import lyapunov
 from statefit.states.kalman.backward import Sums, Wanted, run_backward, run_forward
 from statefit.states.kalman.batches import Batch
-from statefit.states.kalman.decorrelated import Decorrelated, centred_rows
-from statefit.states.kalman.joined import Joined
-from statefit.states.kalman.prepared import (
+from statefit.states.kalman.fast.collapsing import Collapse, CollapsedBatch
+from statefit.states.kalman.fast.concatenation import Joined
+from statefit.states.kalman.fast.decorrelation import Decorrelated, centred_rows
+from statefit.states.kalman.fast.vectorised import TrialFilter
+from statefit.states.kalman.plan import (
     Filter,
     as_one_record,
     filter_of,
     prepare,
     trial_filter,
 )
-from statefit.states.kalman.trials import TrialFilter
-from statefit.states.kalman.wide import Collapse, CollapsedBatch
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from statefit.numerics.kalman_backward import (
 from statefit.numerics.simd import padded
 from statefit.numerics.threads import side_by_side
 from statefit.states.kalman.batches import Batch
+from statefit.states.kalman.fast.parallel_in_time import WARM_UP, over_blocks
 from statefit.states.kalman.forward import Block, Mark, advance, blocks
-from statefit.states.kalman.halves import WARM_UP, over_blocks
 from statefit.states.kalman.system import System
 
 _NOTHING = np.zeros((0, 0, 0))

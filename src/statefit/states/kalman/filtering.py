@@ -10,10 +10,10 @@ from statefit.data.records import Data
 from statefit.models.matrices import Matrices, apply
 from statefit.numerics.arrays import Array, frozen
 from statefit.states.kalman.batches import Batch, model_inputs
+from statefit.states.kalman.fast.collapsing import CollapsedBatch
 from statefit.states.kalman.forward import blocks, first_mark
-from statefit.states.kalman.prepared import prepare
-from statefit.states.kalman.track import Spread, Track
-from statefit.states.kalman.wide import CollapsedBatch
+from statefit.states.kalman.moments import Spread, Track
+from statefit.states.kalman.plan import prepare
 from statefit.states.results import Once, Prediction, States
 
 Piece = tuple[int, Array, Array]

@@ -10,7 +10,7 @@ from statefit.numerics.arrays import Array
 from statefit.numerics.kalman_forward import covariance_pass, mean_pass
 from statefit.numerics.simd import padded, padded_width
 from statefit.states.kalman.batches import Batch, Window
-from statefit.states.kalman.redundant import with_stable_gains
+from statefit.states.kalman.singular import with_stable_gains
 from statefit.states.kalman.system import System
 
 _MEANS = 1 << 17

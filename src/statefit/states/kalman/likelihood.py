@@ -6,9 +6,9 @@ from statefit.data.records import Data
 from statefit.models.matrices import Matrices
 from statefit.numerics.arrays import Array
 from statefit.states.kalman.batches import Batch
-from statefit.states.kalman.halves import over_blocks
-from statefit.states.kalman.joined import Joined
-from statefit.states.kalman.prepared import Filter, as_one_record, prepare, trial_filter
+from statefit.states.kalman.fast.concatenation import Joined
+from statefit.states.kalman.fast.parallel_in_time import over_blocks
+from statefit.states.kalman.plan import Filter, as_one_record, prepare, trial_filter
 
 
 def batch_logliks(ready: Filter, batch: Batch) -> Array:

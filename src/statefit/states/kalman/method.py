@@ -10,18 +10,19 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError
 from statefit.models.linear import LinearModel
-from statefit.models.matrices import Matrices, is_linear
+from statefit.models.matrices import Matrices
+from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.lapack import one_blas_thread
 from statefit.states.kalman import (
     adjoint,
     filtering,
     likelihood,
-    prepared,
-    rerun,
+    plan,
     simulation,
     smoother,
 )
+from statefit.states.kalman.fast import preallocated
 from statefit.states.results import Prediction, States
 
 
@@ -49,8 +50,8 @@ class Kalman:
 
     def objective(self, model: Any, data: Data) -> Callable[[Array], tuple[float, Array]]:
         """For a model with named parameters: the log-likelihood and its gradient, from `theta`."""
-        ready, groups = prepared.prepare(_matrices(model, data), data, model.independent)
-        again = rerun.Rerun(ready, groups[0]) if rerun.suits(ready, groups) else None
+        ready, groups = plan.prepare(_matrices(model, data), data, model.independent)
+        again = preallocated.Rerun(ready, groups[0]) if preallocated.suits(ready, groups) else None
 
         def evaluate(theta: Array) -> tuple[float, Array]:
             try:
@@ -80,7 +81,7 @@ class Kalman:
 
     def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
         matrices = _matrices(model, data)
-        if one := prepared.as_one_record(matrices, data):
+        if one := plan.as_one_record(matrices, data):
             varying, whole = one
             longest = max(map(len, data.records))
             ahead = filtering.predict(varying, whole.data, min(steps, longest))
@@ -91,9 +92,9 @@ class Kalman:
 def _states(
     run: Callable[[Matrices, Data], list[States]], matrices: Matrices, data: Data
 ) -> list[States]:
-    one = prepared.as_one_record(matrices, data)
+    one = plan.as_one_record(matrices, data)
     # A vague prior needs care that only the first of the joined records would get.
-    if one and not prepared.filter_of(matrices).vague:
+    if one and not plan.filter_of(matrices).vague:
         (varying, whole), lagged = one, run is smoother.smooth
         if np.isfinite((found := run(varying, whole.data)[0]).loglik):
             return whole.states(found, likelihood.joined_logliks(varying, whole), data, lagged)

@@ -11,13 +11,13 @@ from statefit.data.records import Data, default_names
 from statefit.models.matrices import Matrices, apply
 from statefit.numerics.arrays import FIXED, Array, frozen
 from statefit.numerics.factors import root
-from statefit.numerics.kalman_sample import sample_pass
+from statefit.numerics.kalman_online import sample_pass
 from statefit.numerics.simd import padded
 from statefit.states.kalman import filtering
 from statefit.states.kalman.batches import Batch, Window, batches
 from statefit.states.kalman.forward import Block, Mark, blocks, first_mark
+from statefit.states.kalman.moments import block_states
 from statefit.states.kalman.system import System
-from statefit.states.kalman.track import block_states
 from statefit.states.results import Update
 
 Samples = tuple[Array, Array, Array]

@@ -9,8 +9,8 @@ from statefit.models.matrices import Matrices, apply
 from statefit.numerics.arrays import Array
 from statefit.numerics.recursions import state_sequence
 from statefit.states.kalman.batches import check_channels, model_inputs
-from statefit.states.kalman.prepared import prepare
-from statefit.states.kalman.start import prior
+from statefit.states.kalman.initialisation import prior
+from statefit.states.kalman.plan import prepare
 from statefit.states.kalman.system import System
 
 

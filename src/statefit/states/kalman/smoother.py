@@ -11,9 +11,9 @@ from statefit.numerics.factors import inverse_root
 from statefit.states.kalman.backward import Filtered, Wanted, run_backward, run_forward
 from statefit.states.kalman.batches import Batch
 from statefit.states.kalman.forward import Mark, first_mark
+from statefit.states.kalman.initialisation import fit_start, mark_unbounded, undetermined
 from statefit.states.kalman.likelihood import batch_logliks
-from statefit.states.kalman.prepared import Filter, Start, as_one_record, prepare
-from statefit.states.kalman.start import fit_start, mark_unbounded, undetermined
+from statefit.states.kalman.plan import Filter, Start, as_one_record, prepare
 from statefit.states.results import Once, States
 
 

@@ -19,7 +19,7 @@ from statefit.numerics.kalman_forward import covariance_pass, mean_pass
 from statefit.numerics.simd import padded, padded_width
 from statefit.states.kalman.adjoint import follow_prior
 from statefit.states.kalman.batches import Batch
-from statefit.states.kalman.prepared import Filter
+from statefit.states.kalman.plan import Filter
 
 _NOTHING = np.zeros((0, 0, 0))
 _MOST_VALUES = 1 << 19

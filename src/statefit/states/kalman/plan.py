@@ -8,13 +8,13 @@ from statefit.models.matrices import Matrices
 from statefit.numerics.arrays import Array
 from statefit.states.kalman.backward import Filtered, run_forward
 from statefit.states.kalman.batches import Batch, alike_records, batches, check_sizes
-from statefit.states.kalman.decorrelated import Decorrelated
+from statefit.states.kalman.fast.collapsing import Collapse, CollapsedBatch, is_wide
+from statefit.states.kalman.fast.concatenation import FEWEST, Joined, joined
+from statefit.states.kalman.fast.decorrelation import Decorrelated
+from statefit.states.kalman.fast.vectorised import TrialFilter, as_trials
 from statefit.states.kalman.forward import Mark, first_mark
-from statefit.states.kalman.joined import FEWEST, Joined, joined
-from statefit.states.kalman.start import FittedStart, Prior, fit_start, prior, split_vague
+from statefit.states.kalman.initialisation import FittedStart, Prior, fit_start, prior, split_vague
 from statefit.states.kalman.system import System
-from statefit.states.kalman.trials import TrialFilter, as_trials
-from statefit.states.kalman.wide import Collapse, CollapsedBatch, is_wide
 
 
 class Filter:

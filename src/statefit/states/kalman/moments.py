@@ -11,16 +11,16 @@ from statefit.numerics.kalman_forward import moments_pass
 from statefit.numerics.simd import padded
 from statefit.numerics.threads import side_by_side
 from statefit.states.kalman.batches import Batch
+from statefit.states.kalman.fast.parallel_in_time import over_blocks
 from statefit.states.kalman.forward import Block, Mark, advance, blocks, first_mark
-from statefit.states.kalman.halves import over_blocks
-from statefit.states.kalman.likelihood import batch_logliks
-from statefit.states.kalman.prepared import Filter
-from statefit.states.kalman.start import (
+from statefit.states.kalman.initialisation import (
     mark_unbounded,
     pseudo_inverse_root,
     response_mark,
     undetermined,
 )
+from statefit.states.kalman.likelihood import batch_logliks
+from statefit.states.kalman.plan import Filter
 from statefit.states.kalman.system import System
 
 View = Literal["filtered", "predicted", "outputs"]

@@ -10,7 +10,7 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.data.summary import summarise
 from statefit.numerics.arrays import FIXED, Array, frozen
-from statefit.numerics.kalman_trials import STRETCH, WIDTH, trials_pass
+from statefit.numerics.kalman_vectorised import STRETCH, WIDTH, trials_pass
 from statefit.numerics.simd import padded
 from statefit.numerics.threads import side_by_side
 from statefit.states.kalman.backward import Sums, Table, Wanted, adjoint_table, carry_covariances
@@ -25,7 +25,7 @@ _SHARE = 1 << 23
 
 
 class Trials:
-    """The records in the tiles of `kalman_trials`, longest first, as [y - its mean; u; 1]."""
+    """The records in the tiles of `kalman_vectorised`, longest first, as [y - its mean; u; 1]."""
 
     def __init__(self, data: Data, lengths: Array) -> None:
         p, self.level = data.n_outputs, summarise(data).mean[: data.n_outputs]

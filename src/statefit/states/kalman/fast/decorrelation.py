@@ -16,8 +16,8 @@ from statefit.numerics.arrays import FIXED, Array, frozen
 from statefit.numerics.factors import inverse_root, symmetric
 from statefit.numerics.lapack import solve_upper, upper_root
 from statefit.states.kalman.batches import Batch, Window
+from statefit.states.kalman.fast.collapsing import is_many
 from statefit.states.kalman.system import System
-from statefit.states.kalman.wide import is_many
 
 _SHARPEST = 1e5
 """The signal-to-noise ratio up to which sums of products keep enough digits."""

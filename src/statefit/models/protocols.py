@@ -1,0 +1,28 @@
+"""The kinds of model that the rest of the package tells apart, by what they can do."""
+
+from typing import Protocol, TypeGuard, runtime_checkable
+
+from statefit.data.records import Data
+from statefit.models.matrices import Matrices
+from statefit.models.parameters import Parametric
+
+
+@runtime_checkable
+class Linear(Protocol):
+    """A model that the Kalman filter serves exactly."""
+
+    def matrices(self, data: Data) -> Matrices:
+        """Refuses data whose sampling or channels are not the model's."""
+
+
+Model = Linear | Parametric
+"""A `LinearModel` is the first, a `NonlinearModel` the second, and a `GreyBox` both."""
+
+
+def is_linear(model: object) -> TypeGuard[Linear]:
+    # Unlike `isinstance`, this test of a protocol is cached when it fails too.
+    return issubclass(type(model), Linear)
+
+
+def is_model(model: object) -> TypeGuard[Model]:
+    return isinstance(model, Parametric) or is_linear(model)

@@ -1,0 +1,65 @@
+"""What a method of inference offers, and what makes a fit stand for its model."""
+
+from typing import Any, Protocol, runtime_checkable
+
+from statefit.data.records import Data
+from statefit.errors import ModelError
+from statefit.models.protocols import Model, is_model
+from statefit.numerics.arrays import Seed
+from statefit.states.results import Prediction, States
+
+
+@runtime_checkable
+class Method(Protocol):
+    """A way to do inference. Lists have one item per record.
+
+    Each method serves some kinds of model only, and refuses the others by name.
+    """
+
+    def loglik(self, model: Any, data: Data, rng: Seed = None) -> float: ...
+
+    def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]: ...
+
+    def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]: ...
+
+    def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]: ...
+
+    def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
+        """Each output, observed or not, given those at least `steps` samples before it."""
+
+
+@runtime_checkable
+class MonteCarlo(Protocol):
+    """A method whose results have a sampling error."""
+
+    @property
+    def particles(self) -> int: ...
+
+
+@runtime_checkable
+class Fitted(Protocol):
+    """A `Fit`, as the layers below `fitting` see it."""
+
+    @property
+    def model(self) -> Model: ...
+
+    @property
+    def method(self) -> Method | None: ...
+
+
+Source = Model | Fitted
+"""What users pass wherever a model is asked for."""
+
+
+def model_and_method(source: Source, method: Method | None = None) -> tuple[Any, Method | None]:
+    """The model that `source` is or holds, and `method`, or else the one that it was fitted by.
+
+    A fit's estimates belong to its method: a model that needed particles still needs them.
+    """
+    if is_model(source):
+        return source, method
+    if isinstance(source, Fitted) and is_model(source.model):
+        return source.model, source.method if method is None else method
+    raise ModelError(
+        f"expected a model or a fit, not {type(source).__name__}; the model comes before the data"
+    )
