@@ -7,11 +7,11 @@ from .analysis.likelihood_ratio import likelihood_ratio as likelihood_ratio
 from .analysis.modes import Modes as Modes
 from .analysis.modes import modes as modes
 from .analysis.modes import poles as poles
+from .analysis.monte_carlo import bootstrap as bootstrap
+from .analysis.monte_carlo import study as study
 from .analysis.profile import profile as profile
 from .analysis.ranking import Ranking as Ranking
 from .analysis.ranking import compare_fits as compare_fits
-from .analysis.repeated import bootstrap as bootstrap
-from .analysis.repeated import study as study
 from .analysis.responses import frequency_response as frequency_response
 from .analysis.responses import gain as gain
 from .analysis.responses import impulse_response as impulse_response

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import statefit as sf
+from statefit.report.page_tables import measured
 from statefit.report.review import Review
-from statefit.report.tables import measured
 
 pytest.importorskip("matplotlib")
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from statefit.analysis.joined import WHITE, Joined, lagged
-from statefit.analysis.slopes import Slopes
+from statefit.analysis.lagged_products import WHITE, LaggedProducts, lagged
+from statefit.analysis.residual_sensitivity import Slopes
 from statefit.numerics.arrays import Array, frozen
 
 _LEAST_SHARE = 0.03
@@ -38,32 +38,34 @@ class Correlations:
     sources: tuple[str, ...]
 
 
-class Fitting:
+class EstimationEffect:
     """How much of each correlation's variance the fitted parameters have taken away."""
 
     def __init__(self, slopes: Slopes, lags: int) -> None:
-        self.joined = joined = Joined(slopes.errors, slopes.data, lags)
-        seen = joined.seen[:, None, joined.places]
-        J = slopes.changes * (seen / np.where(joined.std, joined.std, 1)[:, None, None]).astype("f")
+        self.signals = signals = LaggedProducts(slopes.errors, slopes.data, lags)
+        seen = signals.seen[:, None, signals.places]
+        J = slopes.changes * (seen / np.where(signals.std, signals.std, 1)[:, None, None]).astype(
+            "f"
+        )
         J -= seen * (
-            J.sum(2, keepdims=True) / np.maximum(joined.count, 1)[:, None, None].astype("f")
+            J.sum(2, keepdims=True) / np.maximum(signals.count, 1)[:, None, None].astype("f")
         )
         # Every move has unit information in the whole data, and no less than one output gives.
         values, vectors = np.linalg.eigh((J @ J.mT).astype(float))
         self._scaling = vectors / np.sqrt(np.maximum(values, slopes.share))[:, None]
         self._slopes, self._bias = J, slopes.bias
 
-    def taken(self, source: Array, tested: Array) -> tuple[Array, Array]:
+    def absorbed(self, source: Array, tested: Array) -> tuple[Array, Array]:
         """The share of each tested lag, and of each principal direction of those, largest first.
 
         Both have a row for each output.
         """
-        joined, (outputs, moves, samples) = self.joined, self._slopes.shape
-        Z = lagged(source.astype("f"), joined.lags)[:, tested][joined.places]
+        signals, (outputs, moves, samples) = self.signals, self._slopes.shape
+        Z = lagged(source.astype("f"), signals.lags)[:, tested][signals.places]
         pull = (self._slopes.reshape(-1, samples) @ Z).reshape(
             outputs, moves, -1
         ).mT @ self._scaling
-        grams, which = joined.covariances(source, [WHITE] * outputs)
+        grams, which = signals.covariances(source, [WHITE] * outputs)
         grams = grams[:, tested][:, :, tested]
         white = _whitening(grams)[which] @ pull
         by_lag = (pull**2).sum(2) / np.maximum(grams.diagonal(0, 1, 2), 1e-300)[which]
@@ -78,46 +80,46 @@ def _whitening(grams: Array) -> Array:
 
 
 def among_residuals(
-    joined: Joined, fitting: Fitting | None, reach: float, names: tuple[str, ...]
+    signals: LaggedProducts, effect: EstimationEffect | None, z: float, names: tuple[str, ...]
 ) -> Correlations:
-    """`reach` is the half-width of the bands, in standard errors."""
-    p, lags, count = len(names), np.arange(1, joined.lags + 1), np.maximum(joined.count, 1)
-    sums, pairs = joined.products[1:, :p, :p], joined.pairs[1:]
+    """`z` is the half-width of the bands, in standard errors."""
+    p, lags, count = len(names), np.arange(1, signals.lags + 1), np.maximum(signals.count, 1)
+    sums, pairs = signals.products[1:, :p, :p], signals.pairs[1:]
     variances = pairs * np.where(np.eye(p), count / (count + 2), 1.0)
     statistic = (sums**2 / np.where(pairs > 0, variances, 1.0)).sum(0)
     tests = _Tests(lags, lags > 0, variances, statistic, np.count_nonzero(pairs, axis=0))
-    if fitting:
-        past = np.arange(-joined.lags, joined.lags + 1) > 0
-        for j, source in enumerate(fitting.joined.e):
-            tests.allow_for(np.ones(p, bool), j, *fitting.taken(source, past))
-    return tests.finish(sums, np.sqrt(np.outer(count, count)), reach, names)
+    if effect:
+        past = np.arange(-signals.lags, signals.lags + 1) > 0
+        for j, source in enumerate(effect.signals.e):
+            tests.allow_for(np.ones(p, bool), j, *effect.absorbed(source, past))
+    return tests.finish(sums, np.sqrt(np.outer(count, count)), z, names)
 
 
 def with_inputs(
-    joined: Joined,
-    fitting: Fitting | None,
-    reach: float,
+    signals: LaggedProducts,
+    effect: EstimationEffect | None,
+    z: float,
     names: tuple[str, ...],
     first_lag: int,
-    colours: list[Array],
+    filters: list[Array],
 ) -> Correlations:
-    """`colours` whiten each output's residuals; lags below `first_lag` are not tested."""
-    p, lags = len(colours), np.arange(-joined.lags, joined.lags + 1)
-    sums = np.concatenate([joined.products[:0:-1, p:, :p].mT, joined.products[:, :p, p:]])
+    """`filters` whiten each output's residuals; lags below `first_lag` are not tested."""
+    p, lags = len(filters), np.arange(-signals.lags, signals.lags + 1)
+    sums = np.concatenate([signals.products[:0:-1, p:, :p].mT, signals.products[:, :p, p:]])
     tested, variances = lags >= first_lag, np.zeros(sums.shape)
     statistic, sizes = np.zeros((2, *sums.shape[1:]))
-    for j, source in enumerate(joined.u):
-        grams, which = joined.covariances(source, colours)
+    for j, source in enumerate(signals.u):
+        grams, which = signals.covariances(source, filters)
         variances[:, :, j] = grams.diagonal(0, 1, 2)[which].T
         rows = _whitening(grams[:, tested][:, :, tested])[which]
         statistic[:, j] = np.square(rows @ sums[tested, :, j].T[:, :, None]).sum((1, 2))
         sizes[:, j] = rows.any(2).sum(1)
     tests = _Tests(lags, tested, variances, statistic, sizes)
-    if fitting:
-        white = np.array([len(colour) == 1 for colour in colours])
-        for j, source in enumerate(fitting.joined.u):
-            tests.allow_for(white, j, *fitting.taken(source, tested))
-    return tests.finish(sums, np.maximum(joined.count, 1)[:, None], reach, names)
+    if effect:
+        white = np.array([len(polynomial) == 1 for polynomial in filters])
+        for j, source in enumerate(effect.signals.u):
+            tests.allow_for(white, j, *effect.absorbed(source, tested))
+    return tests.finish(sums, np.maximum(signals.count, 1)[:, None], z, names)
 
 
 class _Tests:
@@ -139,15 +141,13 @@ class _Tests:
         weights *= np.arange(weights.shape[1]) < self._sizes[outputs, source, None]
         self._powers[:, outputs, source] = [(weights**power).sum(1) for power in (1, 2, 3)]
 
-    def finish(
-        self, sums: Array, scale: Array, reach: float, names: tuple[str, ...]
-    ) -> Correlations:
+    def finish(self, sums: Array, scale: Array, z: float, names: tuple[str, ...]) -> Correlations:
         known = np.where(self._variances > 0, 1 / scale, np.nan)
         powers = np.where(np.isnan(self._sizes), np.nan, self._powers)
         return Correlations(
             lags=frozen(self._lags),
             value=frozen(sums * known),
-            band=frozen(reach * np.sqrt(self._variances) * known),
+            band=frozen(z * np.sqrt(self._variances) * known),
             tested=frozen(self._tested),
             statistic=frozen(np.where(np.isnan(self._sizes), np.nan, self._statistic)),
             dof=frozen(powers[0]),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from statefit.analysis.table import Tabular
+from statefit.analysis.tabular import Tabular
 from statefit.errors import ModelError
 from statefit.numerics.arrays import Array, frozen
 

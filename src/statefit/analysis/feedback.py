@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from statefit.analysis.subject import Subject
+from statefit.analysis.evaluation import Evaluation
 from statefit.data.records import Data
 from statefit.errors import ModelError
 from statefit.models.protocols import is_linear
@@ -29,15 +29,15 @@ _REFUSAL = (
 )
 
 
-def shows_feedback(subject: Subject) -> bool:
+def shows_feedback(evaluation: Evaluation) -> bool:
     """Whether prediction errors help an input's own past to predict it (Granger's F test)."""
     from scipy.special import fdtrc
 
-    data = subject.data[:_MOST_ROWS]
+    data = evaluation.data[:_MOST_ROWS]
     orders = _affordable_orders(data)
     if not data.n_inputs or not orders:
         return False
-    errors = [np.nan_to_num(one) for one in replace(subject, data=data).errors(0)]
+    errors = [np.nan_to_num(one) for one in replace(evaluation, data=data).errors(0)]
     u, past, others = _regressors(data, errors, orders[len(orders) // 2], present=True)
     (_, alone, few), (_, helped, many) = _regress(u, past), _regress(u, np.hstack([past, others]))
     # An input that its own past gives exactly, such as a sine, leaves only rounding to explain.
@@ -64,7 +64,7 @@ class Loop:
         (n, m, p), self._model, self._data = matrices.sizes, model, data
         self._theta, self._noise = matrices.theta[0], root(matrices.noise_cov[0])
         (A, B), (C, D) = (np.hsplit(rows[:, :-1], [n]) for rows in np.vsplit(self._theta, [n]))
-        predicted = predict(Subject(model, data, None, None).restarted, data.as_list())
+        predicted = predict(Evaluation(model, data, None, None).restarted, data.as_list())
         outputs = (record.read()[0] for record in data.records)
         self._y = [
             np.where(np.isnan(y), one.mean, y) for y, one in zip(outputs, predicted, strict=True)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from statefit.analysis.delta_method import Spread, black_box_spread, by_parameters
 from statefit.analysis.estimates import Estimate, Shapes, quantile
-from statefit.analysis.fits import check_fit, efficient, with_delays
-from statefit.analysis.spread import Spread, black_box_spread, by_parameters
+from statefit.analysis.refitting import check_fit, efficient, with_delays
 from statefit.errors import ModelError, warn
 from statefit.fitting.fit import Fit
 from statefit.fitting.parametric_fit import ParametricFit

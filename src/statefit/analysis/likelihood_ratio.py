@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from statefit.analysis.fits import at_maximum
+from statefit.analysis.refitting import at_maximum
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError, warn
 from statefit.fitting.fit import Fit

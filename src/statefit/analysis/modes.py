@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from statefit.analysis.estimates import Estimate
-from statefit.analysis.system import System, system_of
-from statefit.analysis.table import Tabular
+from statefit.analysis.linear_system import System, system_of
+from statefit.analysis.tabular import Tabular
 from statefit.data.time_unit import TimeUnit
 from statefit.numerics.arrays import Array, frozen
 

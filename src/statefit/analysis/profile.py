@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from statefit.analysis.constrained_fits import Held, Penalised, Slice
 from statefit.analysis.estimates import Shapes, quantile
-from statefit.analysis.fits import at_maximum, check_fit, data_of
 from statefit.analysis.intervals import Function, evaluate
-from statefit.analysis.slices import Held, Penalised, Slice
-from statefit.analysis.table import Tabular
+from statefit.analysis.refitting import at_maximum, check_fit, data_of
+from statefit.analysis.tabular import Tabular
 from statefit.errors import ModelError, StatefitError, warn
 from statefit.fitting.fit import Fit
 from statefit.fitting.parallel import run_jobs, seeds

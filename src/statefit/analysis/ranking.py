@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from statefit.analysis.compare import Comparison, compare
-from statefit.analysis.fits import check_fit
+from statefit.analysis.evaluation import Evaluation
 from statefit.analysis.likelihood_ratio import is_diffuse, same_outputs
-from statefit.analysis.subject import Subject
-from statefit.analysis.table import Tabular
+from statefit.analysis.refitting import check_fit
+from statefit.analysis.tabular import Tabular
 from statefit.analysis.validation import validate
 from statefit.data.records import as_data
 from statefit.errors import ModelError, NumericalError
@@ -58,8 +58,8 @@ def named(fits: Any) -> dict[str, Any]:
     return found
 
 
-def scored(subject: Subject, steps: int | None, rng: Seed = 0) -> Comparison:
-    return compare(subject.model, subject.data, steps, method=subject.method, rng=rng)
+def scored(evaluation: Evaluation, steps: int | None, rng: Seed = 0) -> Comparison:
+    return compare(evaluation.model, evaluation.data, steps, method=evaluation.method, rng=rng)
 
 
 def mean_percent(comparison: Comparison) -> float:
@@ -78,10 +78,10 @@ def compare_fits(fits: Any, data: Any = None, steps: int = 1, *, rng: Seed = 0) 
     data, rows = None if data is None else as_data(data), []
     for fit in fits.values():
         check_fit(fit)
-        subject = Subject.of(fit, data)
+        evaluation = Evaluation.of(fit, data)
         row = {"params": fit.n_params, "loglik": fit.loglik, "aic": fit.aic, "bic": fit.bic}
-        row["simulation"] = _score(subject, None, rng) if subject.data.n_inputs else np.nan
-        row["prediction"] = _score(subject, steps, rng)
+        row["simulation"] = _score(evaluation, None, rng) if evaluation.data.n_inputs else np.nan
+        row["prediction"] = _score(evaluation, steps, rng)
         row["residual_p"] = validate(fit, data, rng=rng).p_value
         rows.append(row | {"converged": fit.converged})
     columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
@@ -102,9 +102,9 @@ def compare_fits(fits: Any, data: Any = None, steps: int = 1, *, rng: Seed = 0) 
     return Ranking(fits, columns, best, tuple(remarks))
 
 
-def _score(subject: Subject, steps: int | None, rng: Seed) -> float:
+def _score(evaluation: Evaluation, steps: int | None, rng: Seed) -> float:
     try:
-        return mean_percent(scored(subject, steps, rng))
+        return mean_percent(scored(evaluation, steps, rng))
     except NumericalError:  # one model that diverges must not hide the others
         return -np.inf
 

@@ -1,8 +1,8 @@
 """What a linear model says whatever its state basis, with intervals: gain and responses.
 
 Each function takes a black-box fit, a `GreyBox` fit, or a bare model, whose standard errors are
-NaN. A subspace fit is first refined to maximum likelihood; see `fits.efficient`. Derivatives are
-in closed form, so that thousands of parameters cost little.
+NaN. A subspace fit is first refined to maximum likelihood. Standard errors are the delta method's,
+with derivatives in closed form, so that thousands of parameters cost little.
 """
 
 from dataclasses import dataclass
@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from statefit.analysis.estimates import Estimate
-from statefit.analysis.system import System, system_of
-from statefit.analysis.table import Tabular
-from statefit.analysis.transfer import (
+from statefit.analysis.linear_system import System, system_of
+from statefit.analysis.response_derivatives import (
     blocks,
     by_columns,
     relative_stderr,
     time_stderr,
     transfer_changes,
 )
+from statefit.analysis.tabular import Tabular
 from statefit.data.time_unit import TimeUnit
 from statefit.errors import ModelError
 from statefit.numerics.arrays import Array, frozen

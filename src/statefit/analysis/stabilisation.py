@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from statefit.analysis.modes import Modes, frequency_and_damping, modes, scaled_shapes
-from statefit.analysis.table import Tabular
+from statefit.analysis.tabular import Tabular
 from statefit.data.records import as_data
 from statefit.data.summary import summarise
 from statefit.data.time_unit import TimeUnit

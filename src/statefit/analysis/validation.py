@@ -7,12 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from statefit.analysis.correlations import Correlations, Fitting, among_residuals, with_inputs
+from statefit.analysis.correlations import (
+    Correlations,
+    EstimationEffect,
+    among_residuals,
+    with_inputs,
+)
 from statefit.analysis.estimates import quantile
-from statefit.analysis.joined import WHITE, Joined
-from statefit.analysis.slopes import slopes
-from statefit.analysis.subject import Subject
-from statefit.analysis.table import Tabular
+from statefit.analysis.evaluation import Evaluation
+from statefit.analysis.lagged_products import WHITE, LaggedProducts
+from statefit.analysis.residual_sensitivity import slopes
+from statefit.analysis.tabular import Tabular
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError
 from statefit.numerics.arrays import Array, Seed, frozen
@@ -129,26 +134,28 @@ def validate(
     records, and the samples that only find a linear model's first state do not count. `lags` is 25
     by default: fewer for short records, and more for high orders.
     """
-    subject, reach = Subject.of(fit, data, method), quantile(level)
+    evaluation, z = Evaluation.of(fit, data, method), quantile(level)
     seed = int(generator_of(rng).integers(1 << 63))
-    data, model = subject.data, subject.model
+    data, model = evaluation.data, evaluation.model
     lags = _lags(lags, data, getattr(fit, "order", getattr(model, "order", 0)))
-    errors = subject.errors(seed)
-    joined = Joined(errors, data, lags)
-    changes = slopes(subject, seed) if joined.count.any() else None
-    fitting = None if changes is None else Fitting(changes, lags)
-    whiteness = among_residuals(joined, fitting, reach, data.output_names)
-    colours = [
-        joined.colour(i) if p_value < 0.01 and data.n_inputs else WHITE
+    errors = evaluation.errors(seed)
+    signals = LaggedProducts(errors, data, lags)
+    changes = slopes(evaluation, seed) if signals.count.any() else None
+    effect = None if changes is None else EstimationEffect(changes, lags)
+    whiteness = among_residuals(signals, effect, z, data.output_names)
+    filters = [
+        signals.whitening_filter(i) if p_value < 0.01 and data.n_inputs else WHITE
         for i, p_value in enumerate(whiteness.p_value.diagonal())
     ]
     # Without feedthrough, the present input may well be a controller's answer to the residual.
     first_lag = 0 if np.any(getattr(model, "D", 0)) else 1
-    inputs = with_inputs(joined, fitting, reach, data.input_names, first_lag, colours)
-    mean, std = (frozen(np.where(joined.count > 0, x, np.nan)) for x in (joined.mean, joined.std))
+    inputs = with_inputs(signals, effect, z, data.input_names, first_lag, filters)
+    mean, std = (
+        frozen(np.where(signals.count > 0, x, np.nan)) for x in (signals.mean, signals.std)
+    )
     series = data.collect([frozen(one) for one in errors])
     return Validation(
-        whiteness, inputs, mean, std, frozen(joined.count), level, fitting is not None, series, data
+        whiteness, inputs, mean, std, frozen(signals.count), level, effect is not None, series, data
     )
 
 

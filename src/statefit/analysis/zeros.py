@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from statefit.analysis.system import joined_matrices, system_of
+from statefit.analysis.linear_system import system_matrix, system_of
 from statefit.numerics.arrays import Array, frozen
 
 
@@ -20,7 +20,7 @@ def zeros(fit: Any) -> Array:
     n, (p, m) = len(system.A), system.D.shape
     if not m:
         return frozen(np.zeros(0, complex))
-    whole = joined_matrices(vars(system))
+    whole = system_matrix(vars(system))
     for part in (whole[n:], whole[:, n:].T):  # the channels' units must not matter
         sizes = np.linalg.norm(part, axis=1, keepdims=True)
         part /= np.where(sizes > 0, sizes, 1.0)

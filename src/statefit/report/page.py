@@ -11,7 +11,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from statefit.analysis.fits import check_fit
+from statefit.analysis.refitting import check_fit
 from statefit.analysis.validation import listed
 from statefit.data.records import Data, as_data, default_names
 from statefit.data.time_unit import TimeUnit
@@ -21,8 +21,8 @@ from statefit.fitting.fit import Fit
 from statefit.fitting.markup import Markup, tag
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.io.atomic import replacing
-from statefit.report import plot, tables
-from statefit.report.estimation import has_order_evidence
+from statefit.report import page_tables, plot
+from statefit.report.estimation_plots import has_order_evidence
 from statefit.report.review import Review, count
 
 _MOST_COVARIANCES = 10**7
@@ -85,7 +85,7 @@ def _page(review: Review, title: str | None) -> str:
 def _verdict(review: Review) -> Parts:
     fit, worries = review.fit, review.worries()
     yield _aside("The fit was saved without its data." if fit.data is None else _extent(fit.data))
-    estimates = [_wide(tables.parameters(fit))] if isinstance(fit, ParametricFit) else []
+    estimates = [_wide(page_tables.parameters(fit))] if isinstance(fit, ParametricFit) else []
     yield _section("What was found", _list(review.found()), *estimates, class_="found")
     checked = "None of the checks raised a doubt." if review.trials else "No check could be made."
     lines = (worries or [checked]) + ([] if review.held else [_NOT_HELD_BACK])
@@ -153,7 +153,7 @@ def _scores(review: Review) -> Parts:
         yield tag("h3", trial.name.capitalize())
         if shown := trial.simulation or trial.prediction:
             yield _picture(review, f"the model against the {trial.name}", plot.compare, shown)
-            yield _wide(tables.scores(trial))
+            yield _wide(page_tables.scores(trial))
 
 
 def _residuals(review: Review) -> Parts:
@@ -161,7 +161,7 @@ def _residuals(review: Review) -> Parts:
         if (found := trial.validation) is not None:
             yield tag("h3", trial.name.capitalize())
             yield _picture(review, f"the residuals on the {trial.name}", plot.residuals, found)
-            yield _wide(tables.tests(trial))
+            yield _wide(page_tables.tests(trial))
             allowance = " Bands and tests allow for the fitted parameters." * found.corrected
             yield _aside(
                 "Under a right model the mean is near 0, the deviation is near 1, and one lag in"
@@ -182,13 +182,13 @@ def _dynamics(review: Review) -> Parts:
     if inputs:
         yield _picture(review, "the step response", partial(plot.step, unit=unit), source)
         if all(0 <= time < math.inf for time in found.time_constant.value):
-            yield _wide(review.attempt("the gains", tables.gains, source, outputs, inputs))
+            yield _wide(review.attempt("the gains", page_tables.gains, source, outputs, inputs))
         yield _picture(review, "the frequency response", partial(plot.bode, unit=unit), source)
     yield _picture(review, "the poles and zeros", plot.poles, source)
-    yield _wide(tables.poles(found, unit))
+    yield _wide(page_tables.poles(found, unit))
     if found.value.imag.any():
-        yield _wide(review.attempt("the modes", tables.oscillations, source, unit))
-    yield tag("details", tag("summary", "The matrices"), *tables.matrices(review.fit.model))
+        yield _wide(review.attempt("the modes", page_tables.oscillations, source, unit))
+    yield tag("details", tag("summary", "The matrices"), *page_tables.matrices(review.fit.model))
 
 
 def _states(review: Review) -> Parts:
@@ -203,7 +203,7 @@ def _states(review: Review) -> Parts:
 
 def _estimation(review: Review) -> Parts:
     fit = review.fit
-    yield tag("div", tables.estimation(fit), class_="wide facts")
+    yield tag("div", page_tables.estimation(fit), class_="wide facts")
     if review.notes:
         yield _list(review.notes)
     if has_order_evidence(fit):
@@ -217,4 +217,4 @@ def _data(review: Review) -> Parts:
         yield tag("h3", trial.name.capitalize())
         yield _aside(_extent(trial.data))
         yield _picture(review, f"the {trial.name}", plot.data, trial.data)
-        yield _wide(tables.channels(trial.data))
+        yield _wide(page_tables.channels(trial.data))

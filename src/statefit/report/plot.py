@@ -5,10 +5,10 @@ draw on. `outputs=`, `inputs=` and `states=` choose channels by name or position
 responses, `unit=("minute", 60)` names a unit of time and gives its size in the model's own.
 """
 
-from statefit.report.dynamics import bode, impulse, poles, stabilisation, step
-from statefit.report.estimation import convergence, order, profile
-from statefit.report.residuals import residuals
-from statefit.report.signals import compare, data, forecast, states
+from statefit.report.estimation_plots import convergence, order, profile
+from statefit.report.residual_plot import residuals
+from statefit.report.response_plots import bode, impulse, poles, stabilisation, step
+from statefit.report.time_plots import compare, data, forecast, states
 
 __all__ = [
     "bode",

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from statefit.analysis.compare import Comparison, percent
+from statefit.analysis.evaluation import Evaluation, is_fitted_to
 from statefit.analysis.modes import Poles, poles
 from statefit.analysis.ranking import mean_percent, scored
-from statefit.analysis.subject import Subject, is_fitted_to
 from statefit.analysis.validation import Validation, listed, validate
 from statefit.data.records import Data, default_names
 from statefit.data.time_unit import TimeUnit
@@ -57,7 +57,7 @@ class Review:
             held_back = _unseen(fit, held_back)
         if held_back is not None:
             # Data that do not suit the model are the caller's mistake, not a finding.
-            scored(Subject.of(fit, held_back[: min(20, *map(len, held_back.records))]), 1)
+            scored(Evaluation.of(fit, held_back[: min(20, *map(len, held_back.records))]), 1)
         given = (("fitted data", fit.data), ("held-back data", held_back))
         self.own, self.held = (
             None if data is None else self._trial(name, data) for name, data in given
@@ -87,10 +87,10 @@ class Review:
         if len(data) > most:
             data = data[: max(most // len(data.records), 100)]
             self.notes.append(f"Checks of the {name} use {len(data):,} samples from their start")
-        subject, simulation = Subject.of(self.fit, data), None
+        evaluation, simulation = Evaluation.of(self.fit, data), None
         if data.n_inputs:
-            simulation = self.attempt(f"the simulation of the {name}", scored, subject, None)
-        prediction = self.attempt(f"the prediction of the {name}", scored, subject, 1)
+            simulation = self.attempt(f"the simulation of the {name}", scored, evaluation, None)
+        prediction = self.attempt(f"the prediction of the {name}", scored, evaluation, 1)
         tests = self.attempt(f"the residual tests on the {name}", validate, self.fit, data)
         return Trial(name, data, simulation, prediction, tests)
 

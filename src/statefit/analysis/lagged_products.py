@@ -10,13 +10,13 @@ from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.lag_products import add_lag_products, lag_accumulator, signal_buffer
 
 WHITE = frozen(np.ones(1))
-"""The colour of a residual that needs no whitening."""
+"""The filter of a residual that needs no whitening."""
 _CHUNK = 1 << 12
 _LONG = 30_000
 """Samples from which a record's ends do not matter to a covariance."""
 
 
-class Joined:
+class LaggedProducts:
     """Each channel is a row, centred, of unit variance, and zero between records and at gaps."""
 
     def __init__(self, errors: list[Array], data: Data, lags: int) -> None:
@@ -43,7 +43,7 @@ class Joined:
         firsts, which = _distinct(self._patterns)
         return _lag_products(self.seen[firsts], self.lags)[:, which][:, :, which]
 
-    def colour(self, output: int) -> Array:
+    def whitening_filter(self, output: int) -> Array:
         """The best autoregression by BIC, as a polynomial that whitens the residual.
 
         It keeps a wrong noise model from showing as a wrong response to a coloured input.
@@ -61,14 +61,14 @@ class Joined:
                 best, lowest = polynomial / np.sqrt(variance), score
         return best
 
-    def covariances(self, source: Array, colours: list[Array]) -> tuple[Array, Array]:
+    def covariances(self, source: Array, filters: list[Array]) -> tuple[Array, Array]:
         """The distinct covariances of a residual's products with the `lagged` source.
 
-        Also returns which belongs to each output. A residual is white noise filtered by 1 / colour.
+        Also returns which belongs to each output. A residual is white noise filtered by 1 / filter.
         """
-        keys = [(seen, one.tobytes()) for seen, one in zip(self._patterns, colours, strict=True)]
+        keys = [(seen, one.tobytes()) for seen, one in zip(self._patterns, filters, strict=True)]
         firsts, which = _distinct(keys)
-        found = [_covariance(source, self.seen[i], colours[i], self.lags) for i in firsts]
+        found = [_covariance(source, self.seen[i], filters[i], self.lags) for i in firsts]
         return np.array(found), which
 
 
@@ -108,14 +108,14 @@ def _lag_products(rows: Array, lags: int) -> Array:
     return sums[:, : channels * (lags + 1)].reshape(channels, -1, channels).transpose(1, 2, 0)
 
 
-def _covariance(source: Array, seen: Array, colour: Array, lags: int) -> Array:
+def _covariance(source: Array, seen: Array, polynomial: Array, lags: int) -> Array:
     count = np.count_nonzero(seen)
-    if len(colour) > 1:
+    if len(polynomial) > 1:
         from scipy.signal import lfilter
 
         if count < _LONG or not seen[seen.argmax() :][:count].all():
-            return _coloured_covariance(lagged(source, lags), seen, colour)
-        source = lfilter([1.0], colour, source[::-1])[::-1]
+            return _coloured_covariance(lagged(source, lags), seen, polynomial)
+        source = lfilter([1.0], polynomial, source[::-1])[::-1]
     rows = lagged(source, lags)
     if 2 * count < len(seen) + _CHUNK:
         gram, total = _sums(rows, seen)
@@ -140,13 +140,13 @@ def _sums(rows: Array, picked: Array) -> tuple[Array, Array]:
     return gram, total
 
 
-def _coloured_covariance(rows: Array, seen: Array, colour: Array) -> Array:
+def _coloured_covariance(rows: Array, seen: Array, polynomial: Array) -> Array:
     from scipy.signal import lfilter
 
     mean = _sums(rows, seen)[1] / max(np.count_nonzero(seen), 1)
-    gram, state = np.zeros((len(mean), len(mean))), np.zeros((len(colour) - 1, len(mean)))
+    gram, state = np.zeros((len(mean), len(mean))), np.zeros((len(polynomial) - 1, len(mean)))
     for start in reversed(range(0, len(seen), _CHUNK)):
         Z = (rows[start : start + _CHUNK] - mean) * seen[start : start + _CHUNK, None]
-        Z, state = lfilter([1.0], colour, Z[::-1], axis=0, zi=state)
+        Z, state = lfilter([1.0], polynomial, Z[::-1], axis=0, zi=state)
         gram += Z.T @ Z
     return gram

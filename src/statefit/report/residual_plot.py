@@ -18,7 +18,7 @@ from statefit.report.canvas import (
     whole_ticks,
     xlabel,
 )
-from statefit.report.traces import Timeline, line
+from statefit.report.time_axis import Timeline, line
 
 _MOST_INPUTS = 2
 

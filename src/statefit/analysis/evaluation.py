@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from statefit.analysis.fits import data_of
+from statefit.analysis.refitting import data_of
 from statefit.data.records import Data, as_data
 from statefit.data.summary import summarise
 from statefit.errors import DataError
@@ -23,7 +23,7 @@ _COMPARED = 1 << 20
 
 
 @dataclass(frozen=True)
-class Subject:
+class Evaluation:
     """A model, the data to try it on, and how to filter them."""
 
     model: Any
@@ -33,7 +33,7 @@ class Subject:
     """The fit, if these are the data that it was fitted to."""
 
     @classmethod
-    def of(cls, source: Any, data: Any = None, method: Method | None = None) -> "Subject":
+    def of(cls, source: Any, data: Any = None, method: Method | None = None) -> "Evaluation":
         if isinstance(source, Fit):
             data = data_of(source) if data is None else as_data(data)
             own = source if is_fitted_to(source, data) else None

@@ -28,7 +28,7 @@ from statefit.report.canvas import (
     whole_ticks,
     xlabel,
 )
-from statefit.report.traces import band, keep_in_view, line, span
+from statefit.report.time_axis import band, keep_in_view, line, span
 
 _FAR = 3.0
 """Zeros this many times further out than every pole would shrink the rest to a dot."""

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from statefit.analysis.fits import data_of, refit
-from statefit.analysis.spread import Spread, by_parameters, typical_sizes
+from statefit.analysis.delta_method import Spread, by_parameters, typical_sizes
+from statefit.analysis.refitting import data_of, refit
 from statefit.errors import ModelError, NumericalError
 from statefit.fitting.climb import Climb
 from statefit.fitting.optimiser import INTERRUPTED

@@ -8,14 +8,14 @@ from typing import Any, Literal
 import numpy as np
 
 from statefit.analysis.compare import Comparison, percent
+from statefit.analysis.evaluation import Evaluation
 from statefit.analysis.ranking import named, scored
-from statefit.analysis.subject import Subject
 from statefit.data.records import Data, as_data, default_names
 from statefit.data.time_unit import dates_of
 from statefit.errors import DataError
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import BLUE, COLOURS, GREEN, GREY, Canvas, heading
-from statefit.report.traces import Timeline, band, checked_record, keep_in_view, line, span
+from statefit.report.time_axis import Timeline, band, checked_record, keep_in_view, line, span
 from statefit.states import forecasting
 from statefit.states.results import PerRecord, Prediction, States
 from statefit.states.verbs import check_count, smooth
@@ -96,9 +96,9 @@ def compare(
     found: dict[str, Comparison] = {}
     for name, one in named(fits).items():
         if not isinstance(one, Comparison):
-            subject = Subject.of(one, data)
-            usual = None if subject.data.n_inputs else 1
-            one = scored(subject, usual if steps == "auto" else steps)
+            evaluation = Evaluation.of(one, data)
+            usual = None if evaluation.data.n_inputs else 1
+            one = scored(evaluation, usual if steps == "auto" else steps)
         if found and one.data is not data:
             raise DataError("these comparisons are of different data; plot them one at a time")
         found[name], data = one, one.data
@@ -139,10 +139,10 @@ def states(
         if [len(one.mean) for one in found] != [len(one) for one in data.records]:
             raise DataError("these states are not of these data, whose length differs")
     else:
-        subject = Subject.of(fit, data)
-        data = subject.data
+        evaluation = Evaluation.of(fit, data)
+        data = evaluation.data
         listed = data.as_list()
-        found = smooth(subject.restarted, listed, subject.method, 0)
+        found = smooth(evaluation.restarted, listed, evaluation.method, 0)
     names = found[0].names or default_names("x", found[0].mean.shape[1])
     timeline, shown = Timeline(data, record), canvas.choose(names, states, "states")
     mean = timeline.join([one.mean for one in found])
@@ -191,10 +191,10 @@ def forecast(
         data = _only(as_data(data), record)
         ahead = fit[record] if isinstance(fit, PerRecord) else fit
     else:
-        subject = Subject.of(fit, data)
-        data = _only(subject.data, record)
+        evaluation = Evaluation.of(fit, data)
+        data = _only(evaluation.data, record)
         ahead = forecasting.forecast(
-            subject.restarted, data, steps, u, time=time, method=subject.method, rng=0
+            evaluation.restarted, data, steps, u, time=time, method=evaluation.method, rng=0
         )
     count, past = len(ahead.mean), data.records[0]
     wanted = max(4 * count, 50) if history is None else check_count(history, "history")

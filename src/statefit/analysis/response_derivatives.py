@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from statefit.analysis.system import System, joined_matrices
+from statefit.analysis.linear_system import System, system_matrix
 from statefit.numerics.arrays import Array
 
 _BLOCK = 1 << 19
@@ -20,7 +20,7 @@ def blocks(count: int, size: int) -> Iterator[slice]:
 
 def by_columns(system: System) -> Array:
     """The moves of [[A, B], [C, D]], with the shape (columns, rows, moves)."""
-    return np.ascontiguousarray(joined_matrices(system.moves).T)
+    return np.ascontiguousarray(system_matrix(system.moves).T)
 
 
 def transfer_changes(moves: Array, reached: Array, seen: Array) -> Array:

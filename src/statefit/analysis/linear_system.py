@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from statefit.analysis.fits import efficient
-from statefit.analysis.spread import Spread, black_box_spread, by_parameters
+from statefit.analysis.delta_method import Spread, black_box_spread, by_parameters
+from statefit.analysis.refitting import efficient
 from statefit.data.records import Data, default_names
 from statefit.data.steps import distinct_steps
 from statefit.data.time_unit import TimeUnit
@@ -74,14 +74,14 @@ def system_of(
 
     def joined(theta: Array | None = None) -> Array:
         if isinstance(model, LinearModel):
-            return joined_matrices(vars(model))
+            return system_matrix(vars(model))
         return model.dynamics(theta, step if sampled else None)
 
     if isinstance(fit, ParametricFit):
         moves, spread = by_parameters(fit, joined), Spread.of(fit)
     elif fit is not None:
         found = black_box_spread(fit)
-        model, moves, spread = found.model, joined_matrices(found.moves), Spread()
+        model, moves, spread = found.model, system_matrix(found.moves), Spread()
     else:
         moves = np.zeros((1, model.order + model.n_outputs, model.order + model.n_inputs))
     outputs = model.output_names or default_names("y", model.n_outputs)
@@ -100,7 +100,7 @@ def system_of(
     )
 
 
-def joined_matrices(parts: dict[str, Array]) -> Array:
+def system_matrix(parts: dict[str, Array]) -> Array:
     """[[A, B], [C, D]], also of stacks."""
     rows = [np.concatenate([parts[left], parts[right]], -1) for left, right in ("AB", "CD")]
     return np.concatenate(rows, -2)

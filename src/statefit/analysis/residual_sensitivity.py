@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from statefit.analysis.fits import with_delays
-from statefit.analysis.spread import Spread, black_box_spread
-from statefit.analysis.subject import Subject
+from statefit.analysis.delta_method import Spread, black_box_spread
+from statefit.analysis.evaluation import Evaluation
+from statefit.analysis.refitting import with_delays
 from statefit.data.records import Data
 from statefit.errors import StatefitError
 from statefit.fitting.fit import Fit
@@ -38,9 +38,9 @@ class Slopes:
     """A rough square of the bias, in standard errors, that fitting many first states causes."""
 
 
-def slopes(subject: Subject, seed: int) -> Slopes | None:
+def slopes(evaluation: Evaluation, seed: int) -> Slopes | None:
     """None unless the model maximises the likelihood of these data, and has standard errors."""
-    fit, whole = subject.fit, subject.data
+    fit, whole = evaluation.fit, evaluation.data
     if fit is None or isinstance(fit, SubspaceFit) or fit.options.get("focus") == "simulation":
         return None
     samples = _MOST_SLOPES // (max(fit.n_params, 1) * whole.n_outputs)
@@ -48,16 +48,16 @@ def slopes(subject: Subject, seed: int) -> Slopes | None:
         return None
     records = whole.records[:: -(-len(whole.records) // _MOST_RECORDS)]
     data = whole.with_records(records)[: max(min(samples, _MOST_SAMPLES) // len(records), 100)]
-    method = choose_method(fit.model, data, subject.method, seed)
+    method = choose_method(fit.model, data, evaluation.method, seed)
     # A particle filter is not smooth in the parameters, so it needs long steps.
     step = 1.0 if hasattr(method, "particles") else 1e-3
 
     def predictions(build: Callable[[], Any]) -> list[Prediction]:
-        return method.predict(Subject(build(), data, method, fit).restarted, data, 1, seed)
+        return method.predict(Evaluation(build(), data, method, fit).restarted, data, 1, seed)
 
     try:
         base, *moves = _neighbours(fit, step)
-        errors, here = Subject(base(), data, method, fit).errors(seed), predictions(base)
+        errors, here = Evaluation(base(), data, method, fit).errors(seed), predictions(base)
     except StatefitError:
         return None
     if not moves:

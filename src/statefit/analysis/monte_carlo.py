@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from statefit.analysis.estimates import Estimate, Shapes, quantile
+from statefit.analysis.evaluation import Evaluation
 from statefit.analysis.feedback import Loop, shows_feedback
-from statefit.analysis.fits import data_of, efficient, refit, with_delays
 from statefit.analysis.intervals import Function, check_basis_free, confint, derived, evaluate
-from statefit.analysis.subject import Subject
-from statefit.analysis.table import Tabular
+from statefit.analysis.refitting import data_of, efficient, refit, with_delays
+from statefit.analysis.tabular import Tabular
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError, warn
 from statefit.fitting.fit import Fit
@@ -122,7 +122,7 @@ def bootstrap(
     if isinstance(model, LinearModel) and not fit.options.get("fixed"):
         check_basis_free(model, quantity, 1e-5 * np.abs(quantity(model)).max(initial=0))
 
-    feedback = shows_feedback(Subject(model, data, fit.method, fit))
+    feedback = shows_feedback(Evaluation(model, data, fit.method, fit))
     draw = Loop(model, data).simulated if feedback else partial(_simulated, model, data)
 
     def run(seed: Seed) -> Any:

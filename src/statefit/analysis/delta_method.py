@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from statefit.analysis.fits import data_of
+from statefit.analysis.refitting import data_of
 from statefit.fitting.fit import Fit
 from statefit.fitting.linear.covariance import BlackBoxSpread, parameter_spread
 from statefit.fitting.parametric_fit import ParametricFit

@@ -6,7 +6,7 @@ import numpy as np
 
 from statefit.analysis import profile as profiles
 from statefit.analysis.estimates import quantile
-from statefit.analysis.fits import check_fit
+from statefit.analysis.refitting import check_fit
 from statefit.errors import ModelError
 from statefit.fitting.fit import Fit
 from statefit.fitting.parametric_fit import ParametricFit
