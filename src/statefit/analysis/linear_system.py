@@ -119,6 +119,6 @@ def _interval(model: Any, data: Data | None, dt: float | None) -> float:
         if not continuous:
             raise ModelError("dt applies to continuous models; a discrete one has its own interval")
         return checked_dt(dt)
-    if data is None or not data.timed or (model.dt != 1 and not continuous):
-        return np.nan if continuous and data is None and model.dt == 1 else model.dt
+    if data is None or not data.timed or (model.timed and not continuous):
+        return np.nan if continuous and data is None and not model.timed else model.dt
     return data.dt or float(distinct_steps(data)[0][0])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from statefit.data import timing
+from statefit.data.units import MONTH
 from statefit.numerics.arrays import Array
 
 _JITTER_RMS = 0.05
@@ -52,7 +53,7 @@ def find_grid(stamps: Array, step: float | None = None) -> Grid | None:
     if step is None and (months := timing.month_counts(stamps)) is not None:
         stride = int(np.diff(months).min())
         if not (months % stride).any():
-            return Grid(months // stride, stride * timing.MONTH, stride)
+            return Grid(months // stride, stride * MONTH, stride)
     times = timing.as_times(stamps, len(stamps))
     if step is None and (even := timing.common_step([times])):
         return Grid(np.arange(len(times)), even, exact=True)

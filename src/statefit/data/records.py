@@ -1,14 +1,15 @@
 """`Data`: one or several records of outputs and inputs, with their names and sampling."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from statefit.data import columns, stored, timing
+from statefit.data import calendars, columns, stored, timing
+from statefit.data import units as unit_names
 from statefit.errors import DataError
 from statefit.numerics.arrays import Array, frozen
 
@@ -28,6 +29,8 @@ class Record:
     input_names: tuple[str, ...]
     start: float = 0.0
     """The time of the first sample, where there are no stamps."""
+    origin: timing.Origin | None = None
+    """The date at which the time is zero, if the stamps were dates."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"y": stored.by_path(self.y), "u": stored.by_path(self.u)}
@@ -66,6 +69,7 @@ class Record:
             self.output_names,
             self.input_names,
             self.start + samples.indices(len(self))[0] * dt,
+            self.origin,
         )
 
     def check(self, y: Array, u: Array, start: int = 0, label: str = "") -> None:
@@ -78,8 +82,9 @@ class Data:
 
     Each may be an array, a pandas object, or a list of those for several records. NaN is a missing
     output. Give the sampling interval as `dt`, or the stamps as `time`; dates, in `time` or in a
-    pandas index, count in seconds. `outputs` and `inputs` name the channels. Arrays in memory are
-    copied; memory maps never are.
+    pandas index, count in seconds from the earliest, `origin`. `outputs` and `inputs` name the
+    channels, `units` gives their units by name, and `time_unit` that of `dt` or `time`, such as
+    "s". Arrays in memory are copied; memory maps never are.
     """
 
     records: tuple[Record, ...]
@@ -89,6 +94,10 @@ class Data:
     """Whether the sampling was stated. If not, `dt` is 1 and suits a model of any interval."""
     several: bool
     """Whether records came as a list, so that results are lists too."""
+    time_unit: str | None
+    """The symbol of the unit of time, if it was stated: "ms", "s", "min", "h", "d" and so on."""
+    units: Mapping[str, str]
+    """The unit of each channel that has one, by name."""
 
     def __init__(
         self,
@@ -99,6 +108,8 @@ class Data:
         time: Any = None,
         outputs: Sequence[str] | None = None,
         inputs: Sequence[str] | None = None,
+        time_unit: str | None = None,
+        units: Mapping[str, str] | None = None,
     ) -> None:
         if dt is not None and time is not None:
             raise DataError("give either dt or time, not both")
@@ -117,12 +128,15 @@ class Data:
         if stamps and len(stamps) < len(records):
             raise DataError("only some records have time stamps; give them for all, or give dt")
         if stamps:
-            calendar = {timing.calendar_step(timing.as_dates(r.index)) for r in records}
-            step = (calendar.pop() if len(calendar) == 1 else None) or timing.common_step(stamps)
+            step = calendars.shared_step([r.index for r in records]) or timing.common_step(stamps)
         else:
             step = 1.0 if dt is None else timing.checked_dt(dt)
         timed = dt is not None or bool(stamps)
-        vars(self).update(records=tuple(records), dt=step, timed=timed, several=several)
+        vars(self).update(records=_on_one_clock(records), dt=step, timed=timed, several=several)
+        vars(self).update(
+            time_unit=unit_names.time_unit(time_unit, self.dated or timing.is_duration(dt)),
+            units=unit_names.channel_units(units, self.output_names + self.input_names),
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("Data is immutable; make a new one")
@@ -131,8 +145,17 @@ class Data:
         """The same sampling around other, already checked records."""
         new = object.__new__(Data)
         kept = {"dt": self.dt, "timed": self.timed, "several": self.several or len(records) > 1}
-        vars(new).update(kept | changes, records=tuple(records))
+        kept |= {"time_unit": self.time_unit, "units": self.units}
+        vars(new).update(kept | changes, records=_on_one_clock(records))
         return new
+
+    def with_units(
+        self, units: Mapping[str, str | None] | None = None, time_unit: str | None = None
+    ) -> "Data":
+        """The same numbers, with these units added to those that they have."""
+        given = unit_names.channel_units(units, self.output_names + self.input_names)
+        symbol = unit_names.time_unit(time_unit, self.dated) or self.time_unit
+        return self.with_records(self.records, units={**self.units, **given}, time_unit=symbol)
 
     def __getitem__(self, samples: slice) -> "Data":
         """The same stretch of every record, as in `data[:500]`."""
@@ -155,11 +178,26 @@ class Data:
         """Per-record results in the form that the records came in: a list, or the only one."""
         return list(results) if self.several else results[0]
 
-    def times(self, record: Record) -> Array:
-        """The time of each sample of a record: its stamps, or steps of `dt` from its start."""
-        if record.time is not None:
-            return record.time
-        return record.start + np.arange(len(record)) * (self.dt or 1.0)
+    def times(self, record: Record, origin: timing.Origin | None = None) -> Array:
+        """The time of each sample of a record: its stamps, or steps of `dt` from its start.
+
+        Dates count from `origin` if there is one, and otherwise from that of the data.
+        """
+        times = record.time
+        if times is None:
+            times = record.start + np.arange(len(record)) * (self.dt or 1.0)
+        if origin is None or record.origin is None:
+            return times
+        return times + timing.seconds_between(origin, record.origin)
+
+    @property
+    def origin(self) -> timing.Origin | None:
+        """The date at which `time` is zero in every record; None without dates."""
+        return self.records[0].origin
+
+    @property
+    def dated(self) -> bool:
+        return self.origin is not None
 
     @property
     def y(self) -> Any:
@@ -206,8 +244,14 @@ class Data:
 
     def __repr__(self) -> str:
         records = f" in {len(self.records)} records" if self.several else ""
-        sampling = "uneven sampling" if self.dt is None else f"dt={self.dt:g}"
-        names = f"outputs={list(self.output_names)}, inputs={list(self.input_names)}"
+        sampling = "uneven sampling"
+        if self.dt is not None:
+            sampling = f"dt={unit_names.quantity(self.dt, self.time_unit)}"
+        outputs, inputs = (
+            [unit_names.labelled(name, self.units.get(name)) for name in names]
+            for names in (self.output_names, self.input_names)
+        )
+        names = f"outputs={outputs}, inputs={inputs}"
         return f"Data({self.n_samples} samples{records}, {names}, {sampling})"
 
 
@@ -223,6 +267,23 @@ def per_record(value: Any, what: str, count: int) -> list[Any]:
     if len(items) != count:
         raise DataError(f"y has {count} records but {what} has {len(items)}; give one for each")
     return items
+
+
+def _on_one_clock(records: Sequence[Record]) -> tuple[Record, ...]:
+    """Dated records, with their times counted from the earliest of their origins."""
+    first = records[0].origin if records else None
+    if first is None or all(record.origin is first for record in records):
+        return tuple(records)
+    dated = [record.origin for record in records if record.origin is not None]
+    origin = min(dated, key=lambda other: timing.seconds_between(first, other))
+
+    def moved(record: Record) -> Record:
+        lag = 0.0 if record.origin is None else timing.seconds_between(origin, record.origin)
+        if record.time is None:
+            return replace(record, start=record.start + lag, origin=origin)
+        return replace(record, time=frozen(record.time + lag), origin=origin)
+
+    return tuple(record if record.origin is origin else moved(record) for record in records)
 
 
 def _plain_records(y: list[Any], u: list[Any], outputs: Any, inputs: Any) -> list[Record]:
@@ -264,12 +325,15 @@ def _record(
         )
     if len(indexes) > 1 and not y.index.equals(u.index):
         raise DataError(f"y and u{label} have different indexes; align them, or pass arrays")
+    if index is not None and not str(index.dtype).startswith("period"):
+        index = timing.as_dates(index)
     if time is not None:
-        time = timing.as_dates(time)
+        given, time = time, timing.as_dates(time)
         if timing.is_dated(time) and not timing.is_dated(timing.as_dates(index)):
             import pandas
 
-            index = pandas.Index(time)
+            periods = str(getattr(given, "dtype", "")).startswith("period")
+            index = pandas.Index(given if periods else time)
     elif dated and index is not None and timing.is_dated(dates := timing.as_dates(index)):
         time = dates
     record = Record(
@@ -279,6 +343,9 @@ def _record(
         index,
         _names(outputs, y, channels, "y"),
         _names(inputs, u, u_array.shape[1], "u"),
+        origin=timing.as_origin(next(iter(getattr(time, "array", time)[:1])))
+        if timing.is_dated(time)
+        else None,
     )
     if not record.stored:
         record.check(y_array, u_array, label=label)

@@ -4,10 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from statefit.data.metadata import HasMetadata, Metadata
 from statefit.data.records import Data
-from statefit.data.timing import MONTH
+from statefit.data.units import TIME_UNITS
 
-_CALENDAR = {"year": 12 * MONTH, "month": MONTH, "day": 86400.0, "hour": 3600.0, "minute": 60.0}
+_HERTZ = {"second": "Hz", "millisecond": "kHz", "microsecond": "MHz", "nanosecond": "GHz"}
+_CALENDAR = [TIME_UNITS[symbol] for symbol in ("year", "month", "d", "h", "min")]
 
 
 class TimeUnit(NamedTuple):
@@ -16,18 +18,29 @@ class TimeUnit(NamedTuple):
     """In the model's own unit."""
 
     @classmethod
-    def of(cls, data: Data | None, model: Any = None) -> "TimeUnit":
-        """Dates count in seconds, which would hide that a time constant is three days."""
-        if data is None:
-            return cls("time unit")
-        if not data.timed:
-            return cls("sample" if getattr(model, "dt", 1) == 1 else "time unit")
-        first = data.records[0]
-        if first.time is None or dates_of(first.index) is None:
-            return cls("time unit")
-        step = data.dt or float(np.ptp(first.time)) / len(first)
-        fitting = (cls(name, size) for name, size in _CALENDAR.items() if size <= 2.5 * step)
-        return next(fitting, cls("second"))
+    def of(cls, data: Data | None, model: HasMetadata | None = None) -> "TimeUnit":
+        """The stated unit. Dates count in seconds, which would hide that a lag is three days."""
+        known = Metadata() if model is None else model.metadata
+        if data is not None:
+            known = known.fitted_to(data)
+        if known.origin is not None:
+            step = known.dt or 1.0
+            if data is not None and data.dt is None:
+                step = float(np.ptp(data.times(data.records[0]))) / len(data.records[0])
+            return next((cls(*unit) for unit in _CALENDAR if unit[1] <= 2.5 * step), cls("second"))
+        if known.time_unit is not None:
+            return cls(TIME_UNITS[known.time_unit][0])
+        counted = data is not None and not data.timed and known.dt is None
+        return cls("sample" if counted else "time unit")
+
+    @property
+    def stated(self) -> bool:
+        return self.name not in ("sample", "time unit")
+
+    @property
+    def frequency(self) -> str:
+        """The unit of a frequency: "Hz", or as in "cycles per day"."""
+        return _HERTZ.get(self.name, f"cycles per {self.name}")
 
     def duration(self, time: float) -> str:
         number = f"{time / self.size:.4g}"

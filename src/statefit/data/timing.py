@@ -9,9 +9,10 @@ from statefit.data import stored
 from statefit.errors import DataError
 from statefit.numerics.arrays import Array, frozen
 
+Origin = datetime.datetime | datetime.timedelta
+"""A pandas `Timestamp`, or for stamps that are durations a `Timedelta`."""
+
 EVEN = 1e-6
-MONTH = 365.2425 / 12 * 86400
-"""Seconds in a month of the mean Gregorian year."""
 _PER_SECOND = {("s", 1): 1.0, ("ms", 1): 1e3, ("us", 1): 1e6, ("ns", 1): 1e9}
 
 
@@ -32,19 +33,54 @@ def is_dated(stamps: Any) -> bool:
     return getattr(getattr(stamps, "dtype", None), "kind", "") in ("M", "m")
 
 
+def is_duration(dt: Any) -> bool:
+    return isinstance(dt, datetime.timedelta | np.timedelta64)
+
+
 def as_dates(stamps: Any) -> Any:
-    """Periods and Python's dates as pandas dates; anything else as it is."""
-    if str(getattr(stamps, "dtype", "")).startswith("period"):
-        import pandas
-
-        return pandas.PeriodIndex(stamps).to_timestamp()
-    listed = isinstance(stamps, list | tuple) or getattr(stamps, "dtype", None) == "O"
+    """Periods, Arrow's and Python's dates as a pandas index of dates; anything else as it is."""
+    dtype = getattr(stamps, "dtype", None)
+    arrow = hasattr(dtype, "pyarrow_dtype") and is_dated(stamps)
+    listed = isinstance(stamps, list | tuple) or dtype == "O"
     first = next(iter(stamps), None) if listed else None
-    if isinstance(first, datetime.date | np.datetime64):
-        import pandas
+    periods = str(dtype).startswith("period") or hasattr(first, "to_timestamp")
+    if not (arrow or periods or isinstance(first, Origin | datetime.date | np.datetime64)):
+        return stamps
+    import pandas as pd
 
-        return pandas.to_datetime(stamps, utc=getattr(first, "tzinfo", None) is not None)
-    return stamps
+    name = getattr(stamps, "name", None)
+    if periods:
+        return pd.PeriodIndex(stamps).to_timestamp()
+    if arrow:
+        import pyarrow
+
+        return pd.Index(pyarrow.array(pd.array(stamps)).to_pandas(date_as_object=False), name=name)
+    if isinstance(first, datetime.timedelta):
+        return pd.TimedeltaIndex(stamps, name=name)
+    zone = getattr(first, "tzinfo", None)
+    dates = pd.DatetimeIndex(pd.to_datetime(stamps, utc=zone is not None), name=name)
+    return dates if zone is None else dates.tz_convert(zone)
+
+
+def as_origin(given: Any) -> Origin:
+    import pandas as pd
+
+    try:
+        origin = pd.Timedelta(given) if is_duration(given) else pd.Timestamp(given)
+    except (TypeError, ValueError):
+        origin = pd.NaT
+    if origin is pd.NaT or isinstance(given, int | float):
+        raise DataError(f"origin must be a date, such as '2024-03-01', not {given!r}")
+    return origin
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    """A date without a zone is in that of the other. A date and a duration count as the same."""
+    if is_duration(start) != is_duration(end):
+        return 0.0
+    if not is_duration(start) and (start.tzinfo is None) != (end.tzinfo is None):
+        start, end = start.tz_localize(None), end.tz_localize(None)
+    return float((end - start).to_timedelta64() / np.timedelta64(1, "s"))
 
 
 def as_times(stamps: Any, samples: int) -> Array:
@@ -139,22 +175,3 @@ def month_counts(dates: Array) -> Array | None:
     if spread > (4 if (np.diff(dates) != dates[1] - dates[0]).any() else 0):
         return None
     return (months - months[0]).astype(int)
-
-
-def calendar_step(index: Any) -> float | None:
-    """Nominal seconds per sample of dates that step by months, local days or working days."""
-    if getattr(getattr(index, "dtype", None), "kind", "") != "M" or len(index) < 2:
-        return None
-    local = index.tz_localize(None).to_numpy()
-    if local[1] - local[0] < np.timedelta64(1, "D"):
-        return None
-    months = month_counts(local)
-    if months is not None and (np.diff(months) == months[1]).all():
-        return float(months[1] * MONTH)
-    intervals = np.diff(local) / np.timedelta64(1, "s")
-    if (intervals == intervals[0]).all():
-        return float(intervals[0])
-    # Nominal, so that every stretch of a series has the same step.
-    days = local.astype("datetime64[D]")
-    working = np.is_busday(days).all() and (np.busday_count(days[:-1], days[1:]) == 1).all()
-    return 7 / 5 * 86400 if working and (intervals % 86400 == 0).all() else None

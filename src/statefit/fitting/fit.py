@@ -46,6 +46,10 @@ class Fit:
     options: Mapping[str, Any] = field(default_factory=dict)
     """With these, `newton(fit.model, data, fit.method, **options)` solves the same problem."""
 
+    def __post_init__(self) -> None:
+        if self.data is not None:
+            vars(self)["model"] = self.model.fitted_to(self.data)
+
     def noting(self, notes: tuple[str, ...]) -> Self:
         return replace(self, notes=(*notes, *self.notes)) if notes else self
 

@@ -121,7 +121,7 @@ def _simulated_scores(profiled: Profiled, fitted: Any, bare: Any, data: Data) ->
     )
     gaps = np.isnan(segments.y[rows])
     runs = [
-        Simulator(fitted, record.read()[1], data.times(record), x0, noisy=True)
+        Simulator(fitted, record.read()[1], fitted.times(data, record), x0, noisy=True)
         for record, x0 in zip(data.records, starts, strict=True)
     ]
     for _ in range(_RUNS):

@@ -67,6 +67,7 @@ class ContinuousModel(NonlinearModel):
     _quiet: dict[str, Any]
     """The traces of `without_diffusion`."""
     _fields: dict[int, tuple[Any, Any]]
+    _discrete = False
 
     def __init__(
         self,
@@ -114,7 +115,8 @@ class ContinuousModel(NonlinearModel):
     def without_process_noise(self, parameters: Mapping[str, Any], observation: Any) -> Self:
         names = ("hold", "tolerance", "stiff", "substeps")
         settings = {name: getattr(self, name) for name in names}
-        return type(self)(parameters, self.initial, self.drift, observation, **settings)
+        quiet = type(self)(parameters, self.initial, self.drift, observation, **settings)
+        return quiet.with_metadata(**self.metadata.keywords())
 
     def traced(self, n_inputs: int) -> TracedModel:
         """One step of the integrator. `known` has the inputs, their slopes, its length and t."""

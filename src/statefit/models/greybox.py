@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from statefit.data.metadata import KEYWORDS
 from statefit.data.records import Data
 from statefit.data.steps import distinct_steps
 from statefit.data.timing import checked_dt
@@ -21,7 +22,6 @@ from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.discretisation import Discretised
 
 _MATRICES = ("A", "B", "C", "D", "Q", "R", "S", "x0", "P0", "u_offset", "y_offset")
-_SETTINGS = ("dt", "output_names", "input_names")
 _SIZES = ("order", "n_states", "n_inputs", "n_outputs")
 
 PullBack = Callable[[Array, Array, Array, Array], Array]
@@ -81,12 +81,12 @@ class GreyBox(Parametric):
             )
         independent = is_diagonal(used["R"]) and not used["S"].any()
         vars(self).update(_first=first, _layout=layout, _entries=entries, independent=independent)
-        vars(self).update(_offset="u_offset" in given)
+        vars(self).update(_offset="u_offset" in given, metadata=first.metadata)
 
     def __getattr__(self, name: str) -> Any:
         if name in _MATRICES:
             return self.fields()[name]
-        if name in (*_SETTINGS, *_SIZES):
+        if name in _SIZES:
             return getattr(self._first, name)
         advice = "; for a LinearModel, use to_linear()" if hasattr(LinearModel, name) else ""
         raise AttributeError(f"a GreyBox has no attribute {name!r}{advice}")
@@ -100,7 +100,7 @@ class GreyBox(Parametric):
         }
         if isinstance(self._first.P0, str):
             found["P0"] = self._first.P0
-        return found | {name: getattr(self._first, name) for name in _SETTINGS}
+        return found | self.metadata.keywords()
 
     @property
     def exact_derivatives(self) -> bool:
@@ -126,17 +126,20 @@ class GreyBox(Parametric):
             if data.dt is None:
                 raise DataError("the data are unevenly sampled; give one interval, as in dt=0.1")
             dt = data.dt if data.timed else None
-        if dt is None and self.continuous and data is None and self.dt == 1:
+        if dt is None and self.continuous and data is None and not self.timed:
             raise ModelError("give the sampling interval, as in to_linear(0.1) or to_linear(data)")
         fields = self.fields()
-        fields["dt"] = self.dt if dt is None else checked_dt(dt)
+        if dt is not None:
+            fields["dt"] = checked_dt(dt)
         if not self.continuous:
-            if self.dt != 1 and abs(fields["dt"] / self.dt - 1) > 0.01:
+            if dt is not None and not self.metadata.has_interval(fields["dt"]):
                 raise ModelError(f"this discrete model has dt={self.dt:g}, and cannot be resampled")
             return LinearModel(**fields)
         n, m = self.order, self.n_inputs
         rates = np.hstack([fields["A"], fields["B"], np.zeros((n, 1))])
-        sampled = Discretised(rates, fields["Q"], frozen(np.array([fields["dt"]])), self._ramps)
+        sampled = Discretised(
+            rates, fields["Q"], frozen(np.array([fields["dt"] or 1.0])), self._ramps
+        )
         A, B, ahead, _ = np.split(sampled.transition[0], [n, n + m, -1], axis=1)
         if self._ramps:
             B, fields["D"] = B + A @ ahead, fields["D"] + fields["C"] @ ahead
@@ -158,10 +161,12 @@ class GreyBox(Parametric):
     def matrices(self, data: Data) -> Matrices:
         """The form that the filter takes."""
         self._entries.check()
+        self.metadata.check_channels(data)
         if not self.continuous:
             self._first.check_data(data)
+            self.metadata.check_interval(data)
         else:
-            self._first.check_data(data.with_records(data.records, dt=1.0, timed=False))
+            self.metadata.check_time_unit(data)
             if str(self._first.P0) == "stationary" and (growth := self.poles[0].real) >= 0:
                 raise ModelError(
                     f"P0 is 'stationary', but A has a pole with real part {growth:.6g}, so there is"
@@ -212,7 +217,7 @@ class GreyBox(Parametric):
     def _steps(self, data: Data) -> tuple[Array, tuple[Array, ...] | None]:
         if data.dt is None:
             return distinct_steps(data)
-        return frozen(np.array([data.dt if data.timed else self._first.dt])), None
+        return frozen(np.array([data.dt if data.timed else self.dt])), None
 
     def _blocks(self, theta: Array) -> Blocks:
         entries = self._entries.at(self.parameters, theta)
@@ -240,9 +245,9 @@ def _checked_keywords(function: Any, parameters: Parameters) -> Mapping[str, Any
         raise ModelError(
             f"the function must return dict(A=..., C=..., Q=..., R=...), not {type(given).__name__}"
         )
-    if unknown := [name for name in given if name not in (*_MATRICES, *_SETTINGS)]:
+    if unknown := [name for name in given if name not in (*_MATRICES, *KEYWORDS)]:
         raise ModelError(
-            f"the function returned {unknown}; the keywords are {[*_MATRICES, *_SETTINGS]}"
+            f"the function returned {unknown}; the keywords are {[*_MATRICES, *KEYWORDS]}"
         )
     return {"A": None, **given}
 

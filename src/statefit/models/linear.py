@@ -1,23 +1,20 @@
 """`LinearModel`: a linear Gaussian state-space model in discrete time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from statefit.data.columns import check_order
+from statefit.data.metadata import KEYWORDS, HasMetadata, Metadata
 from statefit.data.records import Data
-from statefit.data.timing import checked_dt
+from statefit.data.units import quantity
 from statefit.errors import DataError, ModelError
 from statefit.models.matrices import Matrices, as_covariance, as_matrix, check_semidefinite
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.resolvent import resolved
 
-_FIELDS = (
-    *("A", "B", "C", "D", "Q", "R", "S", "x0", "P0", "dt"),
-    *("u_offset", "y_offset", "output_names", "input_names"),
-)
+_FIELDS = ("A", "B", "C", "D", "Q", "R", "S", "x0", "P0", "u_offset", "y_offset")
 
 
 class InnovationsForm(NamedTuple):
@@ -37,7 +34,7 @@ class InnovationsForm(NamedTuple):
     F: Array
 
 
-class LinearModel:
+class LinearModel(HasMetadata):
     """With cov([w; v]) = [[Q, S], [S', R]] and x[0] ~ N(x0, P0):
 
         x[t+1] = A x[t] + B (u[t] - u_offset) + w[t]
@@ -57,11 +54,8 @@ class LinearModel:
     S: Array
     x0: Array
     P0: Array | str
-    dt: float
     u_offset: Array
     y_offset: Array
-    output_names: tuple[str, ...] | None
-    input_names: tuple[str, ...] | None
 
     def __init__(
         self,
@@ -74,12 +68,15 @@ class LinearModel:
         S: Any = None,
         x0: Any = None,
         P0: Any = "stationary",
-        dt: float = 1.0,
+        dt: float | None = None,
         *,
         u_offset: Any = None,
         y_offset: Any = None,
         output_names: Sequence[str] | None = None,
         input_names: Sequence[str] | None = None,
+        time_unit: str | None = None,
+        units: Mapping[str, str] | None = None,
+        origin: Any = None,
     ) -> None:
         if A is None or C is None:
             raise ModelError("a LinearModel needs at least A and C")
@@ -107,12 +104,11 @@ class LinearModel:
             S=as_matrix(S, "S", n, p),
             x0=_vector(x0, "x0", n),
             P0=P0 if isinstance(P0, str) else as_covariance(P0, "P0", n),
-            dt=checked_dt(dt),
             u_offset=_vector(u_offset, "u_offset", m),
             y_offset=_vector(y_offset, "y_offset", p),
-            output_names=_names(output_names, "output_names", p),
-            input_names=_names(input_names, "input_names", m),
         )
+        given: tuple[Any, ...] = dt, output_names, input_names, time_unit, units, origin
+        vars(self)["metadata"] = Metadata(*given).checked(p, m)
         if S is not None and self.S.any():
             check_semidefinite(self.noise_cov, "[[Q, S], [S', R]]", "make S smaller")
 
@@ -123,12 +119,13 @@ class LinearModel:
         for value in fields.values():
             if isinstance(value, np.ndarray):
                 frozen(value)
-        vars(model).update(fields)
+        stated = {name: fields.pop(name) for name in KEYWORDS if name in fields}
+        vars(model).update(fields, metadata=Metadata(**stated))
         return model
 
     def fields(self) -> dict[str, Any]:
         """The keywords that would build this model again."""
-        return {name: getattr(self, name) for name in _FIELDS}
+        return {name: getattr(self, name) for name in _FIELDS} | self.metadata.keywords()
 
     def replace(self, **changes: Any) -> "LinearModel":
         """A copy with some of the constructor's keywords changed."""
@@ -271,14 +268,8 @@ class LinearModel:
                 "the data are unevenly sampled, and a LinearModel has one interval; put them on a"
                 " regular grid with NaN for missing outputs, or use GreyBox(continuous=True)"
             )
-        # An interval of 1 is the default, and says nothing.
-        if data.timed and self.dt != 1 and abs(data.dt / self.dt - 1) > 0.01:
-            raise DataError(
-                f"the model has dt={self.dt:g} but the data have dt={data.dt:g}; resample the data,"
-                " or state both in the same unit"
-            )
-        check_order(self.output_names, data.output_names)
-        check_order(self.input_names, data.input_names)
+        self.metadata.check_interval(data)
+        self.metadata.check_channels(data)
 
     def matrices(self, data: Data) -> Matrices:
         """The form that the filter takes."""
@@ -297,7 +288,7 @@ class LinearModel:
 
     def __repr__(self) -> str:
         sizes = f"{self.order} states, {self.n_inputs} inputs, {self.n_outputs} outputs"
-        return f"LinearModel({sizes}, dt={self.dt:g})"
+        return f"LinearModel({sizes}, dt={quantity(self.dt, self.time_unit)})"
 
 
 def _restore(fields: dict[str, Any]) -> LinearModel:
@@ -316,11 +307,3 @@ def _vector(value: Any, name: str, size: int) -> Array:
     if value is not None and np.ndim(value) == 0:
         value = [value] * size
     return as_matrix(value, name, size, 1)[:, 0]
-
-
-def _names(names: Sequence[str] | None, what: str, count: int) -> tuple[str, ...] | None:
-    if names is None:
-        return None
-    if len(names) != count:
-        raise ModelError(f"{what} has {len(names)} entries; give {count}")
-    return tuple(map(str, names))

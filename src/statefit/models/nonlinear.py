@@ -36,6 +36,7 @@ class NonlinearModel(Parametric):
     observation: StepFunction
     _initial_distribution: Distribution
     _traces: dict[int, TracedModel]
+    _discrete = True
 
     def __init__(
         self,
@@ -101,6 +102,7 @@ class NonlinearModel(Parametric):
 
     def traced_for(self, data: Data) -> TracedModel:
         """The model as expressions, checked against the channels of `data`."""
+        self.metadata.check_channels(data)
         traced = self.traced(data.n_inputs)
         if traced.n_outputs != data.n_outputs:
             raise DataError(
@@ -112,8 +114,10 @@ class NonlinearModel(Parametric):
 
     def rows(self, data: Data, record: Record) -> tuple[Array, Array]:
         """A record as compiled code reads it: the outputs, and the `known` row of each step."""
+        if self._discrete:
+            self.metadata.check_interval(data)
         y, u = record.read()
-        return np.ascontiguousarray(y), self.known_rows(u, data.times(record))
+        return np.ascontiguousarray(y), self.known_rows(u, self.times(data, record))
 
     def known_rows(self, u: Array, times: Array) -> Array:
         known = np.empty((len(u), u.shape[1] + 1))
@@ -131,7 +135,8 @@ class NonlinearModel(Parametric):
         def centred(*arguments: Any) -> Distribution:
             return Normal(centre_of(as_distribution(transition(*arguments))), 0.0)
 
-        return type(self)(parameters, self.initial, centred, observation)
+        quiet = type(self)(parameters, self.initial, centred, observation)
+        return quiet.with_metadata(**self.metadata.keywords())
 
     def _p(self) -> Any:
         return self.parameters.namespace(symbols("theta", self.parameters.size))

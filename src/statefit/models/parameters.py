@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from statefit.data.metadata import HasMetadata
 from statefit.errors import ModelError
 from statefit.models.constraints import Bounded, Covariance, Fixed, Free, Positive, clipped_exp
 from statefit.numerics.arrays import Array, frozen
@@ -184,7 +185,7 @@ class Parameters(Mapping[str, Free]):
         return self.with_values(self.named(theta))
 
 
-class Parametric:
+class Parametric(HasMetadata):
     """Base of the models with named parameters. Copies share whatever has been compiled."""
 
     parameters: Parameters

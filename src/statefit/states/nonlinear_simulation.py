@@ -141,7 +141,9 @@ def simulate_records(
     theta, found = model.parameters.theta, list[tuple[Array, Array]]()
     firsts = _first_states(model.traced(data.n_inputs), theta, starts, rng)
     plans = [
-        _schedule(model, np.asarray(record.u, float), data.times(record), x0, rng is not None)
+        _schedule(
+            model, np.asarray(record.u, float), model.times(data, record), x0, rng is not None
+        )
         for record, x0 in zip(data.records, firsts, strict=True)
     ]
     finite = True

@@ -93,7 +93,9 @@ def reproduce(
         from statefit.states.nonlinear_simulation import fit_start
 
         if x0 is None:
-            x0 = [fit_start(model, *r.read(), data.times(r), deviations) for r in data.records]
+            x0 = [
+                fit_start(model, *r.read(), model.times(data, r), deviations) for r in data.records
+            ]
         runs = simulate(model, data.as_list(), x0=x0)
         curves, starts = runs.y, np.array([run.x[0] for run in runs])
     elif x0 is None:
@@ -108,7 +110,7 @@ def reproduce(
 
 def _schedule(model: Any, u: Any, dt: float | None, time: Any) -> Data:
     """Data with the inputs and the sampling, around outputs that are not used."""
-    if dt is None and time is None and getattr(model, "dt", 1.0) != 1.0:
+    if dt is None and time is None and model.timed:
         dt = model.dt
     if np.isscalar(u):
         samples = check_count(u, "the number of samples")

@@ -151,7 +151,9 @@ class Equations:
             x0, P0 = states[0], root.T @ root
         placed = self.law in ("shared", "given") or not isinstance(P0, str)
         model, rest = self.units.model(theta, W, x0 if placed else None, P0, data, start.u_offset)
-        changes = {"dt": data.dt if data.timed else start.dt} | ({} if placed else {"x0": start.x0})
+        changes = {"dt": data.dt if data.timed else start.metadata.dt} | (
+            {} if placed else {"x0": start.x0}
+        )
         model, states = LinearModel.unchecked(**model.fields() | changes), states - rest
         if self.volume:
             stretch = self.volume.stretch(theta[:n, :n], theta[n:, :n] / self.output_scale)

@@ -106,7 +106,9 @@ def climb_freely(
         fit = with_any_noise(fit, stopping)
     if problem.data.timed:
         return fit
-    return replace(fit, model=LinearModel.unchecked(**fit.model.fields() | {"dt": model.dt}))
+    return replace(
+        fit, model=LinearModel.unchecked(**fit.model.fields() | {"dt": model.metadata.dt})
+    )
 
 
 def _with_noise_level(search: Search, form: Innovations) -> Innovations:

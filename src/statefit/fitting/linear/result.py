@@ -72,7 +72,7 @@ class LinearFit(Fit):
             decay = f"{-1 / rate.real:.4g}" if rate.real < -1e-8 / step else "no decay"
             lines.append(f"{name:<24}{abs(pole):>9.5f}{frequency:>12}{damping:>10}{decay:>15}")
         if unit.name != "time unit":
-            lines.append(f"Frequencies are in cycles per {unit.name}, and times in {unit.name}s.")
+            lines.append(f"Frequencies are in {unit.frequency}, and times in {unit.name}s.")
         if self.drifts:
             states = "state is a random walk" if self.drifts == 1 else "states are random walks"
             lines += ["", f"The level drifts: {self.drifts} further {states} that no input moves."]

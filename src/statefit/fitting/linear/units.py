@@ -124,13 +124,10 @@ class Units:
             S=W[:n, n:] * y_scale,
             x0=np.zeros(n) if x0 is None else x0 - rest,
             P0=P0,
-            dt=data.dt,
             u_offset=u_offset.copy(),
             y_offset=self.centre[m:] + y_scale * level,
-            output_names=data.output_names,
-            input_names=data.input_names,
         )
-        return model, rest
+        return model.fitted_to(data), rest
 
 
 def _rest(rows: Array, inputs: Array) -> tuple[Array, Array, Array | None]:

@@ -47,7 +47,7 @@ def linear_model_of(source: Any, dt: float | None) -> Any:
         raise ModelError("this export needs a linear model; hand on a nonlinear one with to_casadi")
     given: Any = model
     if isinstance(given, LinearModel):
-        if dt is not None and given.dt != 1 and abs(checked_dt(dt) / given.dt - 1) > 0.01:
+        if dt is not None and not given.metadata.has_interval(checked_dt(dt)):
             raise ModelError(
                 f"this discrete model has dt={given.dt:g}; for another interval, export it with"
                 " continuous=True and sample that"

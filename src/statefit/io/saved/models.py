@@ -11,6 +11,7 @@ import numpy as np
 
 from statefit.compiler.graph import rewrite
 from statefit.compiler.tracing import values_of
+from statefit.data.metadata import KEYWORDS
 from statefit.errors import ModelError
 from statefit.models import parameters
 from statefit.models.continuous import ContinuousModel
@@ -90,7 +91,8 @@ def _agree(ours: Any, theirs: Any) -> bool:
 def _signature(model: Any, n_inputs: int | None) -> dict[str, Any]:
     given: Any = model
     if is_linear(model):
-        fields = {k: v for k, v in given.fields().items() if not k.endswith("_names")}
+        fields = {k: v for k, v in given.fields().items() if k not in KEYWORDS}
+        fields["dt"] = given._first.dt
         return fields | {"continuous": given.continuous, "hold": given.hold}
     if n_inputs is None:
         return {}

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from statefit.data.records import Data, Record
+from statefit.data.timing import Origin, is_duration
 from statefit.errors import DataError, ModelError
 from statefit.fitting.fit import Fit
 from statefit.io.saved import models
@@ -70,6 +71,8 @@ class Encoder:
 
     def _fields(self, value: Any) -> tuple[str, dict[str, Any]]:
         kind = type(value)
+        if isinstance(value, Origin):
+            return "Duration" if is_duration(value) else "Date", {"iso": value.isoformat()}
         if kind is LinearModel:
             return "LinearModel", value.fields()
         if isinstance(value, Parametric):
@@ -77,7 +80,10 @@ class Encoder:
         if kind is Data:
             if value.stored:
                 raise DataError("these data stay in their own file; keep that, and read it again")
-            return "Data", {k: getattr(value, k) for k in ("records", "dt", "timed", "several")}
+            return "Data", {
+                k: getattr(value, k)
+                for k in ("records", "dt", "timed", "several", "time_unit", "units")
+            }
         if kind.__module__ != f"statefit.{DATACLASSES.get(kind.__name__)}":
             raise ModelError(
                 f"a {kind.__name__} cannot be saved; save takes a fit, a model, a method or Data,"
@@ -122,6 +128,10 @@ class Decoder:
         return value
 
     def _build(self, kind: str, fields: dict[str, Any]) -> Any:
+        if kind in ("Date", "Duration"):
+            import pandas
+
+            return (pandas.Timestamp if kind == "Date" else pandas.Timedelta)(fields["iso"])
         if kind == "LinearModel":
             return models.as_linear_model(fields)
         if kind == "Parametric":
@@ -141,7 +151,7 @@ class Decoder:
         return built(**{names[name]: item for name, item in fields.items()})
 
 
-def _as_data(records: tuple[Record, ...], dt: float | None, timed: bool, several: bool) -> Data:
+def _as_data(records: tuple[Record, ...], **sampling: Any) -> Data:
     first = records[0]
     checked = Data(
         [r.y for r in records],
@@ -151,4 +161,4 @@ def _as_data(records: tuple[Record, ...], dt: float | None, timed: bool, several
     )
     pairs = zip(records, checked.records, strict=True)
     kept = [dataclasses.replace(saved, y=ready.y, u=ready.u) for saved, ready in pairs]
-    return checked.with_records(kept, dt=dt, timed=timed, several=several)
+    return checked.with_records(kept, **sampling)

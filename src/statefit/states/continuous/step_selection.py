@@ -138,7 +138,9 @@ def along(model: Any, data: Data, states: Sequence[Array] | None = None) -> Any:
     if states is None:
         (x0,) = from_start(model, data.n_inputs, 1)
         states = [from_start(model, data.n_inputs, len(r), x0) for r in data.records]
-    courses = [(r.read()[1], data.times(r), x) for r, x in zip(data.records, states, strict=True)]
+    courses = [
+        (r.read()[1], model.times(data, r), x) for r, x in zip(data.records, states, strict=True)
+    ]
     steps = choose_steps(model, courses)
     counts = {
         record: evened(own, data.times(record)) if not model.substeps else own
