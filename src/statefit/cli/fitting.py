@@ -155,7 +155,10 @@ def _add_fit(fit: Any, samples: str, args: Namespace, outcome: Outcome) -> None:
     )
     facts = {name: getattr(fit, name) for name in names if hasattr(fit, name)}
     if hasattr(fit.model, "matrices"):
-        facts["model"] = fit.model.fields()
+        facts["model"] = fit.model.fields() | {
+            "dt": fit.model.dt,
+            "origin": fit.model.origin and str(fit.model.origin),
+        }
     outcome.add(fit.summary(), fitted_on=samples, **facts)
     if not fit.converged and outcome.status == Status.DONE:
         outcome.status = Status.INTERRUPTED if fit.interrupted else Status.NOT_CONVERGED

@@ -7,7 +7,7 @@ import numpy as np
 from statefit.data.timing import as_dates, is_dated, month_counts
 from statefit.data.units import DAY, MONTH
 
-WORKING_DAY = 7 / 5 * DAY
+WORKING_DAY = 7 * DAY / 5
 """Nominal, so that every part of a series has the same step."""
 
 # Stock exchanges close on up to 20 of a year's 260 weekdays, and on up to 8 in a row.

@@ -1,6 +1,5 @@
 """Forecasts and residuals. Both are one-step predictions: past the record's end, or against it."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from statefit.data import columns
+from statefit.data.calendars import following
 from statefit.data.records import Data, Record, per_record
 from statefit.data.timing import as_times, is_dated
 from statefit.errors import DataError
@@ -117,33 +117,15 @@ def _later(data: Data, record: Record, time: Any, steps: int) -> tuple[Any, Arra
     if time is not None:
         if is_dated(index):
             index = index.append(type(index)(time))
-            return index, as_times(index, total)
+            return index, frozen(as_times(index, total) + data.times(record)[0])
         return None, as_times(np.concatenate([data.times(record), np.ravel(time)]), total)
     if data.dt is None:
         raise DataError("the data are unevenly sampled; give the forecast's stamps as time=")
     stamps = record.time
     if stamps is not None:
         stamps = frozen(np.concatenate([stamps, stamps[-1] + data.dt * np.arange(1, steps + 1)]))
-    return _continued(index, steps), stamps
-
-
-def _continued(index: Any, steps: int) -> Any:
-    if index is None or len(index) < 2:
-        return None
-    import pandas
-
-    step = getattr(index, "freq", None)
-    if step is None and is_dated(index) and len(index) > 2:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # either future type will do
-            step = pandas.infer_freq(index)
-    if step is not None:
-        step = pandas.tseries.frequencies.to_offset(step)
-    elif index.dtype.kind in "iufMm":
-        step = index[-1] - index[-2]
-    else:
-        return None
-    return index.append(pandas.Index([index[-1] + step * ahead for ahead in range(1, steps + 1)]))
+    later = following(index, steps, data.dt)
+    return None if later is None else index.append(later), stamps
 
 
 def residuals(model: Source, data: Any, method: Method | None = None, rng: Seed = None) -> Any:

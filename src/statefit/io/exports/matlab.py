@@ -31,7 +31,7 @@ def to_mat(model: Any, path: FilePath, *, dt: float | None = None) -> None:
     linear = linear_model_of(model, dt)
     fields = linear.fields()
     fields["input_names"], fields["output_names"] = map(_cells, channel_names(model, linear))
-    interval = linear.dt
+    interval = linear.metadata.dt or -1.0
     fields = {k: v for k, v in fields.items() if k not in ("dt", "time_unit", "units", "origin")}
     variables = {_RENAMED.get(name, name): value for name, value in fields.items()}
     for name in ("x0", "InputOffset", "OutputOffset"):
