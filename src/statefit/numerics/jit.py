@@ -2,17 +2,18 @@
 
 Kernels are general in sizes and cached on disk, so a new order or record length never compiles.
 Numba compiles once per combination of argument types, and counts read-only and strided arrays as
-types of their own: call a kernel with one fixed combination. It notices edits to a kernel's own
-file only: after changing a subroutine in another file, delete the `__pycache__` folders.
+types of their own: call a kernel with one fixed combination.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
-from numba.core import event
+from numba.core.ccallback import CFunc
 from numba.extending import register_jitable
+
+from statefit.numerics import fingerprint
+from statefit.numerics.kernel_cache import KernelCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,12 +27,15 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
+def _with_cache(compiled: Any, function: Callable[..., Any]) -> Any:
+    fingerprint.register(function)
+    compiled._cache = KernelCache(function, fingerprint.source_digest(__name__))
+    return compiled
+
+
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. The caller allocates every array it needs."""
-    try:
-        return numba.njit(cache=True, _nrt=False, **_OPTIONS)(function)
-    except RuntimeError:  # no folder can be written, so each process compiles for itself
-        return numba.njit(_nrt=False, **_OPTIONS)(function)
+    return _with_cache(numba.njit(_nrt=False, **_OPTIONS)(function), function)
 
 
 def subroutine(function: Function) -> Function:
@@ -39,38 +43,20 @@ def subroutine(function: Function) -> Function:
 
     Unlike `njit`, this does not compile again for every constant that a caller passes.
     """
+    fingerprint.register(function)
     return register_jitable(_nrt=False, **_OPTIONS)(function)
 
 
 def inlined(function: Function) -> Function:
     """Like `subroutine`, for a few lines that belong inside a hot loop."""
+    fingerprint.register(function)
     return register_jitable(_nrt=False, forceinline=True, **_OPTIONS)(function)
 
 
 def c_function(function: Callable[..., float]) -> Any:
     """Compile a function of floats for generated code, which calls its `address`."""
-    signature = numba.float64(*[numba.float64] * function.__code__.co_argcount)
+    signature = (numba.float64,) * function.__code__.co_argcount, numba.float64
     options = _OPTIONS | {"no_cfunc_wrapper": False}
-    try:
-        return numba.cfunc(signature, cache=True, **options)(function)
-    except RuntimeError:  # as in `kernel`
-        return numba.cfunc(signature, **options)(function)
-
-
-class _CompileNotice(event.Listener):
-    """Says, once per process, why the first run pauses."""
-
-    def __init__(self) -> None:
-        self.said = False
-
-    def on_start(self, started: Any) -> None:
-        if not self.said and started.data["dispatcher"].py_func.__module__.startswith("statefit"):
-            self.said = True
-            notice = "statefit: compiling numerical kernels, once after installing (a few seconds)"
-            print(notice, file=sys.stderr, flush=True)
-
-    def on_end(self, finished: Any) -> None:
-        pass
-
-
-event.register("numba:compile", _CompileNotice())
+    compiled = _with_cache(CFunc(function, signature, {}, options), function)
+    compiled.compile()
+    return compiled
