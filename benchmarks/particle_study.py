@@ -16,8 +16,8 @@ import numpy as np
 
 import statefit as sf
 from benchmarks.kok import exact_fit, ssm1, ssm2
-from statefit.fitting.parallel import run_jobs
-from statefit.fitting.progress import Progress
+from statefit.optimise.parallel import run_jobs
+from statefit.optimise.progress import Progress
 
 SAMPLES = 1000
 # The model, whose defaults are the truth, and the authors' start.

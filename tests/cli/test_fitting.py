@@ -13,7 +13,7 @@ import statefit as sf
 from statefit.cli.options import READING, SEARCH, STRUCTURE
 from statefit.cli.parser import parse
 from statefit.cli.terminal import with_flags
-from statefit.fitting.progress import Progress
+from statefit.optimise.progress import Progress
 
 RIG = "rig.csv --inputs heater,fan --outputs air,wall --time time"
 TANK = """\

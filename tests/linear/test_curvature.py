@@ -47,7 +47,7 @@ def test_a_chart_leaves_out_exactly_the_changes_of_basis_and_origin():
     signals, form, free = setting()
     objective = Predictor(signals, form, free)
     point = objective(objective.start)
-    chart, *local = point.local_curvatures(True)
+    *local, chart = point.curvature(exact=True)
     directions = chart.local(np.eye(len(objective.start)))
     assert_allclose(chart.whole(np.eye(len(local[0]))), directions.T, atol=1e-15)
     assert directions.shape[0] - directions.shape[1] == 3 * 3 + 3

@@ -138,7 +138,7 @@ def test_ctrl_c_returns_the_best_model_so_far(monkeypatch):
         if len(steps) % 2 == 0:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("statefit.fitting.progress.Progress.step", interrupt)
+    monkeypatch.setattr("statefit.optimise.progress.Progress.step", interrupt)
     start = system.replace(Q=1.0)
     for job in (
         lambda: sf.identify(data),

@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose
 import statefit as sf
 from benchmarks.kok import exact_fit, ssm1, ssm2
 from statefit.fitting.climb import Climb
-from statefit.fitting.progress import SILENT
 from statefit.fitting.surface import Surface
 from statefit.models.parameters import Parameters
+from statefit.optimise.progress import SILENT
 
 METHODS = [sf.EKF(), sf.UKF(), sf.GaussNewton()]
 each_method = pytest.mark.parametrize("method", METHODS, ids=lambda m: type(m).__name__)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import statefit as sf
+from statefit.optimise.result import Status
 from statefit.report.page_tables import measured
 from statefit.report.review import Review
 
@@ -80,7 +81,7 @@ def test_a_fit_without_its_data(tmp_path, fit):
 def test_each_doubt_is_raised(plant, fit, dated):
     assert not worries(fit, dated[400:]) and Review(fit, dated[:400]).held is None
     assert "correlate with inputs" in worries(sf.subspace(dated, 1))
-    assert "did not converge" in worries(replace(fit, converged=False))
+    assert "did not converge" in worries(replace(fit, status=Status.STALLED))
     assert "are few for" in worries(sf.identify(dated[:60], 2))
     y, u = np.array(dated.y[400:]), dated.u[400:]
     names = {"outputs": dated.output_names, "inputs": dated.input_names}

@@ -10,13 +10,13 @@ from statefit.analysis.delta_method import Spread, by_parameters, typical_sizes
 from statefit.analysis.refitting import data_of, refit
 from statefit.errors import ModelError, NumericalError
 from statefit.fitting.climb import Climb
-from statefit.fitting.optimiser import INTERRUPTED
 from statefit.fitting.parametric_fit import ParametricFit
-from statefit.fitting.progress import SILENT
 from statefit.fitting.surface import Surface
 from statefit.models.constraints import Bounded, Fixed
 from statefit.models.differences import differentiate
 from statefit.numerics.arrays import Array, Seed
+from statefit.optimise.progress import SILENT
+from statefit.optimise.result import INTERRUPTED
 
 _FAR = 20.0
 """On a logarithmic scale, a quantity that has moved this far has reached its bound."""

@@ -19,11 +19,11 @@ from statefit.errors import ModelError, NumericalError, warn
 from statefit.fitting.fit import Fit
 from statefit.fitting.linear.result import LinearFit
 from statefit.fitting.newton import newton
-from statefit.fitting.parallel import Outcomes, run_jobs, seeds
-from statefit.fitting.progress import Progress
 from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.optimise.parallel import Outcomes, run_jobs, seeds
+from statefit.optimise.progress import Progress
 from statefit.states.simulation import simulate
 from statefit.states.verbs import check_count, check_model
 

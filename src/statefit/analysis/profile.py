@@ -19,12 +19,12 @@ from statefit.analysis.refitting import at_maximum, check_fit, data_of
 from statefit.analysis.tabular import Tabular
 from statefit.errors import ModelError, StatefitError, warn
 from statefit.fitting.fit import Fit
-from statefit.fitting.parallel import run_jobs, seeds
 from statefit.fitting.parametric_fit import ParametricFit
-from statefit.fitting.progress import Progress
 from statefit.models.constraints import Fixed
 from statefit.models.parameters import unknown_name
 from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.optimise.parallel import run_jobs, seeds
+from statefit.optimise.progress import Progress
 
 _POINTS = 4
 """Between the estimate and each end."""

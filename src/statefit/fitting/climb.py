@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from statefit.fitting.curvature import differenced
-from statefit.fitting.optimiser import INTERRUPTED, Ascent, check_stopping, maximise
-from statefit.fitting.progress import Progress
 from statefit.fitting.surface import Informed, ScoreSurface, Surface
 from statefit.fitting.uncertainty import Directions
 from statefit.numerics.arrays import Array
+from statefit.optimise.curvature import differenced
+from statefit.optimise.levenberg_marquardt import check_stopping, maximise
+from statefit.optimise.progress import Progress
+from statefit.optimise.result import INTERRUPTED, Optimum, Status
 
 _FAR_OFF = 0.5  # a promised gain above which a score without a likelihood of its own is not trusted
 _CLEAR = 1e-2  # a least scaled eigenvalue above which the optimiser's own differences are enough
@@ -15,12 +16,18 @@ _ON_KINK = 0.1  # a promised gain
 _MOST_ESCAPES, _MOST_SCORE_STEPS = 10, 20
 
 
-def _is_on_kink(ascent: Ascent) -> bool:
+def _is_on_kink(ascent: Optimum) -> bool:
     """There the gradient does not vanish, but it promises next to nothing."""
     if not isinstance(ascent.point, Informed):
         return False
-    white = Directions(ascent.point.curvatures(False)[0], ascent.x).root @ ascent.point.gradient
+    white = Directions(ascent.point.curvature()[0], ascent.x).root @ ascent.point.gradient
     return bool(0.5 * white @ white < _ON_KINK)
+
+
+def status_of(converged: bool, message: str) -> Status:
+    if message == INTERRUPTED:
+        return Status.INTERRUPTED
+    return Status.CONVERGED if converged else Status.STALLED
 
 
 class Climb:
@@ -36,6 +43,10 @@ class Climb:
         self.held = np.zeros(len(self.path[0]), bool)
         """The coordinates that ended on a bound."""
 
+    @property
+    def status(self) -> Status:
+        return status_of(self.converged, self.message)
+
     def run(self, curvature_wanted: bool) -> None:
         try:
             with np.errstate(all="ignore"):
@@ -47,7 +58,7 @@ class Climb:
                 raise
             self.converged, self.message = False, INTERRUPTED
 
-    def _maximise(self, tol: float, most: int | None = None) -> Ascent:
+    def _maximise(self, tol: float, most: int | None = None) -> Optimum:
         left = max(self._max_iter + 1 - len(self.path), 0)
         left = left if most is None else min(left, most)
         self.surface.restart()
@@ -56,7 +67,7 @@ class Climb:
             self.path[-1],
             max_iter=left,
             tol=tol,
-            limits=self.surface.limits,
+            constraints=self.surface.limits,
             progress=self._progress,
         )
         self.path += ascent.path[1:]
@@ -70,7 +81,7 @@ class Climb:
             )
         return ascent
 
-    def _ascend(self) -> Ascent:
+    def _ascend(self) -> Optimum:
         surface = self.surface
         if isinstance(surface, ScoreSurface):
             # Far off, the score may not point uphill; the likelihood's own gradient always does.
@@ -88,7 +99,7 @@ class Climb:
             self.path.append(better)
         return self._maximise(self._tol)
 
-    def _check_bounds(self, ascent: Ascent) -> Array | None:
+    def _check_bounds(self, ascent: Optimum) -> Array | None:
         """Mark the coordinates that are on a bound, or return a better point further in.
 
         Near a bound the transform flattens the likelihood, whether or not the bound is the best.
@@ -117,10 +128,10 @@ class Climb:
             self.held[i] = level[0] != level[1]
         return None
 
-    def _examine(self, ascent: Ascent) -> None:
+    def _examine(self, ascent: Optimum) -> None:
         z, gradient, curvature = ascent.x, ascent.point.gradient, ascent.curvature
         if isinstance(ascent.point, Informed):
-            self.directions = Directions(ascent.point.curvatures(False)[0], z, self.held)
+            self.directions = Directions(ascent.point.curvature()[0], z, self.held)
             return
         assert curvature is not None
         directions = Directions(curvature, z, self.held)

@@ -18,10 +18,11 @@ from statefit.fitting.linear.problem import Problem
 from statefit.fitting.linear.refine import beginning_with, climb_freely
 from statefit.fitting.linear.result import LinearFit
 from statefit.fitting.linear.search import is_affordable
-from statefit.fitting.optimiser import INTERRUPTED, Stopping, check_stopping
-from statefit.fitting.progress import Progress
 from statefit.models.linear import LinearModel
 from statefit.numerics.lapack import one_blas_thread
+from statefit.optimise.levenberg_marquardt import Stopping, check_stopping
+from statefit.optimise.progress import Progress
+from statefit.optimise.result import INTERRUPTED, Status
 from statefit.states.verbs import check_model
 
 _WINDOW = 8
@@ -74,16 +75,14 @@ def em(
         small = sum(int(free.sum()) for free in equations.free) <= _MOST_CHECKED
         hands_over = accelerate and not small and max_iter > _PATIENCE and _suits_newton(problem)
         try:
-            converged, message = run.iterate(_PATIENCE if hands_over else max_iter, tol, bar)
+            status, message = run.iterate(_PATIENCE if hands_over else max_iter, tol, bar)
         except KeyboardInterrupt:
-            converged, message = False, INTERRUPTED
-        fit = equations.fit(
-            run.found, run.history, estimator="EM", converged=converged, message=message
-        )
-        if converged and small:
+            status, message = Status.INTERRUPTED, INTERRUPTED
+        fit = equations.fit(run.found, run.history, estimator="EM", status=status, message=message)
+        if fit.converged and small:
             newton = _by_newton(fit, problem, run, local or not accelerate, bar)
             fit = _finished(fit, newton) if accelerate else _judged(fit, newton)
-        elif hands_over and not converged and not fit.interrupted:
+        elif hands_over and not fit.converged and not fit.interrupted:
             stopping = Stopping(max_iter - _PATIENCE, progress=bar)
             fit = _joined(fit, climb_freely(problem, fit.model, stopping, local=local))
         fit = beginning_with(model, problem.described(fit))
@@ -99,7 +98,7 @@ class _Run:
         self.accelerator = Accelerator(equations) if accelerate else None
         self.history = [self.found.loglik]
 
-    def iterate(self, max_iter: int, tol: float, progress: Progress) -> tuple[bool, str]:
+    def iterate(self, max_iter: int, tol: float, progress: Progress) -> tuple[Status, str]:
         if max_iter and (loosened := with_full_rank_noise(self.equations)):
             self._start_again(loosened)
         if not np.isfinite(self.found.loglik):
@@ -110,13 +109,13 @@ class _Run:
         while len(history) <= max_iter:
             new = self._step(self.found)
             if new is None:
-                return True, "no step raises the likelihood"
+                return Status.CONVERGED, "no step raises the likelihood"
             self.found = new
             history.append(new.loglik)
             progress.step(f"log-likelihood {new.loglik:.10g}")
             if len(history) > _WINDOW and history[-1] - history[-1 - _WINDOW] < tol:
-                return True, f"the last {_WINDOW} iterations gained less than {tol:g}"
-        return False, f"stopped at max_iter={max_iter}"
+                return Status.CONVERGED, f"the last {_WINDOW} iterations gained less than {tol:g}"
+        return Status.MAX_ITER, f"stopped at max_iter={max_iter}"
 
     def _start_again(self, values: Values) -> None:
         """The first iteration begins from these, and goes on until it is past the given start."""
@@ -185,11 +184,11 @@ def _by_newton(
 def _judged(fit: LinearFit, newton: LinearFit) -> LinearFit:
     """EM's own result, which has converged only if Newton's method gains next to nothing."""
     if newton.interrupted:
-        return replace(fit, converged=False, message=INTERRUPTED)
+        return fit.as_interrupted()
     if not (gain := newton.loglik - fit.loglik) > _NEAR_ENOUGH:
         return fit
     message = f"EM has stalled {gain:.3g} below a maximum; use accelerate=True, or newton"
-    return replace(fit, converged=False, message=message)
+    return fit.stopped(Status.STALLED, message)
 
 
 def _finished(fit: LinearFit, newton: LinearFit) -> LinearFit:

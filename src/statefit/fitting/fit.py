@@ -10,23 +10,20 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.fitting.markup import table, tag
-from statefit.fitting.optimiser import INTERRUPTED
 from statefit.numerics.arrays import Array, frozen
+from statefit.optimise.result import Stopped
 
 TWO_STAGES = "the dynamics minimise the simulation error, and the noise was then fitted to the rest"
 """The note of a fit with a simulation focus."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Fit:
+class Fit(Stopped):
     """A fitted model, and how the fit went."""
 
     model: Any
     estimator: str
     """In words, for summaries."""
-    converged: bool
-    message: str
-    """Why the estimator stopped."""
     n_params: int
     """Free parameters, not counting those that only change the state basis."""
     data: Data | None
@@ -65,10 +62,6 @@ class Fit:
     @property
     def iterations(self) -> int:
         return 0 if self._history is None else len(self._history["loglik"]) - 1
-
-    @property
-    def interrupted(self) -> bool:
-        return self.message == INTERRUPTED
 
     @property
     def aic(self) -> float:

@@ -21,10 +21,10 @@ from statefit.fitting.linear.result import LinearFit
 from statefit.fitting.linear.search import Search, check_focus
 from statefit.fitting.linear.survey import Survey
 from statefit.fitting.linear.surveying import survey
-from statefit.fitting.optimiser import TOLERANCE, check_stopping
-from statefit.fitting.progress import Progress
 from statefit.fitting.subspace import fit_at_order
 from statefit.numerics.lapack import one_blas_thread
+from statefit.optimise.levenberg_marquardt import TOLERANCE, check_stopping
+from statefit.optimise.progress import Progress
 from statefit.states.kalman.fast.collapsing import is_many
 
 

@@ -15,11 +15,8 @@ from statefit.data.records import Data
 from statefit.data.summary import observed_values, summarise
 from statefit.errors import ModelError, NumericalError
 from statefit.fitting.climb import Climb
-from statefit.fitting.curvature import differenced
 from statefit.fitting.fit import TWO_STAGES
-from statefit.fitting.optimiser import INTERRUPTED
 from statefit.fitting.parametric_fit import ParametricFit, history
-from statefit.fitting.progress import Progress
 from statefit.fitting.surface import Surface
 from statefit.fitting.uncertainty import Directions, Uncertainty, doubts
 from statefit.models.differences import differentiate, sizes
@@ -30,6 +27,9 @@ from statefit.models.parameters import Parameters, Positive
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.factors import root, triangular_roots
 from statefit.numerics.recursions import state_sequence
+from statefit.optimise.curvature import differenced
+from statefit.optimise.progress import Progress
+from statefit.optimise.result import INTERRUPTED
 from statefit.states.kalman import adjoint
 from statefit.states.kalman.simulation import fitted_starts, simulate_record, without_feedback
 
@@ -151,7 +151,7 @@ def fit_output_error(
     return ParametricFit(
         model=fitted,
         estimator="Newton's method on the simulation error",
-        converged=last.converged,
+        status=last.status,
         message=last.message,
         n_params=parameters.n_free,
         data=data,

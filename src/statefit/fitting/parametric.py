@@ -12,15 +12,15 @@ from statefit.data.records import Data
 from statefit.data.summary import observed_values
 from statefit.errors import DataError, ModelError, NumericalError, warn
 from statefit.fitting.aliases import unaliased
-from statefit.fitting.climb import Climb
-from statefit.fitting.optimiser import TOLERANCE
+from statefit.fitting.climb import Climb, status_of
 from statefit.fitting.parametric_fit import ParametricFit, history
-from statefit.fitting.progress import Progress
 from statefit.fitting.surface import ScoreSurface, Surface
 from statefit.fitting.uncertainty import Uncertainty, doubts
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Seed
 from statefit.numerics.seeds import generator_of
+from statefit.optimise.levenberg_marquardt import TOLERANCE
+from statefit.optimise.progress import Progress
 from statefit.states.verbs import check_count, choose_method
 
 Starts = int | Sequence[Mapping[str, Any]]
@@ -104,7 +104,7 @@ def fit_parameters(
     if len(models) == 1:
         fit = fit_one(model, progress)
     else:
-        from statefit.fitting.parallel import run_jobs
+        from statefit.optimise.parallel import run_jobs
 
         with Progress("starts", progress, len(models)) as bar:
             outcomes = run_jobs(
@@ -140,7 +140,7 @@ def _fit(
     return ParametricFit(
         model=fitted,
         estimator=f"Newton's method with {type(method).__name__}",
-        converged=converged,
+        status=status_of(converged, message),
         message=message,
         n_params=parameters.n_free + (0 if first is None else first.size),
         data=data,

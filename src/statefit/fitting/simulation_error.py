@@ -79,7 +79,7 @@ def fit_simulation_error(
         second,
         model=fitted,
         estimator="Newton's method on the simulation error",
-        converged=last.converged,
+        status=last.status,
         message=last.message,
         n_params=fitted.parameters.n_free,
         _history={name: path for name, path in first.history.items() if name != _ERRORS},

@@ -10,13 +10,15 @@ from statefit.compiler.derivatives import gradient
 from statefit.compiler.lowering import Compiled
 from statefit.compiler.tracing import symbols, values_of
 from statefit.errors import NumericalError
-from statefit.fitting.optimiser import Ascent, Point, maximise
 from statefit.fitting.surface import Informed, Surface
 from statefit.models.constraints import Fixed
 from statefit.models.nonlinear import centre_of
 from statefit.models.parameters import Parameters
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
+from statefit.optimise.levenberg_marquardt import maximise
+from statefit.optimise.objective import Point
+from statefit.optimise.result import Optimum
 from statefit.states.shooting.profiled import Profile, Profiled
 from statefit.states.shooting.segments import Segments
 
@@ -34,9 +36,9 @@ class _Stretches(Surface):
         return Informed(found.value, found.gradient @ jacobian, information)
 
 
-def _ascended(surface: Surface, tol: float, steps: int) -> Ascent:
+def _ascended(surface: Surface, tol: float, steps: int) -> Optimum:
     z = surface.parameters.coordinates()
-    ascent = maximise(surface, z, max_iter=steps, tol=tol, limits=surface.limits)
+    ascent = maximise(surface, z, max_iter=steps, tol=tol, constraints=surface.limits)
     if ascent.interrupted:
         raise KeyboardInterrupt
     return ascent

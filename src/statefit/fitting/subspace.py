@@ -22,6 +22,7 @@ from statefit.fitting.linear.survey import Survey
 from statefit.fitting.linear.surveying import survey
 from statefit.numerics.lapack import one_blas_thread
 from statefit.numerics.recursions import spectral_radius
+from statefit.optimise.result import Status
 from statefit.states.verbs import check_count, loglik
 
 
@@ -91,7 +92,7 @@ def fit_at_order(data: Data, look: Survey, order: int | None, stable: bool | Non
     return SubspaceFit(
         model=model,
         estimator=f"a subspace method with {name} weights",
-        converged=True,
+        status=Status.CONVERGED,
         message="the method does not iterate; newton or em can raise the likelihood further",
         n_params=search.n_params(form),
         data=data,

@@ -7,9 +7,9 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.errors import NumericalError
-from statefit.fitting.optimiser import Evaluated, Point
 from statefit.models.parameters import Parameters
 from statefit.numerics.arrays import Array
+from statefit.optimise.objective import Curvature, Evaluated, Point
 
 # Where the likelihood is flat, Newton's method leaps, often to where it is flatter yet. So a step
 # changes a coordinate by at most this many times its size, which for a logarithm is a constant.
@@ -23,9 +23,6 @@ class Informed(Evaluated):
     def __init__(self, value: float, gradient: Array, information: Array) -> None:
         super().__init__(value, gradient)
         self._information = information
-
-    def curvatures(self, exact: bool) -> tuple[Array, None]:
-        return self._information, None
 
 
 class Surface:
@@ -103,16 +100,16 @@ class Surface:
 
 
 class _Scored(Evaluated):
-    lasts = 3
+    secant_steps = 3
 
     def __init__(self, value: float, terms: Array) -> None:
         super().__init__(value, terms.sum(axis=0))
         self._terms = terms
 
-    def curvatures(self, exact: bool) -> tuple[Array, None]:
+    def curvature(self, exact: bool = False, redundant: bool = False) -> Curvature:
         """The estimate of Kok et al. Smoothed terms are correlated, so it is no real curvature."""
         centred = self._terms - self.gradient / len(self._terms)
-        return centred.T @ centred, None
+        return Curvature(centred.T @ centred)
 
 
 class ScoreSurface(Surface):

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from statefit.fitting.curvature import scales
 from statefit.models.constraints import Covariance
 from statefit.models.parameters import Parameters
 from statefit.numerics.arrays import Array, frozen
+from statefit.optimise.curvature import scales
 
 # With the curvature's diagonal scaled to one, differences cannot tell a smaller eigenvalue from 0.
 _FLAT = 1e-7

@@ -20,7 +20,7 @@ from statefit.fitting.linear.search import Search, Summit
 from statefit.fitting.linear.starts import Explorer, continued, simulated_best
 from statefit.fitting.linear.survey import Survey
 from statefit.fitting.linear.surveying import survey
-from statefit.fitting.optimiser import Stopping
+from statefit.optimise.levenberg_marquardt import Stopping
 
 EXCERPT = 1_000_000
 """Samples on which choices are made, where there are many more."""

@@ -13,11 +13,12 @@ from statefit.fitting.linear.maximisation import with_full_rank_noise
 from statefit.fitting.linear.problem import Problem
 from statefit.fitting.linear.result import LinearFit
 from statefit.fitting.linear.search import MOST_PARAMETERS
-from statefit.fitting.optimiser import Point, Stopping, maximise
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root
 from statefit.numerics.recursions import lyapunov
+from statefit.optimise.levenberg_marquardt import Stopping, maximise
+from statefit.optimise.objective import Curvature, Point
 
 _MOST_DIFFERENCES = 150
 _MOST_FOR_ANY_NOISE = 2000
@@ -85,7 +86,7 @@ class Constrained:
 
 
 class ConstrainedPoint(Point):
-    lasts = 200
+    secant_steps = 200
 
     def __init__(self, objective: Constrained, found: Expectation | None, raws: Values) -> None:
         self._objective, self._raws = objective, raws
@@ -101,11 +102,11 @@ class ConstrainedPoint(Point):
             parts.append(slope[objective.masks[i]])
         self.gradient = np.concatenate(parts)
 
-    def curvatures(self, exact: bool) -> tuple[Array | None, Array | None]:
+    def curvature(self, exact: bool = False, redundant: bool = False) -> Curvature | None:
         """For many parameters, the information that known states would give."""
         objective, found, blocks = self._objective, self.found, []
         if len(self.gradient) <= _MOST_DIFFERENCES:
-            return None, None
+            return None
         for equation, count in enumerate(objective.equations.counts):
             W, at = found.values[2 * equation + 1], 2 * equation
             Z = inverse_root(
@@ -119,7 +120,7 @@ class ConstrainedPoint(Point):
                 )
             else:
                 blocks.append(_entry_information(weight, objective.masks[at + 1], count))
-        return block_diag(*blocks), None
+        return Curvature(block_diag(*blocks))
 
 
 def _entry_information(weight: Array, mask: Array, count: float) -> Array:
@@ -134,9 +135,11 @@ def _entry_information(weight: Array, mask: Array, count: float) -> Array:
 
 def climb_constrained(equations: Equations, start: Values, stopping: Stopping) -> LinearFit:
     objective = Constrained(equations, start)
-    ascent = maximise(objective, objective.start, limits=objective.limits, **stopping._asdict())
+    ascent = maximise(
+        objective, objective.start, constraints=objective.limits, **stopping._asdict()
+    )
     assert isinstance(ascent.point, ConstrainedPoint)
-    status = {"converged": ascent.converged, "message": ascent.message}
+    status = {"status": ascent.status, "message": ascent.message}
     return equations.fit(ascent.point.found, ascent.values, estimator="Newton's method", **status)
 
 
@@ -165,5 +168,5 @@ def with_any_noise(fit: LinearFit, stopping: Stopping) -> LinearFit:
     other = climb_constrained(equations, start, stopping).after(fit)
     if not other.loglik > fit.loglik + 0.01:
         return fit
-    changed = ("model", "converged", "message", "_loglik", "_history", "initial_states")
+    changed = ("model", "status", "message", "_loglik", "_history", "initial_states")
     return replace(fit, **{name: getattr(other, name) for name in changed})

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from statefit.errors import ModelError
-from statefit.fitting.curvature import differenced, scales
 from statefit.fitting.linear.constrained import Constrained
 from statefit.fitting.linear.gaps import with_outputs
 from statefit.fitting.linear.innovations import Innovations
@@ -21,6 +20,7 @@ from statefit.numerics.arrays import Array
 from statefit.numerics.lapack import one_blas_thread
 from statefit.numerics.recursions import lyapunov
 from statefit.numerics.riccati import steady_state
+from statefit.optimise.curvature import differenced, scales
 from statefit.states.kalman.simulation import simulate_record
 
 _MOST_DIFFERENCES = 400
@@ -104,7 +104,7 @@ def _inverse_information(search: Search, form: Innovations) -> Array:
     objective = search.objective(form, free)
     point = objective(objective.start)
     redundant = n * n + form.drifts**2 + len(form.A) * bool(free[0, -form.sizes[2] - 1])
-    coordinates, information, _ = point.local_curvatures(False)
+    information, _, coordinates = point.curvature() or (None, None, None)
     directions = coordinates.local(np.eye(len(objective.start)))
     redundant -= directions.shape[0] - directions.shape[1]
     if information is None or (

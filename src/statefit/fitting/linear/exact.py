@@ -17,11 +17,10 @@ from statefit.fitting.linear.gaps import with_outputs
 from statefit.fitting.linear.initial import Volume, shared_law
 from statefit.fitting.linear.innovations import Innovations
 from statefit.fitting.linear.predictor import Predictor, Signals
-from statefit.fitting.optimiser import Point
-from statefit.fitting.steps import ENTRIES, Coordinates
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root, root
 from statefit.numerics.recursions import lyapunov
+from statefit.optimise.objective import ENTRIES, Curvature, Point
 from statefit.states.kalman.adjoint import gradient
 from statefit.states.kalman.smoother import expected_outputs
 
@@ -84,7 +83,7 @@ class ExactLikelihood:
 class ExactPoint(Point):
     """L and U are the lower factors of cov(e), less its floor, and of a shared P0."""
 
-    lasts = 25
+    secant_steps = 25
 
     def __init__(
         self, objective: ExactLikelihood, form: Innovations, L: Array, x0: Array, U: Array
@@ -123,11 +122,10 @@ class ExactPoint(Point):
             return form.transformed(objective.volume.stretch(form.A, form.C) * np.eye(len(form.A)))
         return replace(form, shared=self._law) if objective.law == "shared" else form
 
-    def local_curvatures(
-        self, exact: bool, winding: bool = False
-    ) -> tuple[Coordinates, Array | None, Array | None]:
-        chart = chart_for(self._form, self._objective.free, winding)
-        return chart or ENTRIES, *self.curvatures(exact, chart)
+    def curvature(self, exact: bool = False, redundant: bool = False) -> Curvature | None:
+        chart = chart_for(self._form, self._objective.free, redundant)
+        information, hessian = self.curvatures(exact, chart)
+        return None if information is None else Curvature(information, hessian, chart or ENTRIES)
 
     def curvatures(
         self, exact: bool, chart: Chart | None = None

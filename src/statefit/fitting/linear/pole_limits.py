@@ -4,8 +4,8 @@ import numpy as np
 from scipy.linalg.lapack import dgeev
 
 from statefit.fitting.linear.innovations import EDGE, Innovations
-from statefit.fitting.steps import Limits
 from statefit.numerics.arrays import Array
+from statefit.optimise.objective import Constraints
 
 _NEAR = 0.98
 """The modulus from which a pole's limit is watched."""
@@ -14,7 +14,7 @@ Limit = tuple[float, Array]
 """A value that must not exceed zero, and its gradient by the matrix."""
 
 
-def pole_limits(form: Innovations, free: Array, predictor: bool, plant: bool) -> Limits | None:
+def pole_limits(form: Innovations, free: Array, predictor: bool, plant: bool) -> Constraints | None:
     """Limits on the poles of A - K C and of A, for an x that begins with theta's free entries."""
     if not predictor and not plant:
         return None

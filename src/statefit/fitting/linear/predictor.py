@@ -20,13 +20,12 @@ from statefit.fitting.linear.condensed import Condensed, condensed
 from statefit.fitting.linear.innovations import Innovations
 from statefit.fitting.linear.sensitivity import Sensitivity, information_by_sample
 from statefit.fitting.linear.units import Units, variance_floor
-from statefit.fitting.optimiser import Point
-from statefit.fitting.steps import ENTRIES, Coordinates
 from statefit.numerics.arrays import FIXED, Array
 from statefit.numerics.factors import inverse_root
 from statefit.numerics.lapack import upper_root
 from statefit.numerics.recursions import run_recursion, spectral_radius
 from statefit.numerics.simd import pad, padded, padded_width
+from statefit.optimise.objective import ENTRIES, Curvature, Point
 
 _BLOCK = 1 << 15
 _KEPT = 1 << 22
@@ -184,7 +183,7 @@ class Predictor:
         self.scale_term = float(signals.observed @ np.log(signals.units.scale[m:]))
         # A curvature costs about n / 2 passes over the data.
         work = signals.data.n_samples * n * (n + m + p) ** 2 + self.count**2 * n
-        self.lasts = 1 if work < 2e7 else 6
+        self.secant_steps = 1 if work < 2e7 else 6
 
     def form(self, x: Array) -> Innovations:
         theta = self._form.theta.copy()
@@ -203,7 +202,11 @@ class Predictor:
 
 class PredictorPoint(Point):
     def __init__(self, objective: Predictor, form: Innovations) -> None:
-        self._objective, self.lasts, signals = objective, objective.lasts, objective.signals
+        self._objective, self.secant_steps, signals = (
+            objective,
+            objective.secant_steps,
+            objective.signals,
+        )
         squares = self._squares(form)
         if not np.isfinite(squares).all():
             self.value = -np.inf
@@ -265,13 +268,12 @@ class PredictorPoint(Point):
             by_theta += self._bulk.sums(self._rho, self._xi)
         return np.concatenate([by_theta[self._objective.free], by_starts.ravel()])
 
-    def local_curvatures(
-        self, exact: bool, winding: bool = False
-    ) -> tuple[Coordinates, Array | None, Array | None]:
+    def curvature(self, exact: bool = False, redundant: bool = False) -> Curvature | None:
         # Scoring needs no chart, and on a small model making one would take longer than it saves.
         pays = exact or self._objective.count > 100
-        chart = chart_for(self.form, self._objective.free, winding) if pays else None
-        return chart or ENTRIES, *self.curvatures(exact, chart)
+        chart = chart_for(self.form, self._objective.free, redundant) if pays else None
+        information, hessian = self.curvatures(exact, chart)
+        return None if information is None else Curvature(information, hessian, chart or ENTRIES)
 
     def curvatures(
         self,

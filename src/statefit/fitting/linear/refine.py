@@ -21,12 +21,12 @@ from statefit.fitting.linear.request import check_choice
 from statefit.fitting.linear.result import LinearFit
 from statefit.fitting.linear.search import Search, check_focus
 from statefit.fitting.linear.units import Units
-from statefit.fitting.optimiser import TOLERANCE, Stopping
-from statefit.fitting.progress import Progress
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.lapack import one_blas_thread, triangular_factor
 from statefit.numerics.recursions import spectral_radius
+from statefit.optimise.levenberg_marquardt import TOLERANCE, Stopping
+from statefit.optimise.progress import Progress
 from statefit.states.kalman.adjoint import gradient
 from statefit.states.verbs import loglik
 

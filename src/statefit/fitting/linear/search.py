@@ -19,10 +19,11 @@ from statefit.fitting.linear.predictor import Predictor, Signals, best_starts
 from statefit.fitting.linear.result import LinearFit
 from statefit.fitting.linear.survey import Survey
 from statefit.fitting.linear.units import Units
-from statefit.fitting.optimiser import INTERRUPTED, TOLERANCE, maximise
-from statefit.fitting.progress import SILENT, Progress
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.recursions import spectral_radius
+from statefit.optimise.levenberg_marquardt import TOLERANCE, maximise
+from statefit.optimise.progress import SILENT, Progress
+from statefit.optimise.result import INTERRUPTED, Status
 from statefit.states.verbs import loglik
 
 MOST_PARAMETERS = 6_000
@@ -53,7 +54,7 @@ class Summit:
 
     form: Innovations
     values: list[float]
-    converged: bool
+    status: Status
     message: str
     notes: tuple[str, ...] = ()
     errors: Array | None = None
@@ -64,8 +65,12 @@ class Summit:
         return self.values[-1]
 
     @property
+    def converged(self) -> bool:
+        return self.status == Status.CONVERGED
+
+    @property
     def interrupted(self) -> bool:
-        return self.message == INTERRUPTED
+        return self.status == Status.INTERRUPTED
 
     @property
     def unstable(self) -> bool:
@@ -73,7 +78,7 @@ class Summit:
 
     def cut_short(self) -> "Summit":
         """As the result of a search that Ctrl-C ended."""
-        return replace(self, converged=False, message=INTERRUPTED)
+        return replace(self, status=Status.INTERRUPTED, message=INTERRUPTED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,13 +205,13 @@ class Search:
             objective.start,
             max_iter=self.max_iter,
             tol=self.tol,
-            limits=limits,
+            constraints=limits,
             progress=self.progress,
-            thorough=self.thorough,
+            check_saddle=self.thorough,
         )
         point: Any = ascent.point
         notes = floor_notes(point.form.cov, self.signals.floor, self.data) if point.at_floor else ()
-        return Summit(point.form, ascent.values, ascent.converged, ascent.message, notes)
+        return Summit(point.form, ascent.values, ascent.status, ascent.message, notes)
 
     def settle_stability(
         self, summit: Summit, stable: bool | None, rival: Summit | None = None
@@ -308,7 +313,7 @@ class Search:
             notes += (_NEVER_FORGETS,)
         return LinearFit(
             model=model,
-            converged=summit.converged,
+            status=summit.status,
             message=summit.message,
             n_params=self.n_params(form),
             data=data,

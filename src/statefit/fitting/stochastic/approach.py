@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from statefit.errors import NumericalError
-from statefit.fitting.curvature import scales
-from statefit.fitting.progress import Progress
 from statefit.fitting.stochastic.sampling import Sample, Sampler, window_variance
 from statefit.numerics.arrays import Array
+from statefit.optimise.curvature import scales
+from statefit.optimise.progress import Progress
 
 LONGEST_LEAP = 1.0
 """Along a logarithmic coordinate, where a long step can land on a plateau."""

@@ -10,11 +10,11 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError
 from statefit.fitting.parametric_fit import ParametricFit
-from statefit.fitting.progress import Progress
 from statefit.fitting.stochastic.approach import LONGEST_LEAP, shortened
 from statefit.fitting.stochastic.fit import TOLERANCE, stochastic_fit
 from statefit.fitting.stochastic.sampling import Sampler
 from statefit.numerics.arrays import Array, Seed
+from statefit.optimise.progress import Progress
 from statefit.states.default_method import (
     gaussian_applies,
     gaussian_is_exact,

@@ -10,9 +10,8 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.data.summary import observed_values
 from statefit.errors import ModelError
-from statefit.fitting.optimiser import INTERRUPTED, check_stopping
+from statefit.fitting.climb import status_of
 from statefit.fitting.parametric_fit import ParametricFit, history
-from statefit.fitting.progress import Progress
 from statefit.fitting.stochastic.approach import (
     Trail,
     approach,
@@ -24,6 +23,9 @@ from statefit.fitting.stochastic.sampling import Sampler
 from statefit.fitting.stochastic.settling import Settling
 from statefit.fitting.uncertainty import Directions, Uncertainty, doubts
 from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.optimise.levenberg_marquardt import check_stopping
+from statefit.optimise.progress import Progress
+from statefit.optimise.result import INTERRUPTED
 from statefit.states.particle.particle_method import ParticleMethod, noisy_for
 
 TOLERANCE = 0.002
@@ -130,7 +132,7 @@ def stochastic_fit(
     return ParticleFit(
         model=model.with_parameters(fitted),
         estimator=f"Newton's method with {type(sampler.method).__name__}",
-        converged=converged,
+        status=status_of(converged, message),
         message=message,
         n_params=parameters.n_free,
         data=data,

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from statefit.fitting.curvature import scales
 from statefit.fitting.stochastic.approach import LONGEST_LEAP, Trail, long_run, shortened
 from statefit.fitting.stochastic.plateaus import Plateaus
 from statefit.fitting.stochastic.sampling import Sampler
 from statefit.fitting.stochastic.stencil import Stencil, Unreachable
 from statefit.numerics.arrays import Array
+from statefit.optimise.curvature import scales
 
 MOST_RUNS = 3000
 _MOST_STENCILS = 60

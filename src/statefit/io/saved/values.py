@@ -16,6 +16,7 @@ from statefit.io.saved import models
 from statefit.models.linear import LinearModel
 from statefit.models.parameters import Parametric
 from statefit.numerics.arrays import Array
+from statefit.optimise.result import Status
 
 # Files name a dataclass and not its module, so a class may move without breaking them.
 DATACLASSES = {
@@ -142,6 +143,8 @@ class Decoder:
             raise DataError(_UNKNOWN.format(f"a {kind}"))
         built = getattr(importlib.import_module(f"statefit.{DATACLASSES[kind]}"), kind)
         names = _saved_fields(built)
+        if issubclass(built, Fit):
+            fields["status"] = _status(fields)
         if unknown := [name for name in fields if name not in names]:
             raise DataError(_UNKNOWN.format(f"a {kind} with a field {unknown[0]!r}"))
         if kind == "Record" and fields["index"] is not None:
@@ -149,6 +152,17 @@ class Decoder:
 
             fields["index"] = as_index(**fields["index"])
         return built(**{names[name]: item for name, item in fields.items()})
+
+
+def _status(fields: dict[str, Any]) -> Status:
+    """Fits saved by 0.1.0 have a flag and a message in its place."""
+    if "status" in fields:
+        return Status(fields["status"])
+    if fields.pop("converged"):
+        return Status.CONVERGED
+    if fields["message"].startswith("interrupted"):
+        return Status.INTERRUPTED
+    return Status.MAX_ITER if "max_iter" in fields["message"] else Status.STALLED
 
 
 def _as_data(records: tuple[Record, ...], **sampling: Any) -> Data:

@@ -17,9 +17,10 @@ import numpy as np
 
 from statefit.data.chunks import check_executor
 from statefit.errors import StatefitWarning
-from statefit.fitting.progress import SILENT, Progress
 from statefit.numerics.arrays import Seed
 from statefit.numerics.seeds import generator_of
+from statefit.optimise.progress import SILENT, Progress
+from statefit.optimise.result import Interruption
 
 # Many jobs travel in groups, because sending a task can cost more than a small fit.
 _FEWEST_TASKS, _LARGEST_GROUP = 64, 16
@@ -53,16 +54,14 @@ def run_jobs(
     """
     check_executor(executor)
     numbered, done = list(enumerate(items)), _Done()
-    try:
+    with Interruption() as stop:
         if executor is None:
             with _quiet.held():
                 done.run(job, numbered, progress)
         else:
             _distribute(_Parcel(job), numbered, executor, done, progress)
-    except KeyboardInterrupt:
-        done.interrupted = True
     results, failures = (dict(sorted(part.items())) for part in (done.results, done.failures))
-    return Outcomes(results, failures, done.interrupted)
+    return Outcomes(results, failures, done.interrupted or stop.happened)
 
 
 @dataclass
@@ -120,11 +119,9 @@ def _distribute(
 
 def _task(job: "_Parcel", group: "_Parcel") -> "_Parcel":
     done = _Done()
-    try:
-        with _quiet.held(), _one_thread.held():
-            done.run(job.content, group.content, SILENT)
-    except KeyboardInterrupt:
-        done.interrupted = True
+    with Interruption() as stop, _quiet.held(), _one_thread.held():
+        done.run(job.content, group.content, SILENT)
+    done.interrupted = stop.happened
     return _Parcel(done)
 
 
@@ -180,4 +177,4 @@ def _thread_pools() -> Any:
 
 _quiet = _Shared(lambda: warnings.catch_warnings(action="ignore", category=StatefitWarning))
 # Workers already fill the cores; BLAS threads on top of them would only wait for each other.
-_one_thread = _Shared(lambda: _thread_pools().limit(limits=1))
+_one_thread = _Shared(lambda: _thread_pools().limit(constraints=1))

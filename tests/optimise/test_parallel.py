@@ -8,7 +8,7 @@ import pytest
 
 import statefit as sf
 from statefit.errors import warn
-from statefit.fitting.parallel import run_jobs, seeds
+from statefit.optimise.parallel import run_jobs, seeds
 
 
 def test_results_and_failures_do_not_depend_on_the_executor():

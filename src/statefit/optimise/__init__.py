@@ -1,0 +1,1 @@
+"""Maximising an objective over a vector. Nothing here knows of models or data."""

@@ -1,0 +1,51 @@
+"""An objective plus a log-prior or a penalty, which is itself an objective of the same vector."""
+
+from functools import cached_property, partial
+
+from statefit.numerics.arrays import Array
+from statefit.optimise.curvature import differenced, made_positive
+from statefit.optimise.objective import Curvature, Objective, Point, gradient_at
+
+
+def penalised(objective: Objective, penalty: Objective | None) -> Objective:
+    """Their sum, so a penalty is negative where it discourages. See `unpenalised` for its parts."""
+    if penalty is None:
+        return objective
+    return lambda x: PenalisedPoint(objective(x), penalty, x)
+
+
+def unpenalised(point: Point) -> Point:
+    """The point of the objective beneath all penalties."""
+    return unpenalised(point.base) if isinstance(point, PenalisedPoint) else point
+
+
+class PenalisedPoint(Point):
+    def __init__(self, base: Point, penalty: Objective, x: Array) -> None:
+        self.base, self.added, self._penalty, self._x = base, penalty(x), penalty, x
+        self.value = base.value + self.added.value
+        self.terms, self.error, self.secant_steps = base.terms, base.error, base.secant_steps
+
+    @cached_property
+    def gradient(self) -> Array:  # type: ignore[override]
+        return self.base.gradient + self.added.gradient
+
+    def curvature(self, exact: bool = False, redundant: bool = False) -> Curvature | None:
+        if (base := self.base.curvature(exact, redundant)) is None:
+            return None
+        information, hessian = curvature_of(self._penalty, self._x, self.added, exact)
+        local = base.coordinates.local
+        return Curvature(
+            base.information + local(local(information).T),
+            None if base.exact is None else base.exact + local(local(hessian).T),
+            base.coordinates,
+        )
+
+
+def curvature_of(
+    penalty: Objective, x: Array, point: Point, exact: bool = False
+) -> tuple[Array, Array]:
+    """A positive version of a penalty's curvature over the entries of x, and the best known one."""
+    if (given := point.curvature(exact)) is not None:
+        return given.information, given.information if given.exact is None else given.exact
+    found = differenced(partial(gradient_at, penalty), x, point.gradient)
+    return made_positive(found)[0], found
