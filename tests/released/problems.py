@@ -64,7 +64,7 @@ def stepped(transition, observation, samples, first, missing=0.0, seed=0):
 def lag(P0, continuous=False, **settings):
     def matrices(p):
         A = -p.a if continuous else np.exp(-p.a)
-        return dict(A=A, B=p.b, C=1, Q=p.q**2, R=p.r**2, P0=P0)
+        return {"A": A, "B": p.b, "C": 1, "Q": p.q**2, "R": p.r**2, "P0": P0}
 
     start = {"a": 0.5, "b": 0.5, "q": 0.5, "r": 0.5}
     parameters = {name: sf.Positive(value) for name, value in start.items()}

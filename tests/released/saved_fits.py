@@ -11,7 +11,7 @@ MODELS = {
     "greybox": lambda: p.lag("diffuse"),
     "greybox-continuous": lambda: p.lag("estimated", continuous=True, hold="linear"),
     "greybox-default-start": lambda: sf.GreyBox(
-        lambda q: dict(A=q.a, B=q.b, C=1, Q=q.Q, R=q.r),
+        lambda q: {"A": q.a, "B": q.b, "C": 1, "Q": q.Q, "R": q.r},
         {"a": sf.Bounded(0.5, -1, 1), "b": 0.5, "Q": sf.Covariance([[0.3]]), "r": sf.Fixed(0.1)},
     ),
     "nonlinear": p.saturating,
@@ -72,7 +72,13 @@ def _linear_contents():
     }
 
 
-ATTRIBUTES = ["A", "B", "C", "D", "Q", "R", "S", "x0", "P0", "u_offset", "y_offset", "output_names", "input_names", "params", "loglik", "aic", "bic", "n_params", "n_observed", "converged", "iterations", "interrupted", "initial_states", "notes", "warnings", "order", "order_scores", "singular_values", "horizon", "delays", "drifts", "feedthrough", "poles", "stderr", "cov", "labels", "confounded", "on_bound", "mc_error", "alpha", "beta", "kappa", "max_iter", "tol", "initial", "particles", "lag", "paths", "proposal", "resample_below"]
+ATTRIBUTES = """
+    A B C D Q R S x0 P0 u_offset y_offset output_names input_names params
+    loglik aic bic n_params n_observed converged iterations interrupted initial_states
+    notes warnings order order_scores singular_values horizon delays drifts feedthrough poles
+    stderr cov labels confounded on_bound mc_error
+    alpha beta kappa max_iter tol initial particles lag paths proposal resample_below
+"""
 
 
 def facts(value):
@@ -91,7 +97,7 @@ def facts(value):
             + [None if r.index is None else str(r.index[-1])]
             for r in value.records
         ]
-    names = ATTRIBUTES
+    names = ATTRIBUTES.split()
     if isinstance(value, sf.GreyBox | sf.NonlinearModel | sf.ContinuousModel):
         names = ["params"]
     found = {name: getattr(value, name) for name in names if hasattr(value, name)}

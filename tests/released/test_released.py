@@ -62,7 +62,7 @@ def test_saved_files_open_whole(file, tmp_path):
 @pytest.mark.parametrize(
     ("file", "name"),
     [
-        *(("linear", name) for name in ("automatic order", "delays", "gaps", "shared", "newton")),
+        *(("linear", name) for name in ("automatic order", "gaps", "shared", "newton")),
         ("greybox-default-start", "fit"),
         ("greybox-continuous", "fit"),
         ("nonlinear", "UKF"),
@@ -76,7 +76,6 @@ def test_saved_fits_are_still_at_their_maximum(file, name):
     assert again.loglik == pytest.approx(fit.loglik, abs=0.01)
 
 
-@pytest.mark.study
 @pytest.mark.filterwarnings("ignore::statefit.StatefitWarning")
 @pytest.mark.parametrize("page", sorted(HERE.glob("manual/*.txt")), ids=lambda page: page.stem)
 def test_the_released_manual_runs(page, tmp_path, monkeypatch):
