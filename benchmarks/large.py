@@ -12,7 +12,7 @@ import numpy as np
 import statefit as sf
 from benchmarks.timing import best_time, shown
 from benchmarks.workloads import record, workload
-from statefit.fitting.linear.condensed import condensed
+from statefit.states.kalman.predictor.long_records import condensed
 
 
 def own_memory():

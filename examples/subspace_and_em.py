@@ -14,8 +14,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.signal import lfilter
 
 import statefit as sf
+from statefit.fitting.linear.imputation import analyse
 from statefit.fitting.linear.request import Request
-from statefit.fitting.linear.surveying import survey
 
 SYSTEM = sf.LinearModel(A=[[0.7, 0.6], [-0.6, 0.7]], B=[1.0, 0.0], C=[0.0, 1.0], Q=0.05, R=1.0)
 SAMPLES = 1000
@@ -75,10 +75,10 @@ def efficiency(runs):
 
 def subspace_states(data, horizon):
     """x[t] from the `horizon` samples before t, for t from `horizon` on."""
-    look = survey(data, Request(order=2, past=horizon, future=horizon, **STRUCTURE))
-    signals = (np.hstack([data.u, data.y]) - look.units.centre) / look.units.scale
+    analysis = analyse(data, Request(order=2, past=horizon, future=horizon, **STRUCTURE))
+    signals = (np.hstack([data.u, data.y]) - analysis.scaling.centre) / analysis.scaling.scale
     past = sliding_window_view(signals.ravel(), 2 * horizon)[:-2:2]
-    return past @ look.projection.state_map(2)
+    return past @ analysis.projection.state_map(2)
 
 
 def distance(states, target):

@@ -33,7 +33,7 @@ from .errors import StatefitWarning as StatefitWarning
 from .fitting.em import em as em
 from .fitting.fit import Fit as Fit
 from .fitting.identify import identify as identify
-from .fitting.linear.result import LinearFit as LinearFit
+from .fitting.linear.linear_fit import LinearFit as LinearFit
 from .fitting.newton import newton as newton
 from .fitting.parametric_fit import ParametricFit as ParametricFit
 from .fitting.subspace import SubspaceFit as SubspaceFit

@@ -4,20 +4,20 @@ from numpy.testing import assert_allclose
 
 import statefit as sf
 from benchmarks.workloads import Size, workload
-from statefit.fitting.linear.exact import ExactLikelihood
-from statefit.fitting.linear.innovations import Innovations
-from statefit.fitting.linear.predictor import Predictor, Run, Signals
-from statefit.fitting.linear.units import Units
+from statefit.fitting.linear.kalman_objective import KalmanObjective
+from statefit.states.kalman.predictor.innovations import Innovations
+from statefit.states.kalman.predictor.likelihood import PredictionError, PredictorRun, ScaledSignals
+from statefit.states.scaling import Scaling
 
 
 def setting(missing=0.0):
     system, data = workload(Size(3, 2, 2, 190, 0), missing=missing)
     data = sf.Data([data.y[:150], data.y[150:]], [data.u[:150], data.u[150:]])
-    units = Units.of(data)
-    form = Innovations.from_noise(*units.standard(system), 3, 2)
+    scaling = Scaling.of(data)
+    form = Innovations.from_noise(*scaling.standard(system), 3, 2)
     free = np.ones(form.theta.shape, bool)
     free[3:, -2:] = False
-    return Signals(data, units), form, free
+    return ScaledSignals(data, scaling), form, free
 
 
 def differences(function, x):
@@ -28,7 +28,7 @@ def differences(function, x):
 def test_predictor_derivatives_equal_finite_differences(diagonal, monkeypatch):
     signals, form, free = setting()
     monkeypatch.setattr(signals, "_size", 64)
-    objective = Predictor(signals, form, free, diagonal)
+    objective = PredictionError(signals, form, free, diagonal)
     x, point = objective.start, objective(objective.start)
     assert_allclose(point.gradient, differences(lambda x: objective(x).value, x), atol=1e-4)
     information, exact = point.curvatures(True)
@@ -36,20 +36,20 @@ def test_predictor_derivatives_equal_finite_differences(diagonal, monkeypatch):
     assert np.linalg.eigvalsh(information)[0] > -1e-8
 
 
-@pytest.mark.parametrize("law", ["estimated", "stationary", "diffuse", "shared"])
-def test_gradient_with_gaps_equals_finite_differences(law):
-    objective = ExactLikelihood(*setting(0.2), law)
+@pytest.mark.parametrize("initial", ["estimated", "stationary", "diffuse", "shared"])
+def test_gradient_with_gaps_equals_finite_differences(initial):
+    objective = KalmanObjective(*setting(0.2), initial)
     slopes = differences(lambda x: objective(x).value, objective.start)
     assert_allclose(objective(objective.start).gradient, slopes, rtol=1e-5, atol=1e-4)
 
 
 def test_a_chart_leaves_out_exactly_the_changes_of_basis_and_origin():
     signals, form, free = setting()
-    objective = Predictor(signals, form, free)
+    objective = PredictionError(signals, form, free)
     point = objective(objective.start)
-    *local, chart = point.curvature(exact=True)
-    directions = chart.local(np.eye(len(objective.start)))
-    assert_allclose(chart.whole(np.eye(len(local[0]))), directions.T, atol=1e-15)
+    *local, coordinates = point.curvature(exact=True)
+    directions = coordinates.local(np.eye(len(objective.start)))
+    assert_allclose(coordinates.whole(np.eye(len(local[0]))), directions.T, atol=1e-15)
     assert directions.shape[0] - directions.shape[1] == 3 * 3 + 3
     assert_allclose(directions.T @ directions, np.eye(directions.shape[1]), atol=1e-12)
     for found, whole in zip(local, point.curvatures(True), strict=True):
@@ -60,13 +60,13 @@ def test_a_chart_leaves_out_exactly_the_changes_of_basis_and_origin():
 def test_the_information_of_a_predictor_with_a_double_pole_on_the_unit_circle():
     signals, form, free = setting()
     form.theta[:3, :3] = [[1, 0.1, 0], [0, 1, 0], [0, 0, 0.5]] + form.K @ form.C
-    objective = Predictor(signals, form, free)
+    objective = PredictionError(signals, form, free)
     point = objective(objective.start)
     white = np.linalg.inv(np.linalg.cholesky(point.form.cov))
 
     def errors(x):
-        stretches = Run(signals, objective.form(x)).first_pass()
-        return np.concatenate([stretch.e @ white.T for stretch in stretches]).ravel()
+        segments = PredictorRun(signals, objective.form(x)).first_pass()
+        return np.concatenate([segment.e @ white.T for segment in segments]).ravel()
 
     slopes = differences(errors, objective.start)
     sizes = np.linalg.norm(slopes, axis=1)

@@ -10,12 +10,12 @@ from numpy.testing import assert_allclose
 import statefit as sf
 from benchmarks.workloads import Size, workload
 from statefit.data.records import Record
-from statefit.fitting.linear import condensed as module
-from statefit.fitting.linear.innovations import Innovations
-from statefit.fitting.linear.predictor import Predictor, Signals
-from statefit.fitting.linear.units import Units
-from statefit.fitting.linear.windows import Windows
 from statefit.states.kalman.adjoint import gradient
+from statefit.states.kalman.predictor import long_records as module
+from statefit.states.kalman.predictor.innovations import Innovations
+from statefit.states.kalman.predictor.likelihood import PredictionError, ScaledSignals
+from statefit.states.scaling import Scaling
+from statefit.states.subspace.hankel import HankelMoments
 
 FREQUENCIES = np.linspace(0, 0.5, 50)
 
@@ -50,15 +50,20 @@ def test_the_adjoint_from_lag_products(long, P0):
 
 def test_windows_and_curvature_from_lag_products(long, monkeypatch):
     system, data = long
-    units = Units.of(data, [-7.5, -6], 99.0)
-    form = Innovations.from_noise(*units.standard(system), 3, 1)
+    scaling = Scaling.of(data, [-7.5, -6], 99.0)
+    form = Innovations.from_noise(*scaling.standard(system), 3, 1)
     free = np.ones(form.theta.shape, bool)
     free[3:, -2:] = False
 
     def results(data):
-        objective = Predictor(Signals(data, units), form, free)
+        objective = PredictionError(ScaledSignals(data, scaling), form, free)
         point = objective(objective.start)
-        return point.value, point.gradient, *point.curvatures(True), Windows.of(data, units, 5).gram
+        return (
+            point.value,
+            point.gradient,
+            *point.curvatures(True),
+            HankelMoments.of(data, scaling, 5).gram,
+        )
 
     fast = results(data[:])
     monkeypatch.setattr(module, "SHORTEST", 10**9)
@@ -153,7 +158,7 @@ def test_ctrl_c_between_climbs_loses_nothing(monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("statefit.fitting.linear.order._neighbours", interrupt)
+    monkeypatch.setattr("statefit.fitting.linear.order_selection._neighbours", interrupt)
     system, data = workload("M")
     fit = sf.identify(data)
     assert fit.interrupted and fit.loglik > sf.loglik(system, data)

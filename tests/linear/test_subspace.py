@@ -7,9 +7,9 @@ from scipy.linalg import sqrtm
 
 import statefit as sf
 from benchmarks.workloads import Size, workload
-from statefit.fitting.linear.regression import Statistics, regress
-from statefit.fitting.linear.units import Units
-from statefit.fitting.linear.windows import Windows
+from statefit.numerics.regression import Statistics, regress
+from statefit.states.scaling import Scaling
+from statefit.states.subspace.hankel import HankelMoments
 
 
 def paper(data, n, past, future, weights):
@@ -89,12 +89,12 @@ def test_the_remainder_in_q_is_semidefinite_and_shrinks_with_the_horizon():
 
 
 def test_lag_products_give_the_hankel_gram_matrix_over_records_and_chunks(monkeypatch):
-    monkeypatch.setattr("statefit.fitting.linear.windows._CHUNK", 100)
+    monkeypatch.setattr("statefit.states.subspace.hankel._CHUNK", 100)
     rng = np.random.default_rng(0)
     signals = [rng.standard_normal((length, 4)) for length in (700, 3, 6, 41)]
     data = sf.Data([z[:, 1:] for z in signals], [z[:, :1] for z in signals])
     rows = np.array([[*z[t : t + 6].ravel(), 1] for z in signals for t in range(len(z) - 5)])
-    windows = Windows.of(data, Units(np.zeros(4), np.ones(4), 1), 6)
+    windows = HankelMoments.of(data, Scaling(np.zeros(4), np.ones(4), 1), 6)
     assert_allclose(windows.gram, rows.T @ rows, atol=1e-10)
 
 
@@ -118,6 +118,6 @@ def test_the_windows_of_many_short_records_are_those_of_each():
     parts = [rng.standard_normal((size, 3)) for size in rng.integers(1, 15, 60)]
     data = sf.Data([part[:, 1:] for part in parts], [part[:, 0] for part in parts])
     rows = np.array([[*z[t : t + 5].ravel(), 1] for z in parts for t in range(len(z) - 4)])
-    windows = Windows.of(data, Units(np.zeros(3), np.ones(3), 1), 5)
+    windows = HankelMoments.of(data, Scaling(np.zeros(3), np.ones(3), 1), 5)
     assert windows.count == len(rows)
     assert_allclose(windows.gram, rows.T @ rows, atol=1e-10)

@@ -17,7 +17,7 @@ from statefit.analysis.tabular import Tabular
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError, warn
 from statefit.fitting.fit import Fit
-from statefit.fitting.linear.result import LinearFit
+from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.newton import newton
 from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel

@@ -9,20 +9,20 @@ import numpy as np
 from statefit.data.records import as_data
 from statefit.errors import ModelError, NumericalError, warn
 from statefit.fitting.leading_gaps import from_first_measurement, starts_diffuse
-from statefit.fitting.linear.condensed import condensed
-from statefit.fitting.linear.constrained import climb_constrained
+from statefit.fitting.linear.criterion import is_affordable
 from statefit.fitting.linear.equations import Equations, Expectation, Values
-from statefit.fitting.linear.maximisation import Accelerator, m_step, moved, with_full_rank_noise
+from statefit.fitting.linear.linear_fit import LinearFit
+from statefit.fitting.linear.m_step import Accelerator, m_step, moved, with_full_rank_noise
+from statefit.fitting.linear.masked_objective import maximise_masked
 from statefit.fitting.linear.noise_floor import is_above_floor
 from statefit.fitting.linear.problem import Problem
-from statefit.fitting.linear.refine import beginning_with, climb_freely
-from statefit.fitting.linear.result import LinearFit
-from statefit.fitting.linear.search import is_affordable
+from statefit.fitting.linear.refine import beginning_with, maximise_freely
 from statefit.models.linear import LinearModel
 from statefit.numerics.lapack import one_blas_thread
 from statefit.optimise.levenberg_marquardt import Stopping, check_stopping
 from statefit.optimise.progress import Progress
 from statefit.optimise.result import INTERRUPTED, Status
+from statefit.states.kalman.predictor.long_records import condensed
 from statefit.states.verbs import check_model
 
 _WINDOW = 8
@@ -84,7 +84,7 @@ def em(
             fit = _finished(fit, newton) if accelerate else _judged(fit, newton)
         elif hands_over and not fit.converged and not fit.interrupted:
             stopping = Stopping(max_iter - _PATIENCE, progress=bar)
-            fit = _joined(fit, climb_freely(problem, fit.model, stopping, local=local))
+            fit = _joined(fit, maximise_freely(problem, fit.model, stopping, local=local))
         fit = beginning_with(model, problem.described(fit))
     for warning in fit.warnings:
         warn(warning)
@@ -175,8 +175,8 @@ def _by_newton(
     """Where Newton's method goes from there; EM can stall where the noise becomes singular."""
     try:
         if problem.free_basis:
-            return climb_freely(problem, fit.model, Stopping(progress=progress), local=local)
-        return climb_constrained(run.equations, run.found.values, Stopping(progress=progress))
+            return maximise_freely(problem, fit.model, Stopping(progress=progress), local=local)
+        return maximise_masked(run.equations, run.found.values, Stopping(progress=progress))
     except NumericalError:
         return fit
 

@@ -11,21 +11,21 @@ from statefit.errors import StatefitWarning, warn
 from statefit.fitting.em import em
 from statefit.fitting.leading_gaps import from_first_measurement, starts_diffuse
 from statefit.fitting.linear.best import best_fit
-from statefit.fitting.linear.condensed import condensed
-from statefit.fitting.linear.dead_time import chosen_delays, with_delays
+from statefit.fitting.linear.criterion import Criterion, check_focus
+from statefit.fitting.linear.delay_estimation import chosen_delays, with_delays
 from statefit.fitting.linear.delays import delayed
-from statefit.fitting.linear.initial import choose_law
-from statefit.fitting.linear.order import lowest
+from statefit.fitting.linear.imputation import analyse
+from statefit.fitting.linear.initial import choose_initial
+from statefit.fitting.linear.linear_fit import LinearFit
+from statefit.fitting.linear.order_selection import lowest
 from statefit.fitting.linear.request import Request, check_choice
-from statefit.fitting.linear.result import LinearFit
-from statefit.fitting.linear.search import Search, check_focus
-from statefit.fitting.linear.survey import Survey
-from statefit.fitting.linear.surveying import survey
+from statefit.fitting.linear.subspace_analysis import SubspaceAnalysis
 from statefit.fitting.subspace import fit_at_order
 from statefit.numerics.lapack import one_blas_thread
 from statefit.optimise.levenberg_marquardt import TOLERANCE, check_stopping
 from statefit.optimise.progress import Progress
 from statefit.states.kalman.fast.collapsing import is_many
+from statefit.states.kalman.predictor.long_records import condensed
 
 
 def identify(
@@ -71,33 +71,44 @@ def identify(
         if lags and all(lags) and feedthrough is None:
             request = replace(request, feedthrough=True)
         shifted = delayed(data, lags) if lags and any(lags) else data
-        look = survey(shifted, request)
-        law = choose_law(initial, data, request.order or look.likely_order)
-        search = replace(Search.of(shifted, look, law), max_iter=max_iter, tol=tol, progress=bar)
-        if simulation or search.affords(request.order or look.likely_order):
-            fit = best_fit(search, look, simulation, stable).asked_for(stable)
+        analysis = analyse(shifted, request)
+        initial = choose_initial(initial, data, request.order or analysis.likely_order)
+        criterion = replace(
+            Criterion.of(shifted, analysis, initial), max_iter=max_iter, tol=tol, progress=bar
+        )
+        if simulation or criterion.affords(request.order or analysis.likely_order):
+            fit = best_fit(criterion, analysis, simulation, stable).asked_for(stable)
         else:
-            fit = _by_em(search, look, stable, progress)
+            fit = _by_em(criterion, analysis, stable, progress)
         fit = fit if lags is None else with_delays(fit, data, lags)
     for warning in fit.warnings:
         warn(warning)
     return fit.noting(left_out)
 
 
-def _by_em(search: Search, look: Survey, stable: bool | None, progress: bool | None) -> LinearFit:
+def _by_em(
+    criterion: Criterion, analysis: SubspaceAnalysis, stable: bool | None, progress: bool | None
+) -> LinearFit:
     """For models too large for Newton's method. Many outputs get independent noise."""
-    order = look.request.order or look.likely_order
-    wide = is_many(search.data.n_outputs, order)
+    order = analysis.request.order or analysis.likely_order
+    wide = is_many(criterion.data.n_outputs, order)
     note = "the model is too large for Newton's method" + "; R is diagonal and S is zero" * wide
 
     def refined(order: int) -> LinearFit:
-        start = fit_at_order(search.data, look, order, stable)
-        choices: dict[str, Any] = {"feedthrough": search.feedthrough, "offsets": search.offsets}
-        choices |= {"initial": search.law, "diagonal": "R" if wide else None}
+        start = fit_at_order(criterion.data, analysis, order, stable)
+        choices: dict[str, Any] = {
+            "feedthrough": criterion.feedthrough,
+            "offsets": criterion.offsets,
+        }
+        choices |= {"initial": criterion.initial, "diagonal": "R" if wide else None}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", StatefitWarning)  # the start has them all
             fit = em(
-                start.model, search.data, max_iter=search.max_iter, progress=progress, **choices
+                start.model,
+                criterion.data,
+                max_iter=criterion.max_iter,
+                progress=progress,
+                **choices,
             )
         kept = {name: getattr(start, name) for name in ("singular_values", "horizon", "warnings")}
         if stable and abs(fit.poles[0]) > 1:
@@ -105,11 +116,11 @@ def _by_em(search: Search, look: Survey, stable: bool | None, progress: bool | N
         return replace(fit, notes=(*start.notes, note), **kept)
 
     best = refined(order)
-    if look.request.order:
+    if analysis.request.order:
         return best
     # With diagonal R, whatever the outputs have in common takes states, so the order can only rise.
     scores = {order: best.bic}
-    while order == best.order and order < look.highest_order and not best.interrupted:
+    while order == best.order and order < analysis.highest_order and not best.interrupted:
         fit = refined(order := order + 1)
         scores[order] = fit.bic
         best = fit if fit.bic < best.bic or fit.interrupted else best

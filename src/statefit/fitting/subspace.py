@@ -10,19 +10,19 @@ import numpy as np
 
 from statefit.data.records import Data, as_data
 from statefit.errors import ModelError, NumericalError, warn
-from statefit.fitting.linear.condensed import condensed
-from statefit.fitting.linear.innovations import EDGE, Innovations
-from statefit.fitting.linear.order import Choice, before_instability
-from statefit.fitting.linear.projection import innovations_form
+from statefit.fitting.linear.criterion import Criterion
+from statefit.fitting.linear.imputation import analyse
+from statefit.fitting.linear.linear_fit import LinearFit
+from statefit.fitting.linear.order_selection import Choice, before_instability
 from statefit.fitting.linear.request import Request, check_choice
-from statefit.fitting.linear.result import LinearFit
-from statefit.fitting.linear.search import Search
 from statefit.fitting.linear.starts import Explorer
-from statefit.fitting.linear.survey import Survey
-from statefit.fitting.linear.surveying import survey
+from statefit.fitting.linear.subspace_analysis import SubspaceAnalysis
 from statefit.numerics.lapack import one_blas_thread
 from statefit.numerics.recursions import spectral_radius
 from statefit.optimise.result import Status
+from statefit.states.kalman.predictor.innovations import EDGE, Innovations
+from statefit.states.kalman.predictor.long_records import condensed
+from statefit.states.subspace.projection import innovations_form
 from statefit.states.verbs import check_count, loglik
 
 
@@ -30,7 +30,7 @@ from statefit.states.verbs import check_count, loglik
 class SubspaceFit(LinearFit):
     """The result of `subspace`, which keeps its factorisation for other orders."""
 
-    _survey: Survey | None = field(default=None, metadata={"saved": False})
+    _survey: SubspaceAnalysis | None = field(default=None, metadata={"saved": False})
 
     def at_order(self, order: int | None, stable: bool | None = None) -> "SubspaceFit":
         """The model of another order, or with None of the best, from the same factorisation."""
@@ -66,72 +66,76 @@ def subspace(
     window = (request.past or 64) + (request.future or 64)
     small = window * (data.n_inputs + data.n_outputs) < 64
     with nullcontext() if small else one_blas_thread():
-        fit = fit_at_order(data, survey(data, request), request.order, stable)
+        fit = fit_at_order(data, analyse(data, request), request.order, stable)
     for warning in fit.warnings:
         warn(warning)
     return fit
 
 
-def fit_at_order(data: Data, look: Survey, order: int | None, stable: bool | None) -> SubspaceFit:
+def fit_at_order(
+    data: Data, analysis: SubspaceAnalysis, order: int | None, stable: bool | None
+) -> SubspaceFit:
     """The survey's model of this order, or with None of the best."""
-    projection, search = look.projection, Search.of(data, look)
-    choice = Choice((order, 0), {}, "given") if order else _choose_order(search, look, stable)
+    projection, criterion = analysis.projection, Criterion.of(data, analysis)
+    choice = (
+        Choice((order, 0), {}, "given") if order else _choose_order(criterion, analysis, stable)
+    )
     order = choice.size[0]
     if order > projection.highest_order:
         raise ModelError(
             f"these horizons and weights give at most order {projection.highest_order},"
             f" not {order}; raise horizon="
         )
-    form, notes = look.start(order), look.notes
+    form, notes = analysis.start(order), analysis.notes
     unwanted = stable is not False and form.unstable
-    if unwanted and (stable or choice.doubts_instability or not _surely_unstable(search, form)):
-        form = _stabilised(look, order)
+    if unwanted and (stable or choice.doubts_instability or not _surely_unstable(criterion, form)):
+        form = _stabilised(analysis, order)
         notes += ("the regression was regularised until its poles lay within the unit circle",)
-    model, _ = look.units.model(form.system, form.noise_cov, None, "estimated", data)
-    name = look.weighting.upper() if isinstance(look.weighting, str) else "given"
+    model, _ = analysis.scaling.model(form.system, form.noise_cov, None, "estimated", data)
+    name = analysis.weighting.upper() if isinstance(analysis.weighting, str) else "given"
     return SubspaceFit(
         model=model,
         estimator=f"a subspace method with {name} weights",
         status=Status.CONVERGED,
         message="the method does not iterate; newton or em can raise the likelihood further",
-        n_params=search.n_params(form),
+        n_params=criterion.n_params(form),
         data=data,
-        n_observed=int(search.signals.observed.sum()),
+        n_observed=int(criterion.signals.observed.sum()),
         _loglik=partial(loglik, model, data),
         notes=notes,
-        warnings=look.warnings(order) + choice.warnings,
-        options={"feedthrough": look.feedthrough, "offsets": look.request.offsets},
-        feedthrough=look.feedthrough and data.n_inputs > 0,
+        warnings=analysis.warnings(order) + choice.warnings,
+        options={"feedthrough": analysis.feedthrough, "offsets": analysis.request.offsets},
+        feedthrough=analysis.feedthrough and data.n_inputs > 0,
         singular_values=projection.singular_values,
-        horizon=(look.past, look.future),
-        _survey=look,
+        horizon=(analysis.past, analysis.future),
+        _survey=analysis,
         order_scores=choice.scores,
         order_reason=choice.reason,
     ).asked_for(stable)
 
 
-def _choose_order(search: Search, look: Survey, stable: bool | None) -> Choice:
+def _choose_order(criterion: Criterion, analysis: SubspaceAnalysis, stable: bool | None) -> Choice:
     """By BIC, unless that brings an instability which `identify` would doubt too."""
-    order, scores = look.likely_order, look.order_scores
-    doubtful = stable is not False and look.feedback and search.affords(order)
-    doubtful = doubtful and look.start(order).unstable
-    if doubtful and (choice := before_instability(Explorer(search, look), order)):
+    order, scores = analysis.likely_order, analysis.order_scores
+    doubtful = stable is not False and analysis.feedback and criterion.affords(order)
+    doubtful = doubtful and analysis.start(order).unstable
+    if doubtful and (choice := before_instability(Explorer(criterion, analysis), order)):
         return choice
     return Choice((order, 0), scores, f"the lowest BIC of orders 1 to {max(scores)}")
 
 
-def _surely_unstable(search: Search, form: Innovations) -> bool:
+def _surely_unstable(criterion: Criterion, form: Innovations) -> bool:
     """By the likelihood-ratio test that `identify` uses."""
-    search = replace(search, tol=0.1, max_iter=30)
+    criterion = replace(criterion, tol=0.1, max_iter=30)
     try:
-        return search.settle_stability(search.climb(form), None).unstable
+        return criterion.settle_stability(criterion.climb(form), None).unstable
     except (ModelError, NumericalError):
         return True
 
 
-def _stabilised(look: Survey, order: int) -> Innovations:
+def _stabilised(analysis: SubspaceAnalysis, order: int) -> Innovations:
     """The state regression with the least ridge on A that makes it stable (Van Gestel et al.)."""
-    statistics, free = look.projection.statistics(order), look.projection.free(order)
+    statistics, free = analysis.projection.statistics(order), analysis.projection.free(order)
     plain = Innovations.of(*innovations_form(statistics, free, order), 1)
     ridge = np.diag(statistics.zz.diagonal() * (np.arange(len(statistics.zz)) < order))
     for strength in np.geomspace(1e-8, 1e4, 121):

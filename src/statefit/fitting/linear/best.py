@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from statefit.data.records import Record
-from statefit.fitting.linear.constrained import with_any_noise
-from statefit.fitting.linear.order import (
+from statefit.fitting.linear.criterion import Criterion, LocalMaximum
+from statefit.fitting.linear.imputation import analyse
+from statefit.fitting.linear.linear_fit import LinearFit
+from statefit.fitting.linear.masked_objective import with_any_noise
+from statefit.fitting.linear.order_selection import (
     Choice,
     by_likelihood,
     by_simulation,
@@ -14,27 +17,24 @@ from statefit.fitting.linear.order import (
     reconsidered,
     without_drift,
 )
-from statefit.fitting.linear.predictor import Signals
-from statefit.fitting.linear.result import LinearFit
-from statefit.fitting.linear.search import Search, Summit
 from statefit.fitting.linear.starts import Explorer, continued, simulated_best
-from statefit.fitting.linear.survey import Survey
-from statefit.fitting.linear.surveying import survey
+from statefit.fitting.linear.subspace_analysis import SubspaceAnalysis
 from statefit.optimise.levenberg_marquardt import Stopping
+from statefit.states.kalman.predictor.likelihood import ScaledSignals
 
 EXCERPT = 1_000_000
 """Samples on which choices are made, where there are many more."""
 
 
 def _explore(
-    search: Search, look: Survey, simulation: bool, stable: bool | None
-) -> tuple[Choice, Summit]:
-    explorer = Explorer(search, look)
+    criterion: Criterion, analysis: SubspaceAnalysis, simulation: bool, stable: bool | None
+) -> tuple[Choice, LocalMaximum]:
+    explorer = Explorer(criterion, analysis)
     try:
         return _settle(explorer, simulation, stable)
     except KeyboardInterrupt:
         # Between climbs; one that is under way catches it itself.
-        order = look.request.order
+        order = analysis.request.order
         found = [s for size, s in explorer.found.items() if order in (None, size[0])]
         if not found:
             raise
@@ -42,14 +42,16 @@ def _explore(
         return Choice((best.form.order, best.form.drifts), {}, "the best so far"), best
 
 
-def _settle(explorer: Explorer, simulation: bool, stable: bool | None) -> tuple[Choice, Summit]:
-    search, order = explorer.search, explorer.survey.request.order
+def _settle(
+    explorer: Explorer, simulation: bool, stable: bool | None
+) -> tuple[Choice, LocalMaximum]:
+    criterion, order = explorer.criterion, explorer.analyse.request.order
     choice = Choice((order, 0), {}, "given") if order else by_likelihood(explorer, stable)
     if choice.doubts_instability:
-        summit = search.settle_stability(continued(explorer.found[choice.size], search), True)
+        summit = criterion.settle_stability(continued(explorer.found[choice.size], criterion), True)
     else:
         choice, summit = reconsidered(explorer, choice, explorer.best(choice.size))
-        summit = search.settle_stability(summit, stable, explorer.stable.get(choice.size))
+        summit = criterion.settle_stability(summit, stable, explorer.stable.get(choice.size))
     if simulation and not summit.interrupted:
         stable = stable is not False and not summit.unstable
         steady = without_drift(explorer, summit)
@@ -59,58 +61,67 @@ def _settle(explorer: Explorer, simulation: bool, stable: bool | None) -> tuple[
         else:
             simulated = simulated_best(steady, summit.form, stable)
         if not steady.interrupted:
-            simulated = continued(simulated, steady.search, stable)
+            simulated = continued(simulated, steady.criterion, stable)
         explorer.interrupted = steady.interrupted or simulated.interrupted
         shaped = noise_model(explorer, simulated, summit.form, order is None)
-        summit = search.with_noise_model(simulated, shaped)
+        summit = criterion.with_noise_model(simulated, shaped)
     return choice, summit.cut_short() if explorer.interrupted else summit
 
 
 def _explore_excerpts(
-    search: Search, look: Survey, simulation: bool, stable: bool | None
-) -> tuple[Choice, Summit]:
+    criterion: Criterion, analysis: SubspaceAnalysis, simulation: bool, stable: bool | None
+) -> tuple[Choice, LocalMaximum]:
     """Try orders and starts on parts of very long records, and only the winner on the whole."""
     size = EXCERPT // 8
     parts: list[Record] = []
-    for single in search.data.each():
-        count = -(-8 * len(single) // len(search.data))
+    for single in criterion.data.each():
+        count = -(-8 * len(single) // len(criterion.data))
         for first in np.linspace(0, max(len(single) - size, 0), count, dtype=int).tolist():
             parts += single[first : first + size].records
-    excerpts = search.data.with_records(parts)
-    request = replace(look.request, feedback=look.feedback)
-    trial = replace(search, signals=Signals(excerpts, search.units))
-    choice, summit = _explore(trial, survey(excerpts, request, search.units), simulation, stable)
-    form = replace(summit.form, starts=np.zeros((len(search.data.records), len(summit.form.A))))
+    excerpts = criterion.data.with_records(parts)
+    request = replace(analysis.request, feedback=analysis.feedback)
+    trial = replace(criterion, signals=ScaledSignals(excerpts, criterion.scaling))
+    choice, summit = _explore(
+        trial, analyse(excerpts, request, criterion.scaling), simulation, stable
+    )
+    form = replace(summit.form, starts=np.zeros((len(criterion.data.records), len(summit.form.A))))
     choice = replace(
         choice, reason=choice.reason + f", on {len(excerpts):,} samples" * bool(choice.scores)
     )
-    whole = replace(search, max_iter=0) if summit.interrupted else search
+    whole = replace(criterion, max_iter=0) if summit.interrupted else criterion
     found = whole.refit(form, simulation, stable)
     return choice, found.cut_short() if summit.interrupted else found
 
 
 def best_summit(
-    search: Search, look: Survey, simulation: bool, stable: bool | None
-) -> tuple[Choice, Summit]:
+    criterion: Criterion, analysis: SubspaceAnalysis, simulation: bool, stable: bool | None
+) -> tuple[Choice, LocalMaximum]:
     """At the order that the survey was asked for, or else at the best one."""
-    order, long = look.request.order, len(search.data) > 2 * EXCERPT and search.law == "estimated"
-    explore = _explore_excerpts if long and not (order and look.singles_out(order)) else _explore
-    return explore(search, look, simulation, stable)
+    order, long = (
+        analysis.request.order,
+        len(criterion.data) > 2 * EXCERPT and criterion.initial == "estimated",
+    )
+    explore = (
+        _explore_excerpts if long and not (order and analysis.singles_out(order)) else _explore
+    )
+    return explore(criterion, analysis, simulation, stable)
 
 
-def best_fit(search: Search, look: Survey, simulation: bool, stable: bool | None) -> LinearFit:
+def best_fit(
+    criterion: Criterion, analysis: SubspaceAnalysis, simulation: bool, stable: bool | None
+) -> LinearFit:
     """`best_summit` as a result, with the choices that led to it."""
-    choice, summit = best_summit(search, look, simulation, stable)
-    fit = search.fit(
+    choice, summit = best_summit(criterion, analysis, simulation, stable)
+    fit = criterion.fit(
         summit,
         estimator="least simulation error" if simulation else "maximum likelihood",
-        notes=look.notes,
-        warnings=look.warnings(choice.size[0]) + choice.warnings,
-        singular_values=look.projection.singular_values,
-        horizon=(look.past, look.future),
+        notes=analysis.notes,
+        warnings=analysis.warnings(choice.size[0]) + choice.warnings,
+        singular_values=analysis.projection.singular_values,
+        horizon=(analysis.past, analysis.future),
         order_scores=choice.scores,
         order_reason=choice.reason,
     )
-    if search.law == "shared" and not simulation:
-        return with_any_noise(fit, Stopping(search.max_iter, search.tol, search.progress))
+    if criterion.initial == "shared" and not simulation:
+        return with_any_noise(fit, Stopping(criterion.max_iter, criterion.tol, criterion.progress))
     return fit

@@ -6,21 +6,25 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from statefit.errors import ModelError
-from statefit.fitting.linear.constrained import Constrained
+from statefit.fitting.linear.criterion import Criterion
 from statefit.fitting.linear.gaps import with_outputs
-from statefit.fitting.linear.innovations import Innovations
-from statefit.fitting.linear.predictor import Predictor, Signals, best_starts
+from statefit.fitting.linear.linear_fit import LinearFit
+from statefit.fitting.linear.masked_objective import MaskedObjective
 from statefit.fitting.linear.problem import Problem
 from statefit.fitting.linear.redundancy import redundant_directions
 from statefit.fitting.linear.refine import searching, whitening
-from statefit.fitting.linear.result import LinearFit
-from statefit.fitting.linear.search import Search
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
 from statefit.numerics.lapack import one_blas_thread
 from statefit.numerics.recursions import lyapunov
 from statefit.numerics.riccati import steady_state
 from statefit.optimise.curvature import differenced, scales
+from statefit.states.kalman.predictor.innovations import Innovations
+from statefit.states.kalman.predictor.likelihood import (
+    PredictionError,
+    ScaledSignals,
+    with_fitted_starts,
+)
 from statefit.states.kalman.simulation import simulate_record
 
 _MOST_DIFFERENCES = 400
@@ -64,12 +68,12 @@ def parameter_spread(fit: LinearFit) -> BlackBoxSpread:
         problem = Problem.of(model, data, **choices)
         if not problem.free_basis:
             return _constrained(problem)
-        search, form = searching(problem, model)
+        criterion, form = searching(problem, model)
         T = whitening(form)
         form = form.transformed(T)
-        moves = _sandwich(search, form) if simulation else _inverse_information(search, form)
+        moves = _sandwich(criterion, form) if simulation else _inverse_information(criterion, form)
     n, m, p = form.sizes
-    scale, back = search.units.scale, np.linalg.inv(T)
+    scale, back = criterion.scaling.scale, np.linalg.inv(T)
     moves = moves * np.concatenate([np.ones(n), scale[m:]])[:, None]
     moves[:, :n], columns = back @ moves[:, :n], moves[:, :, n:]
     moves[:, :, :n] = moves[:, :, :n] @ T
@@ -99,16 +103,16 @@ def _as_moves(rows: Array, free: Array) -> Array:
     return moves
 
 
-def _inverse_information(search: Search, form: Innovations) -> Array:
-    n, free = form.order, search.free(form)
-    objective = search.objective(form, free)
+def _inverse_information(criterion: Criterion, form: Innovations) -> Array:
+    n, free = form.order, criterion.free(form)
+    objective = criterion.objective(form, free)
     point = objective(objective.start)
     redundant = n * n + form.drifts**2 + len(form.A) * bool(free[0, -form.sizes[2] - 1])
     information, _, coordinates = point.curvature() or (None, None, None)
     directions = coordinates.local(np.eye(len(objective.start)))
     redundant -= directions.shape[0] - directions.shape[1]
     if information is None or (
-        not search.signals.complete and len(information) <= _MOST_DIFFERENCES
+        not criterion.signals.complete and len(information) <= _MOST_DIFFERENCES
     ):
 
         def gradient(z: Array) -> Array | None:
@@ -120,26 +124,28 @@ def _inverse_information(search: Search, form: Innovations) -> Array:
     return _as_moves(_inverse_rows(information, redundant) @ directions.T, free)
 
 
-def _sandwich(search: Search, form: Innovations) -> Array:
+def _sandwich(criterion: Criterion, form: Innovations) -> Array:
     """The scatter of the simulation error's gradient is measured on draws of the noise model."""
-    n, p, data, units = form.order, len(form.cov), search.data, search.units
-    blind = best_starts(search.signals, form.blind())
-    free = replace(search, law="estimated").free(blind)
+    n, p, data, scaling = form.order, len(form.cov), criterion.data, criterion.scaling
+    output_error = with_fitted_starts(criterion.signals, form.output_error())
+    free = replace(criterion, initial="estimated").free(output_error)
     free[:, -p:] = False
-    objective = Predictor(search.signals, blind, free, diagonal=True)
+    objective = PredictionError(criterion.signals, output_error, free, diagonal=True)
     information = objective(objective.start).curvatures(False)[0]
     if information is None:
         raise ModelError("intervals for an unstable model need the default focus")
-    Z = _inverse_rows(information, n * n + n * search.offsets)
+    Z = _inverse_rows(information, n * n + n * criterion.offsets)
     rng, slopes = np.random.default_rng(0), []
-    starts = np.pad(blind.starts, ((0, 0), (0, form.drifts)))
+    starts = np.pad(output_error.starts, ((0, 0), (0, form.drifts)))
     for _ in range(_DRAWS):
         outputs = []
         for record, x0 in zip(data.records, starts, strict=True):
             y, u = record.read()
-            matrices = units.matrices(form.system, form.noise_cov, x0, "free")
+            matrices = scaling.matrices(form.system, form.noise_cov, x0, "free")
             outputs.append(simulate_record(matrices, 0, u, x0, rng)[0] + 0 * y)
-        again = Predictor(Signals(with_outputs(data, outputs), units), blind, free, diagonal=True)
+        again = PredictionError(
+            ScaledSignals(with_outputs(data, outputs), scaling), output_error, free, diagonal=True
+        )
         slopes.append(again(again.start).gradient)
     moves, places = _as_moves(np.array(slopes) @ Z.T @ Z / np.sqrt(_DRAWS), free), [n] * form.drifts
     return np.insert(np.insert(moves, places, 0.0, axis=1), places, 0.0, axis=2)
@@ -147,7 +153,7 @@ def _sandwich(search: Search, form: Innovations) -> Array:
 
 def _constrained(problem: Problem) -> BlackBoxSpread:
     equations, model = problem.equations(), problem.structure.model
-    objective, n = Constrained(equations, equations.start), model.order
+    objective, n = MaskedObjective(equations, equations.start), model.order
     point = objective(objective.start)
     # Central differences are the more accurate, and forward ones half the work.
     here = point.gradient if len(objective.start) > _MOST_DIFFERENCES else None

@@ -7,12 +7,12 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError
-from statefit.fitting.linear.survey import Survey
-from statefit.fitting.linear.units import VARIANCE_FLOOR
+from statefit.fitting.linear.subspace_analysis import SubspaceAnalysis
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.factors import inverse_root
 from statefit.numerics.lapack import solve_upper, triangular_factor
+from statefit.states.scaling import VARIANCE_FLOOR
 
 LONGEST_DELAY = 500
 
@@ -37,20 +37,20 @@ def check_delays(delays: Any, data: Data) -> tuple[int, ...]:
     return tuple(map(int, listed))
 
 
-def find_delays(survey: Survey) -> tuple[int, ...]:
+def find_delays(analyse: SubspaceAnalysis) -> tuple[int, ...]:
     """For each input, the leading terms of an ARX model that BIC would set to zero."""
-    channels, depth = survey.channels, max(survey.memory or survey.past, 1)
-    windows, p, c = survey.windows(depth + 1), len(channels.outputs), len(channels.both)
+    channels, depth = analyse.channels, max(analyse.memory or analyse.past, 1)
+    windows, p, c = analyse.windows(depth + 1), len(channels.outputs), len(channels.both)
     R = windows.factor(
         np.append(channels.constant, windows.columns(range(depth + 1), channels.both))
     )
     # Under feedback the present input says nothing about the plant.
-    first, size = int(not survey.feedthrough), len(R) - p
+    first, size = int(not analyse.feedthrough), len(R) - p
     used = size - first * (c - p)
     inverse = solve_upper(R[:used, :used], np.eye(used))
     noise = R[used:, -p:].T @ R[used:, -p:] / (windows.count - used) + VARIANCE_FLOOR * np.eye(p)
     effects = inverse @ R[:used, -p:] @ inverse_root(noise).T
-    delays = np.zeros(survey.data.n_inputs, int)
+    delays = np.zeros(analyse.data.n_inputs, int)
     for place, channel in enumerate(channels.inputs):
         rows = len(channels.constant) + place + c * np.arange(depth - first, -1, -1)
         scores = solve_upper(triangular_factor(inverse[rows].T), effects[rows], transposed=True)

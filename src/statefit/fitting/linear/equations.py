@@ -13,18 +13,18 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.data.summary import observed_values
 from statefit.errors import ModelError
-from statefit.fitting.linear.condensed import condensed_gradient
 from statefit.fitting.linear.initial import Volume
+from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.redundancy import redundant_directions
-from statefit.fitting.linear.regression import Statistics
-from statefit.fitting.linear.result import LinearFit
 from statefit.fitting.linear.structure import Structure, splits_into_blocks
-from statefit.fitting.linear.units import Units, variance_floor
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, frozen
+from statefit.numerics.regression import Statistics
 from statefit.states.kalman.adjoint import gradient
 from statefit.states.kalman.initialisation import prior
+from statefit.states.kalman.predictor.long_records import condensed_gradient
 from statefit.states.kalman.system import System
+from statefit.states.scaling import Scaling, variance_floor
 from statefit.states.verbs import loglik
 
 Values = list[Array]
@@ -55,39 +55,46 @@ class Expectation:
 
 class Equations:
     def __init__(
-        self, structure: Structure, data: Data, law: str, feedthrough: bool, inputs: Array
+        self, structure: Structure, data: Data, initial: str, feedthrough: bool, inputs: Array
     ) -> None:
-        self.structure, self.data, self.law, self.feedthrough = structure, data, law, feedthrough
+        self.structure, self.data, self.initial, self.feedthrough = (
+            structure,
+            data,
+            initial,
+            feedthrough,
+        )
         model = structure.model
         self.n = n = model.order
-        free, spread = structure.free_theta, Units.of(data)
+        free, spread = structure.free_theta, Scaling.of(data)
         unused = np.setdiff1d(np.arange(model.n_inputs), inputs, assume_unique=True)
         free[n:, n:-1] &= feedthrough
         if not structure.constrained:
             free[:, n + unused] = False
         # With nothing to keep, the state may count from anywhere, which a constant drive allows.
         drift = (
-            not structure.constrained and free[n:, -1].all() and law not in ("stationary", "given")
+            not structure.constrained
+            and free[n:, -1].all()
+            and initial not in ("stationary", "given")
         )
         free[:n, -1] = drift
         centre = spread.centre if drift else np.concatenate([model.u_offset, model.y_offset])
-        self.units = Units(centre, np.ones(len(centre)), model.n_inputs)
+        self.scaling = Scaling(centre, np.ones(len(centre)), model.n_inputs)
         self.floor = variance_floor(data) * spread.scale[model.n_inputs :] ** 2
-        self.start: Values = list(self.units.standard(model))
+        self.start: Values = list(self.scaling.standard(model))
         self.free: Values = [free, structure.free_noise]
         self.counts = [data.n_samples]
         self.in_blocks = [splits_into_blocks(self.free[1], self.start[1])]
         self.independent = np.count_nonzero(self.free[1][n:]) == np.count_nonzero(
             self.free[1].diagonal()[n:]
         )
-        scaled = law == "diffuse" and structure.scalable
+        scaled = initial == "diffuse" and structure.scalable
         self.volume = (
             Volume(model.A, model.C / spread.scale[model.n_inputs :, None], data)
             if scaled
             else None
         )
         self.output_scale = spread.scale[model.n_inputs :, None]
-        if law == "shared":
+        if initial == "shared":
             self.start += [model.x0[:, None], self._first_spread(model)]
             self.free += [~structure.held["x0"][:, None], np.ones((n, n), bool)]
             self.counts.append(len(data.records))
@@ -102,26 +109,26 @@ class Equations:
         root = self.prior_root(self.start, "diffuse")
         return (starts - model.x0).T @ (starts - model.x0) / len(starts) + 0.01 * root.T @ root
 
-    def prior_root(self, values: Values, law: str) -> Array:
+    def prior_root(self, values: Values, initial: str) -> Array:
         system = System(values[0][None], values[1][None], self.n, self.data.n_outputs)
-        return prior(system, law).root
+        return prior(system, initial).root
 
     def initial_law(self, values: Values) -> tuple[Array, Array | str]:
-        if self.law == "shared":
+        if self.initial == "shared":
             return values[2][:, 0], values[3]
         model = self.structure.model
-        return model.x0, model.P0 if self.law == "given" else self.law
+        return model.x0, model.P0 if self.initial == "given" else self.initial
 
     def expect(self, values: Values) -> Expectation:
-        n, matrices = self.n, self.units.matrices(values[0], values[1], *self.initial_law(values))
+        n, matrices = self.n, self.scaling.matrices(values[0], values[1], *self.initial_law(values))
         found = condensed_gradient(matrices, self.data, self.independent)
-        by_theta, by_W, gram = self.units.standard_gradient(found)
+        by_theta, by_W, gram = self.scaling.standard_gradient(found)
         value, slopes, grams = found.loglik, [by_theta, by_W], [gram]
         if self.volume:
             term, by_G = self.volume.term(values[0][:n, :n], values[0][n:, :n] / self.output_scale)
             by_G[n:] /= self.output_scale
             value, by_theta[:, :n] = value + term, by_theta[:, :n] + by_G
-        if self.law == "shared":
+        if self.initial == "shared":
             slopes += [found.x0[:, None], found.P0]
             grams.append(np.array([[float(self.counts[1])]]))
         return Expectation(values, value, slopes, grams, found.initial_states)
@@ -138,7 +145,7 @@ class Equations:
         """The free entries, less as many as only change the basis or the noise's realisation."""
         entries = sum(int(free.sum()) for free in self.free[::2])
         entries += sum(int(np.tril(free).sum()) for free in self.free[1::2])
-        starts = self.n * len(self.data.records) * (self.law in ("estimated", "diffuse"))
+        starts = self.n * len(self.data.records) * (self.initial in ("estimated", "diffuse"))
         return entries + starts - redundant_directions(found.values, self.free, self.n)
 
     def fit(self, found: Expectation, history: list[float], **fields: Any) -> LinearFit:
@@ -146,11 +153,11 @@ class Equations:
         theta, W = found.values[:2]
         x0, P0 = self.initial_law(found.values)
         states = found.initial_states
-        if self.law == "estimated" and len(states) == 1:
+        if self.initial == "estimated" and len(states) == 1:
             root = self.prior_root(found.values, "estimated")
             x0, P0 = states[0], root.T @ root
-        placed = self.law in ("shared", "given") or not isinstance(P0, str)
-        model, rest = self.units.model(theta, W, x0 if placed else None, P0, data, start.u_offset)
+        placed = self.initial in ("shared", "given") or not isinstance(P0, str)
+        model, rest = self.scaling.model(theta, W, x0 if placed else None, P0, data, start.u_offset)
         changes = {"dt": data.dt if data.timed else start.metadata.dt} | (
             {} if placed else {"x0": start.x0}
         )

@@ -7,12 +7,12 @@ from statefit.errors import ModelError
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
 
-LAWS = ("estimated", "shared", "stationary", "diffuse", "given")
+INITIAL_STATES = ("estimated", "shared", "stationary", "diffuse", "given")
 _HEAD = 256
 _MOST_PATTERNS = 1 << 18
 
 
-def choose_law(
+def choose_initial(
     initial: str | None, data: Data, order: int, model: LinearModel | None = None
 ) -> str:
     """One of `LAWS`: the choice, checked, or the default for these records and this start."""
@@ -22,8 +22,8 @@ def choose_law(
             return "diffuse"
         # A start for each of many records adds parameters as fast as data, which biases the fit.
         return "shared" if records > max(30, 5 * order) else "estimated"
-    if not isinstance(initial, str) or initial not in LAWS:
-        raise ModelError(f"initial must be one of {LAWS}, not {initial!r}")
+    if not isinstance(initial, str) or initial not in INITIAL_STATES:
+        raise ModelError(f"initial must be one of {INITIAL_STATES}, not {initial!r}")
     if initial == "shared" and records <= order:
         raise ModelError(
             f"initial='shared' estimates P0, which needs more records than the {order} states;"

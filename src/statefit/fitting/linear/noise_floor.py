@@ -3,11 +3,11 @@
 import numpy as np
 
 from statefit.data.records import Data
-from statefit.fitting.linear.units import Units, variance_floor
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
 from statefit.numerics.lapack import upper_root
 from statefit.numerics.riccati import steady_state
+from statefit.states.scaling import Scaling, variance_floor
 
 FREE_OF_NOISE = "nearly free of noise"
 
@@ -43,7 +43,7 @@ def floor_notes(cov: Array, floor: float, data: Data) -> tuple[str, ...]:
 
 def model_floor_notes(model: LinearModel, data: Data) -> tuple[str, ...]:
     """The same for a model in the user's units."""
-    floor, scale = variance_floor(data), Units.of(data).scale[model.n_inputs :]
+    floor, scale = variance_floor(data), Scaling.of(data).scale[model.n_inputs :]
     if is_above_floor(np.vstack([model.A, model.C]), model.noise_cov, 2 * floor * scale**2):
         return ()
     return floor_notes(model.innovation_cov / np.outer(scale, scale), floor, data)

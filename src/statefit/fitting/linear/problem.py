@@ -10,18 +10,18 @@ from statefit.data.summary import observed_values, summarise
 from statefit.errors import DataError, ModelError
 from statefit.fitting.linear import gaps
 from statefit.fitting.linear.equations import Equations
-from statefit.fitting.linear.experiment import find_channels
-from statefit.fitting.linear.initial import choose_law
+from statefit.fitting.linear.initial import choose_initial
+from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.noise_floor import FREE_OF_NOISE, model_floor_notes
 from statefit.fitting.linear.request import Request, check_choice
-from statefit.fitting.linear.result import LinearFit
 from statefit.fitting.linear.structure import Structure
-from statefit.fitting.linear.survey import Survey
-from statefit.fitting.linear.units import Units
-from statefit.fitting.linear.windows import Windows
+from statefit.fitting.linear.subspace_analysis import SubspaceAnalysis
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
 from statefit.states.kalman.batches import check_channels
+from statefit.states.scaling import Scaling
+from statefit.states.subspace.excitation import find_channels
+from statefit.states.subspace.hankel import HankelMoments
 from statefit.states.verbs import loglik
 
 
@@ -31,7 +31,7 @@ class Problem:
 
     structure: Structure
     data: Data
-    law: str
+    initial: str
     feedthrough: bool
     inputs: Array
     """Those whose effect can be estimated."""
@@ -62,25 +62,29 @@ class Problem:
         structure.held["y_offset"][:] |= not offsets
         if initial is None and structure.held["x0"].any():
             initial = "given"
-        law = choose_law(initial, data, model.order, model)
+        initial = choose_initial(initial, data, model.order, model)
         structure = replace(structure, model=_at_data_scale(structure, data))
         if not structure.held["y_offset"].any():
-            start = _at_data_level(structure.model, data, law)
-            start = _at_mean_input(start, data) if law == "stationary" else start
+            start = _at_data_level(structure.model, data, initial)
+            start = _at_mean_input(start, data) if initial == "stationary" else start
             structure = replace(structure, model=start)
-        units = Units.of(data)
+        scaling = Scaling.of(data)
         notes: tuple[str, ...] = ()
-        inputs, warnings = _useful_inputs(data, units, offsets)
+        inputs, warnings = _useful_inputs(data, scaling, offsets)
         if feedthrough is None:
             feedthrough = True
             if data.n_inputs and not model.D.any() and not structure.held["D"].all():
-                feedthrough, notes = _feedthrough_by_test(data, units)
-        options = {"initial": law, "feedthrough": feedthrough, "offsets": offsets}
+                feedthrough, notes = _feedthrough_by_test(data, scaling)
+        options = {"initial": initial, "feedthrough": feedthrough, "offsets": offsets}
         options |= {"fixed": fixed, "diagonal": diagonal, "correlated": correlated}
         options |= {"drifts": drifts} if drifts else {}
-        problem = cls(structure, data, law, feedthrough, inputs, notes, warnings, options, drifts)
+        problem = cls(
+            structure, data, initial, feedthrough, inputs, notes, warnings, options, drifts
+        )
         problem._check_enough_data()
-        if drifts and not (problem.free_basis and law == "estimated" and 0 < drifts < model.order):
+        if drifts and not (
+            problem.free_basis and initial == "estimated" and 0 < drifts < model.order
+        ):
             raise ModelError(
                 "drifts= is for refitting a result of identify, with that fit's options"
             )
@@ -90,7 +94,7 @@ class Problem:
         model, data = self.structure.model, self.data
         n, p = model.order, data.n_outputs
         needed = min(n * (2 * p + data.n_inputs), int(self.structure.free_theta.sum())) + p
-        needed += n * len(data.records) * (self.law in ("estimated", "diffuse"))
+        needed += n * len(data.records) * (self.initial in ("estimated", "diffuse"))
         observed = observed_values(data)
         if observed <= needed:
             raise DataError(
@@ -102,7 +106,9 @@ class Problem:
     def free_basis(self) -> bool:
         """Whether the model is as good as its innovations form, in any basis."""
         held = self.structure.held["y_offset"]
-        return not self.structure.constrained and self.law != "given" and held.all() == held.any()
+        return (
+            not self.structure.constrained and self.initial != "given" and held.all() == held.any()
+        )
 
     def described(self, fit: LinearFit) -> LinearFit:
         """The fit with this problem's choices, and a word on any variance that is at its floor."""
@@ -114,7 +120,7 @@ class Problem:
         )
 
     def equations(self) -> Equations:
-        return Equations(self.structure, self.data, self.law, self.feedthrough, self.inputs)
+        return Equations(self.structure, self.data, self.initial, self.feedthrough, self.inputs)
 
 
 def _at_data_scale(structure: Structure, data: Data) -> LinearModel:
@@ -133,7 +139,7 @@ def _at_data_scale(structure: Structure, data: Data) -> LinearModel:
     )
 
 
-def _at_data_level(model: LinearModel, data: Data, law: str) -> LinearModel:
+def _at_data_level(model: LinearModel, data: Data, initial: str) -> LinearModel:
     """Move the start's offsets if they are far off, lest its poles go to 1 to make up for it."""
     summary, p = summarise(data), model.n_outputs
     y_mean, u_mean, drive = summary.mean[:p], summary.mean[p:], summary.mean[p:] - model.u_offset
@@ -142,7 +148,7 @@ def _at_data_level(model: LinearModel, data: Data, law: str) -> LinearModel:
         return model
     shifted = model.replace(y_offset=model.y_offset + miss)
     sample = data[:10_000]
-    start = {} if law == "given" else {"P0": "estimated" if law == "shared" else law}
+    start = {} if initial == "given" else {"P0": "estimated" if initial == "shared" else initial}
 
     def value(candidate: LinearModel) -> float:
         try:
@@ -165,18 +171,18 @@ def _steady_output(model: LinearModel, u: Array) -> Array:
     return model.y_offset + model.C @ rest + model.D @ drive
 
 
-def _useful_inputs(data: Data, units: Units, offsets: bool) -> tuple[Array, tuple[str, ...]]:
+def _useful_inputs(data: Data, scaling: Scaling, offsets: bool) -> tuple[Array, tuple[str, ...]]:
     if data.n_inputs < 2 and summarise(data).std.all():
         return np.arange(data.n_inputs), ()
     # Gaps in the outputs leave NaN only in entries that are not looked at.
-    windows = Windows.of(data, units if offsets else Units.of(data, 0.0), 1)
+    windows = HankelMoments.of(data, scaling if offsets else Scaling.of(data, 0.0), 1)
     channels = find_channels(windows, offsets)
     return channels.inputs, channels.warnings
 
 
-def _feedthrough_by_test(data: Data, units: Units) -> tuple[bool, tuple[str, ...]]:
+def _feedthrough_by_test(data: Data, scaling: Scaling) -> tuple[bool, tuple[str, ...]]:
     try:
-        look = Survey(gaps.causally_filled(data), units, Request())
+        analysis = SubspaceAnalysis(gaps.causally_filled(data), scaling, Request())
     except DataError:
         return False, ("there are too few samples to test for feedback, so D stays zero",)
-    return look.feedthrough, look.notes
+    return analysis.feedthrough, analysis.notes

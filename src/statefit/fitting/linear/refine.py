@@ -9,18 +9,14 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.data.summary import observed_values
 from statefit.errors import ModelError, warn
-from statefit.fitting.linear.condensed import condensed
-from statefit.fitting.linear.constrained import climb_constrained, with_any_noise
+from statefit.fitting.linear.criterion import Criterion, check_focus
 from statefit.fitting.linear.equations import Equations, Values
 from statefit.fitting.linear.escape import escaped
-from statefit.fitting.linear.innovations import Innovations
-from statefit.fitting.linear.maximisation import with_full_rank_noise
-from statefit.fitting.linear.predictor import Signals
+from statefit.fitting.linear.linear_fit import LinearFit
+from statefit.fitting.linear.m_step import with_full_rank_noise
+from statefit.fitting.linear.masked_objective import maximise_masked, with_any_noise
 from statefit.fitting.linear.problem import Problem
 from statefit.fitting.linear.request import check_choice
-from statefit.fitting.linear.result import LinearFit
-from statefit.fitting.linear.search import Search, check_focus
-from statefit.fitting.linear.units import Units
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.lapack import one_blas_thread, triangular_factor
@@ -28,6 +24,10 @@ from statefit.numerics.recursions import spectral_radius
 from statefit.optimise.levenberg_marquardt import TOLERANCE, Stopping
 from statefit.optimise.progress import Progress
 from statefit.states.kalman.adjoint import gradient
+from statefit.states.kalman.predictor.innovations import Innovations
+from statefit.states.kalman.predictor.likelihood import ScaledSignals
+from statefit.states.kalman.predictor.long_records import condensed
+from statefit.states.scaling import Scaling
 from statefit.states.verbs import loglik
 
 
@@ -59,7 +59,7 @@ def refine(
         )
         start, stopping = problem.structure.model, Stopping(max_iter, tol, bar)
         if problem.free_basis:
-            fit = climb_freely(problem, start, stopping, stable, simulation, local).asked_for(
+            fit = maximise_freely(problem, start, stopping, stable, simulation, local).asked_for(
                 stable
             )
         elif simulation or stable:
@@ -69,7 +69,7 @@ def refine(
             )
         else:
             equations = problem.equations()
-            fit = climb_constrained(equations, _likelier_start(equations), stopping)
+            fit = maximise_masked(equations, _likelier_start(equations), stopping)
         fit = problem.described(fit)
         fit = fit if simulation else beginning_with(model, fit)
     for warning in fit.warnings:
@@ -84,7 +84,7 @@ def _likelier_start(equations: Equations) -> Values:
     return other.values if other and other.loglik > given.loglik else given.values
 
 
-def climb_freely(
+def maximise_freely(
     problem: Problem,
     model: LinearModel,
     stopping: Stopping,
@@ -93,16 +93,16 @@ def climb_freely(
     local: bool = False,
 ) -> LinearFit:
     """Over the innovations form. The nearest maximum is in about the basis of the start."""
-    search, form = searching(problem, model)
-    search = replace(search, thorough=True, **stopping._asdict())
-    T = whitening(form) if problem.law != "diffuse" else np.eye(model.order)
-    form = _with_noise_level(search, form.transformed(T))
-    summit = search.refit(form, simulation, stable)
+    criterion, form = searching(problem, model)
+    criterion = replace(criterion, thorough=True, **stopping._asdict())
+    T = whitening(form) if problem.initial != "diffuse" else np.eye(model.order)
+    form = _with_noise_level(criterion, form.transformed(T))
+    summit = criterion.refit(form, simulation, stable)
     if not local and not simulation:
-        summit = escaped(search, summit, stable)
+        summit = escaped(criterion, summit, stable)
     summit = replace(summit, form=summit.form.transformed(np.linalg.inv(T)))
-    fit = search.fit(summit, model.u_offset, estimator="Newton's method")
-    if problem.law == "shared" and not simulation:
+    fit = criterion.fit(summit, model.u_offset, estimator="Newton's method")
+    if problem.initial == "shared" and not simulation:
         fit = with_any_noise(fit, stopping)
     if problem.data.timed:
         return fit
@@ -111,32 +111,38 @@ def climb_freely(
     )
 
 
-def _with_noise_level(search: Search, form: Innovations) -> Innovations:
+def _with_noise_level(criterion: Criterion, form: Innovations) -> Innovations:
     """Scale the innovations up to the start's errors, if those are far larger."""
-    if search.law == "estimated" and search.signals.complete:
+    if criterion.initial == "estimated" and criterion.signals.complete:
         return form  # there the covariance is always at its best value
-    matrices = search.units.matrices(form.system, form.noise_cov, form.starts[0], "free")
-    sample = search.data[:10_000]
+    matrices = criterion.scaling.matrices(form.system, form.noise_cov, form.starts[0], "free")
+    sample = criterion.data[:10_000]
     slope = (gradient(matrices, sample).noise_cov * matrices.noise_cov).sum()
     factor = 1 + 2 * slope / observed_values(sample)
     return replace(form, cov=form.cov * factor) if 10 < factor < np.inf else form
 
 
-def searching(problem: Problem, model: LinearModel) -> tuple[Search, Innovations]:
+def searching(problem: Problem, model: LinearModel) -> tuple[Criterion, Innovations]:
     """The problem's likelihood over innovations forms, and the model as one of those."""
-    data, law, offsets = problem.data, problem.law, not problem.structure.held["y_offset"].any()
+    data, initial, offsets = (
+        problem.data,
+        problem.initial,
+        not problem.structure.held["y_offset"].any(),
+    )
     # Without a constant drive, the centres must be the model's own offsets.
-    units = Units.of(
+    scaling = Scaling.of(
         data,
-        None if offsets and law != "stationary" else model.u_offset,
+        None if offsets and initial != "stationary" else model.u_offset,
         None if offsets else model.y_offset,
     )
-    form = Innovations.from_noise(*units.standard(model), model.order, len(data.records))
+    form = Innovations.from_noise(*scaling.standard(model), model.order, len(data.records))
     form = replace(form, starts=form.starts + model.x0, drifts=problem.drifts).with_drift_pole(1.0)
     regular = not isinstance(model.P0, str) and np.linalg.matrix_rank(model.P0) == model.order
-    if law == "shared" and regular:
+    if initial == "shared" and regular:
         form = replace(form, shared=(model.x0, np.asarray(model.P0)))
-    return Search(Signals(data, units), problem.inputs, law, problem.feedthrough, offsets), form
+    return Criterion(
+        ScaledSignals(data, scaling), problem.inputs, initial, problem.feedthrough, offsets
+    ), form
 
 
 def whitening(form: Innovations) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from statefit.errors import ModelError
-from statefit.fitting.linear.projection import WEIGHTINGS
+from statefit.states.subspace.projection import WEIGHTINGS
 from statefit.states.verbs import check_count
 
 HIGHEST_ORDER = 500

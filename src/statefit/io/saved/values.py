@@ -21,7 +21,7 @@ from statefit.optimise.result import Status
 # Files name a dataclass and not its module, so a class may move without breaking them.
 DATACLASSES = {
     "Fit": "fitting.fit",
-    "LinearFit": "fitting.linear.result",
+    "LinearFit": "fitting.linear.linear_fit",
     "SubspaceFit": "fitting.subspace",
     "ParametricFit": "fitting.parametric_fit",
     "ParticleFit": "fitting.stochastic.fit",

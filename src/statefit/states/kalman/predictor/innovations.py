@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from statefit.fitting.linear.projection import floored
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import symmetric
 from statefit.numerics.recursions import spectral_radius
 from statefit.numerics.riccati import state_scale, steady_state
+from statefit.states.subspace.projection import floored
 
 EDGE = 1 - 1e-9
 """The largest modulus that counts as on or inside the unit circle."""
@@ -80,7 +80,7 @@ class Innovations:
         lift = np.concatenate([self.K, np.eye(len(self.cov))])
         return symmetric(lift @ self.cov @ lift.T)
 
-    def with_forgetting(self) -> "Innovations":
+    def invertible(self) -> "Innovations":
         """The same noise spectrum with a stable predictor."""
         if spectral_radius(self.F) < EDGE:
             return self
@@ -88,7 +88,7 @@ class Innovations:
         made = Innovations.from_noise(self.system, self.noise_cov, n, len(self.starts))
         if not spectral_radius(made.F) < EDGE:
             # Only a mode that no output shows can stay unstable, and its place does not matter.
-            return made.within_circle().with_forgetting()
+            return made.within_circle().invertible()
         return replace(self, theta=made.theta, cov=made.cov)
 
     def within_circle(self) -> "Innovations":
@@ -170,7 +170,7 @@ class Innovations:
         theta[last, last] = pole
         return replace(self, theta=theta)
 
-    def blind(self) -> "Innovations":
+    def output_error(self) -> "Innovations":
         """Without K and the drifts, so that predicting is simulating."""
         last = slice(self.order, len(self.A))
         theta = np.delete(np.delete(self.theta, last, axis=0), last, axis=1)

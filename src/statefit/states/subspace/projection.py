@@ -10,14 +10,14 @@ import numpy as np
 from scipy.linalg.lapack import dsyevd
 
 from statefit.errors import ModelError
-from statefit.fitting.linear.experiment import Channels, arx_weights
-from statefit.fitting.linear.regression import Statistics, regress
-from statefit.fitting.linear.units import VARIANCE_FLOOR
-from statefit.fitting.linear.windows import Windows
 from statefit.models.matrices import as_matrix
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root
 from statefit.numerics.lapack import solve_upper, triangular_factor, upper_root
+from statefit.numerics.regression import Statistics, regress
+from statefit.states.scaling import VARIANCE_FLOOR
+from statefit.states.subspace.excitation import Channels, arx_weights
+from statefit.states.subspace.hankel import HankelMoments
 
 WEIGHTINGS = ("cca", "n4sid", "moesp", "ssarx")
 
@@ -26,7 +26,7 @@ WEIGHTINGS = ("cca", "n4sid", "moesp", "ssarx")
 class Projection:
     """One factorisation, from which a model of any order follows by a small regression."""
 
-    windows: Windows
+    windows: HankelMoments
     channels: Channels
     feedthrough: bool
     singular_values: Array
@@ -52,7 +52,7 @@ class Projection:
         """For the regression of [x[t+1]; y[t]] on [x[t]; u[t]; 1]."""
         R, weights, c = self._R, self.state_map(order), len(self._present)
         past, now, inputs = R[:, self._history], R[:, self._present], self.channels.inputs
-        n, m, used = order, self.windows.units.m, len(inputs)
+        n, m, used = order, self.windows.scaling.m, len(inputs)
         z, targets = np.zeros((len(R), n + m + 1)), np.empty((len(R), n + c - used))
         z[:, :n], z[:, n + inputs] = past @ weights, now[:, :used]
         if len(self.channels.constant):
@@ -62,7 +62,9 @@ class Projection:
         return Statistics.of_rows(targets, z, self.windows.count)
 
     def free(self, order: int) -> Array:
-        free = np.ones((order + len(self.channels.outputs), order + self.windows.units.m + 1), bool)
+        free = np.ones(
+            (order + len(self.channels.outputs), order + self.windows.scaling.m + 1), bool
+        )
         free[order:, order:-1] = self.feedthrough
         return free
 
@@ -94,7 +96,12 @@ def floored(cov: Array) -> Array:
 
 
 def project(
-    windows: Windows, channels: Channels, past: int, future: int, weighting: Any, feedthrough: bool
+    windows: HankelMoments,
+    channels: Channels,
+    past: int,
+    future: int,
+    weighting: Any,
+    feedthrough: bool,
 ) -> Projection:
     """Regress the future outputs on the past, and rank the past's directions by (14)."""
     m, p, skip = len(channels.inputs), len(channels.outputs), len(channels.constant)
@@ -167,10 +174,10 @@ def _less_recent_past(
 
 
 def _given_weights(
-    weighting: Any, windows: Windows, channels: Channels, past: int, future: int
+    weighting: Any, windows: HankelMoments, channels: Channels, past: int, future: int
 ) -> tuple[Array, Array | None]:
     """The user's Wf and Wp of (14), moved to our units and order of columns."""
-    scale, m, p = windows.units.scale, windows.units.m, len(channels.outputs)
+    scale, m, p = windows.scaling.scale, windows.scaling.m, len(channels.outputs)
     if not isinstance(weighting, tuple | list) or len(weighting) != 2:
         raise ModelError(f"weighting must be one of {WEIGHTINGS}, or a pair of matrices (Wf, Wp)")
     size, (Wf, Wp) = future * p, weighting

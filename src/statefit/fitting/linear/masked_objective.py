@@ -6,25 +6,25 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from statefit.errors import ModelError
+from statefit.fitting.linear.criterion import MOST_PARAMETERS
 from statefit.fitting.linear.equations import Equations, Expectation, Values
-from statefit.fitting.linear.exact import factor_information, lower_root
-from statefit.fitting.linear.innovations import EDGE
-from statefit.fitting.linear.maximisation import with_full_rank_noise
+from statefit.fitting.linear.kalman_objective import factor_information, lower_root
+from statefit.fitting.linear.linear_fit import LinearFit
+from statefit.fitting.linear.m_step import with_full_rank_noise
 from statefit.fitting.linear.problem import Problem
-from statefit.fitting.linear.result import LinearFit
-from statefit.fitting.linear.search import MOST_PARAMETERS
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root
 from statefit.numerics.recursions import lyapunov
 from statefit.optimise.levenberg_marquardt import Stopping, maximise
 from statefit.optimise.objective import Curvature, Point
+from statefit.states.kalman.predictor.innovations import EDGE
 
 _MOST_DIFFERENCES = 150
 _MOST_FOR_ANY_NOISE = 2000
 
 
-class Constrained:
+class MaskedObjective:
     """Its x is the free entries of each theta and of each covariance.
 
     A covariance whose free entries form blocks is represented by a factor, so that variances can
@@ -80,15 +80,15 @@ class Constrained:
             row[self._cuts[0] : self._cuts[0] + self.masks[1].sum()] = by_entries[self.masks[1]]
         return -values - 1e-9, rows
 
-    def __call__(self, x: Array) -> "ConstrainedPoint":
+    def __call__(self, x: Array) -> "MaskedPoint":
         values, raws = self.unpack(x)
-        return ConstrainedPoint(self, self.equations.try_expect(values), raws)
+        return MaskedPoint(self, self.equations.try_expect(values), raws)
 
 
-class ConstrainedPoint(Point):
+class MaskedPoint(Point):
     secant_steps = 200
 
-    def __init__(self, objective: Constrained, found: Expectation | None, raws: Values) -> None:
+    def __init__(self, objective: MaskedObjective, found: Expectation | None, raws: Values) -> None:
         self._objective, self._raws = objective, raws
         if found is None:
             self.value = -np.inf
@@ -133,12 +133,12 @@ def _entry_information(weight: Array, mask: Array, count: float) -> Array:
     )
 
 
-def climb_constrained(equations: Equations, start: Values, stopping: Stopping) -> LinearFit:
-    objective = Constrained(equations, start)
+def maximise_masked(equations: Equations, start: Values, stopping: Stopping) -> LinearFit:
+    objective = MaskedObjective(equations, start)
     ascent = maximise(
         objective, objective.start, constraints=objective.limits, **stopping._asdict()
     )
-    assert isinstance(ascent.point, ConstrainedPoint)
+    assert isinstance(ascent.point, MaskedPoint)
     status = {"status": ascent.status, "message": ascent.message}
     return equations.fit(ascent.point.found, ascent.values, estimator="Newton's method", **status)
 
@@ -165,7 +165,7 @@ def with_any_noise(fit: LinearFit, stopping: Stopping) -> LinearFit:
     start = with_full_rank_noise(equations)
     if start is None or sum(int(free.sum()) for free in equations.free) > _MOST_FOR_ANY_NOISE:
         return fit
-    other = climb_constrained(equations, start, stopping).after(fit)
+    other = maximise_masked(equations, start, stopping).after(fit)
     if not other.loglik > fit.loglik + 0.01:
         return fit
     changed = ("model", "status", "message", "_loglik", "_history", "initial_states")

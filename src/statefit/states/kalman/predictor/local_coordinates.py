@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from statefit.fitting.linear.innovations import Innovations
 from statefit.numerics.arrays import Array
 from statefit.numerics.lapack import upper_root
 from statefit.numerics.recursions import lyapunov, spectral_radius
+from statefit.states.kalman.predictor.innovations import Innovations
 
 _ALWAYS = 1000
 """Free entries from which a chart saves so much arithmetic that it always pays."""
@@ -39,19 +39,19 @@ class Columns(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Chart:
+class LocalCoordinates:
     """Orthonormal coordinates for changes of theta's `free` entries, by groups of columns."""
 
     free: Array
     groups: tuple[Columns, ...]
 
     @classmethod
-    def of_entries(cls, free: Array) -> "Chart":
+    def of_entries(cls, free: Array) -> "LocalCoordinates":
         """The free entries themselves, in the order of `theta[free]`."""
         return cls(free, (Columns.of(free),))
 
     @classmethod
-    def around(cls, form: Innovations, free: Array) -> "Chart | None":
+    def around(cls, form: Innovations, free: Array) -> "LocalCoordinates | None":
         """None if the basis is not free, or if the outputs do not show every state."""
         n, p = form.order, len(form.cov)
         rows = np.r_[:n, len(form.A) : len(free)]
@@ -138,12 +138,12 @@ class Chart:
         return half + half.T
 
 
-def chart_for(form: Innovations, free: Array, winding: bool) -> Chart | None:
+def coordinates_for(form: Innovations, free: Array, redundant: bool) -> LocalCoordinates | None:
     """A chart, where one pays.
 
     In a curved valley it takes more steps: within it, a weak mode moves only by upsetting others.
     """
-    return None if winding and free.sum() <= _ALWAYS else Chart.around(form, free)
+    return None if redundant and free.sum() <= _ALWAYS else LocalCoordinates.around(form, free)
 
 
 def _outer(a: Array, b: Array) -> Array:

@@ -13,44 +13,46 @@ from statefit.data.summary import summarise
 from statefit.errors import DataError
 from statefit.fitting.linear import gaps
 from statefit.fitting.linear.request import Request
-from statefit.fitting.linear.survey import Survey
-from statefit.fitting.linear.units import Units
+from statefit.fitting.linear.subspace_analysis import SubspaceAnalysis
 from statefit.states.kalman.fast.collapsing import is_many
 from statefit.states.kalman.likelihood import loglik
+from statefit.states.scaling import Scaling
 
 _MOST_ROUNDS = 40
 _HEAT = 6
 """Rounds after which only the better of two first fillings goes on."""
 
 
-def survey(data: Data, request: Request, units: Units | None = None) -> Survey:
+def analyse(data: Data, request: Request, scaling: Scaling | None = None) -> SubspaceAnalysis:
     """In these units, or else in the data's own."""
     if data.dt is None:
         raise DataError(
             "the data are unevenly sampled; put them on a regular grid with NaN for missing"
             " outputs, or fit a GreyBox(continuous=True)"
         )
-    units = units or (Units.of(data) if request.offsets else Units.of(data, 0.0, 0.0))
+    scaling = scaling or (Scaling.of(data) if request.offsets else Scaling.of(data, 0.0, 0.0))
     if not gaps.has_gaps(data):
-        return Survey(data, units, request)
-    return _survey_with_gaps(gaps.trimmed(data[: gaps.MOST_FILLED]), units, request)
+        return SubspaceAnalysis(data, scaling, request)
+    return _survey_with_gaps(gaps.trimmed(data[: gaps.MOST_FILLED]), scaling, request)
 
 
-def _survey_with_gaps(data: Data, units: Units, request: Request) -> Survey:
+def _survey_with_gaps(data: Data, scaling: Scaling, request: Request) -> SubspaceAnalysis:
     """Alternate between drawing the gaps from a model and fitting the next one to the result."""
     if not gaps.has_gaps(data):
-        return Survey(data, units, request)
-    request = replace(request, feedback=Survey(gaps.held(data), units, request).feedback)
+        return SubspaceAnalysis(data, scaling, request)
+    request = replace(
+        request, feedback=SubspaceAnalysis(gaps.held(data), scaling, request).feedback
+    )
     # Interpolation suits slow signals, but where gaps recur it takes a fast mode for its slow
     # alias.
     fills = [gaps.interpolated(data)]
     if summarise(data).count.min() < 0.75 * len(data):
         fills.append(gaps.at_mean(data))
-    runs = [_rounds(data, fill, units, request) for fill in fills]
+    runs = [_rounds(data, fill, scaling, request) for fill in fills]
     heats = [max(islice(run, _HEAT), key=_likelihood) for run in runs]
     leader = max(range(len(runs)), key=lambda i: _likelihood(heats[i]))
     best = max(chain([heats[leader]], runs[leader]), key=_likelihood)
-    return Survey(best.filled, units, request)
+    return SubspaceAnalysis(best.filled, scaling, request)
 
 
 class _Round(NamedTuple):
@@ -62,21 +64,21 @@ class _Round(NamedTuple):
 _likelihood = attrgetter("loglik")
 
 
-def _rounds(data: Data, filled: Data, units: Units, request: Request) -> Iterator[_Round]:
+def _rounds(data: Data, filled: Data, scaling: Scaling, request: Request) -> Iterator[_Round]:
     """Until two in a row bring no clear gain."""
     rng, best, failures = np.random.default_rng(0), -np.inf, 0
     # The model that fills the gaps must not share the limits of the one that is asked for.
     open_minded = replace(request, past=None, future=None, weighting=None, feedthrough=None)
     for _ in range(_MOST_ROUNDS):
-        look = Survey(filled, units, open_minded)
-        order = max(look.likely_order, request.order or 1)
-        form = look.start(order).with_forgetting()
+        analysis = SubspaceAnalysis(filled, scaling, open_minded)
+        order = max(analysis.likely_order, request.order or 1)
+        form = analysis.start(order).invertible()
         W = form.noise_cov
         if is_many(data.n_outputs, order):
             # So many outputs are affordable only with independent noise.
             W[order:], W[:, order:] = 0.0, 0.0
             W[order:, order:] = np.diag(form.cov.diagonal())
-        matrices = units.matrices(form.system, W, np.zeros(order), np.eye(order))
+        matrices = scaling.matrices(form.system, W, np.zeros(order), np.eye(order))
         value = loglik(matrices, data)
         yield _Round(value, filled)
         failures = 0 if value > best + 1 + 1e-4 * len(data) else failures + 1

@@ -14,14 +14,14 @@ import numpy as np
 from statefit.data.chunks import map_pieces, piece
 from statefit.data.records import Data, Record
 from statefit.data.summary import summarise
-from statefit.fitting.linear.bulk import Bulk
-from statefit.fitting.linear.units import Units
 from statefit.models.matrices import Matrices
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.factors import inverse_root, symmetric
 from statefit.numerics.recursions import lyapunov, spectral_radius
 from statefit.numerics.riccati import steady_state
 from statefit.states.kalman.adjoint import Gradient, gradient
+from statefit.states.kalman.predictor.spectral_sums import SpectralSums
+from statefit.states.scaling import Scaling
 
 SHORTEST = 1 << 16
 """Samples from which a record is condensed."""
@@ -35,32 +35,32 @@ _TASK = 1 << 23
 @dataclass(frozen=True, eq=False)
 class Condensed:
     ends: Data
-    units: Units
+    scaling: Scaling
     products: Array
     """For each lag, what the ends lack of the sum of z[t] z[t + lag]', with z = [u; y]."""
     sums: Array
     count: int
     """The samples that the ends lack."""
-    _bulks: dict[int, Bulk] = field(default_factory=dict, init=False, repr=False)
+    _bulks: dict[int, SpectralSums] = field(default_factory=dict, init=False, repr=False)
 
-    def bulk(self, radius: float) -> Bulk | None:
+    def bulk(self, radius: float) -> SpectralSums | None:
         """For filters with poles up to this modulus; None if their memory outlasts the lags."""
         lags = 128
         while lags <= len(self.products):
             if radius < 1 and radius**lags < 1e-16:
                 if lags not in self._bulks:
-                    self._bulks[lags] = Bulk(
-                        self.products[:lags], self.sums, self.count, self.units
+                    self._bulks[lags] = SpectralSums(
+                        self.products[:lags], self.sums, self.count, self.scaling
                     )
                 return self._bulks[lags]
             lags *= 2
         return None
 
-    def window_gram(self, length: int, units: Units) -> Array:
+    def window_gram(self, length: int, scaling: Scaling) -> Array:
         """What the ends lack of the Gram matrix of windows [z[t]; ...; z[t + length - 1]; 1]."""
         factor, shift = (
-            self.units.scale / units.scale,
-            (self.units.centre - units.centre) / units.scale,
+            self.scaling.scale / scaling.scale,
+            (self.scaling.centre - scaling.centre) / scaling.scale,
         )
         sums = factor * self.sums
         level = np.outer(shift, sums) + np.outer(sums + self.count * shift, shift)
@@ -92,7 +92,7 @@ def _condense(data: Data, executor: Executor | None) -> Condensed | None:
     room = min(_MOST_LAGS, _MOST_PRODUCTS // channels**2, longest // 32)
     if longest < SHORTEST or room < 256 or (summarise(data, executor).count < data.n_samples).any():
         return None
-    lags, units = 1 << (room.bit_length() - 1), Units.of(data)
+    lags, scaling = 1 << (room.bit_length() - 1), Scaling.of(data)
     size = max(min(_TASK // channels, data.n_samples // 8) // lags, 64) * lags
     ends, jobs, signs = [], [], []
     for record in data.records:
@@ -107,12 +107,12 @@ def _condense(data: Data, executor: Executor | None) -> Condensed | None:
         jobs.append((ends[-1], size))
         signs += [1.0] * len(starts) + [-1.0]
     products, sums = np.zeros((lags, channels, channels)), np.zeros(channels)
-    tasks = [(*job, lags, units.centre, units.scale) for job in jobs]
+    tasks = [(*job, lags, scaling.centre, scaling.scale) for job in jobs]
     for sign, part in zip(signs, map_pieces(lag_products, tasks, executor), strict=True):
         products += sign * part[0]
         sums += sign * part[1]
     short = data.with_records(ends)
-    return Condensed(short, units, products, sums, data.n_samples - short.n_samples)
+    return Condensed(short, scaling, products, sums, data.n_samples - short.n_samples)
 
 
 def lag_products(
@@ -122,8 +122,8 @@ def lag_products(
     import scipy.fft
 
     channels, count = len(scale), min(count, len(record))
-    units, step = (
-        Units(centre, scale, record.u.shape[1]),
+    scaling, step = (
+        Scaling(centre, scale, record.u.shape[1]),
         max(_CHUNK // (channels * lags), 8) * lags,
     )
     spectrum, sums = np.zeros((lags + 1, channels, channels), complex), np.zeros(channels)
@@ -131,7 +131,7 @@ def lag_products(
     for start in range(0, count, step):
         blocks = -(-min(step, count - start) // lags)
         z = np.zeros(((blocks + 1) * lags, channels))
-        units.fill(z[: len(record) - start], record, start)
+        scaling.fill(z[: len(record) - start], record, start)
         # Each block meets itself and the next, whose transform is delayed by half the size.
         each = scipy.fft.rfft(z.reshape(-1, lags, channels), 2 * lags, axis=1).transpose(1, 0, 2)
         each = np.ascontiguousarray(each)
@@ -155,7 +155,7 @@ def _from_lag_products(matrices: Matrices, found: Condensed) -> Gradient | None:
     G, steady = theta[:, :n], steady_state(theta[:, :n], W)
     C, P, J = G[n:], steady.P, np.hstack([np.eye(n), -steady.K])
     bulk, Z = found.bulk(spectral_radius(J @ G)), inverse_root(C @ P @ C.T + W[n:, n:])
-    deviations = found.units.scale[m:]
+    deviations = found.scaling.scale[m:]
     if (
         bulk is None
         or len(Z) < p

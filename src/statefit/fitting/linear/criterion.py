@@ -10,20 +10,24 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError
 from statefit.fitting.fit import TWO_STAGES
-from statefit.fitting.linear.exact import ExactLikelihood
 from statefit.fitting.linear.initial import Volume
-from statefit.fitting.linear.innovations import EDGE, Innovations
+from statefit.fitting.linear.kalman_objective import KalmanObjective
+from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.noise_floor import floor_notes
-from statefit.fitting.linear.pole_limits import pole_limits
-from statefit.fitting.linear.predictor import Predictor, Signals, best_starts
-from statefit.fitting.linear.result import LinearFit
-from statefit.fitting.linear.survey import Survey
-from statefit.fitting.linear.units import Units
+from statefit.fitting.linear.pole_constraints import pole_constraints
+from statefit.fitting.linear.subspace_analysis import SubspaceAnalysis
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.recursions import spectral_radius
 from statefit.optimise.levenberg_marquardt import TOLERANCE, maximise
 from statefit.optimise.progress import SILENT, Progress
 from statefit.optimise.result import INTERRUPTED, Status
+from statefit.states.kalman.predictor.innovations import EDGE, Innovations
+from statefit.states.kalman.predictor.likelihood import (
+    PredictionError,
+    ScaledSignals,
+    with_fitted_starts,
+)
+from statefit.states.scaling import Scaling
 from statefit.states.verbs import loglik
 
 MOST_PARAMETERS = 6_000
@@ -49,7 +53,7 @@ def check_focus(focus: str) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Summit:
+class LocalMaximum:
     """Where a climb ended."""
 
     form: Innovations
@@ -76,19 +80,19 @@ class Summit:
     def unstable(self) -> bool:
         return self.form.unstable
 
-    def cut_short(self) -> "Summit":
+    def cut_short(self) -> "LocalMaximum":
         """As the result of a search that Ctrl-C ended."""
         return replace(self, status=Status.INTERRUPTED, message=INTERRUPTED)
 
 
 @dataclass(frozen=True, eq=False)
-class Search:
+class Criterion:
     """One likelihood: the data, the initial law, and which parts of a model are free."""
 
-    signals: Signals
+    signals: ScaledSignals
     inputs: Array
     """The inputs whose effect can be estimated."""
-    law: str
+    initial: str
     feedthrough: bool
     offsets: bool = True
     max_iter: int = 500
@@ -100,18 +104,18 @@ class Search:
     """Whether climbs only compare starts, so that a costly curvature is not worth it."""
 
     @classmethod
-    def of(cls, data: Data, look: Survey, law: str = "estimated") -> "Search":
+    def of(cls, data: Data, analysis: SubspaceAnalysis, initial: str = "estimated") -> "Criterion":
         """With the survey's choices, on data whose gaps are still open."""
-        signals, inputs = Signals(data, look.units), look.channels.inputs
-        return cls(signals, inputs, law, look.feedthrough, look.request.offsets)
+        signals, inputs = ScaledSignals(data, analysis.scaling), analysis.channels.inputs
+        return cls(signals, inputs, initial, analysis.feedthrough, analysis.request.offsets)
 
     @property
     def data(self) -> Data:
         return self.signals.data
 
     @property
-    def units(self) -> Units:
-        return self.signals.units
+    def scaling(self) -> Scaling:
+        return self.signals.scaling
 
     @property
     def chance_gain(self) -> float:
@@ -133,19 +137,22 @@ class Search:
         free[:, :n], free[:n, -p:] = True, True
         free[:n, n + self.inputs], free[n:, n + self.inputs] = True, self.feedthrough
         # A stationary state has mean zero, so it cannot absorb a constant drive.
-        free[:n, n + m], free[n:, n + m] = self.offsets and self.law != "stationary", self.offsets
+        free[:n, n + m], free[n:, n + m] = (
+            self.offsets and self.initial != "stationary",
+            self.offsets,
+        )
         free[form.order : n, :-p], free[:n, form.order : n] = False, False
         return free
 
     def n_params(self, form: Innovations) -> int:
         n, p, used, drifts = form.order, self.data.n_outputs, len(self.inputs), form.drifts
         records = len(self.data.records)
-        start = {"shared": n * (n + 3) // 2, "stationary": 0}.get(self.law, n * records)
+        start = {"shared": n * (n + 3) // 2, "stationary": 0}.get(self.initial, n * records)
         outputs = p * (used * self.feedthrough + self.offsets) + p * (p + 1) // 2
         drifting = drifts * (2 * p - drifts + records - self.offsets)
         return n * (2 * p + used) + outputs + start + drifting
 
-    def bic(self, summit: Summit) -> float:
+    def bic(self, summit: LocalMaximum) -> float:
         """BIC, but with each drift charged the critical value of a 1% test.
 
         A drift's variance lies on a boundary, where BIC's price does not apply. In simulations
@@ -154,16 +161,16 @@ class Search:
         form, price = summit.form, math.log(len(self.data))
         tests = sum(4.5 + 6.5 * (self.data.n_outputs - 1 - r) for r in range(form.drifts))
         starts = form.drifts * (len(self.data.records) - 1)
-        return (self.n_params(form.blind()) + starts) * price + tests - 2 * summit.value
+        return (self.n_params(form.output_error()) + starts) * price + tests - 2 * summit.value
 
     def amplification(self, form: Innovations) -> float:
         """Of a predictor with a pole on the unit circle, over the longest record; else zero."""
         longest = self.signals.longest
-        on_edge = self.law == "estimated" and spectral_radius(form.F) > 1 - 0.1 / longest
+        on_edge = self.initial == "estimated" and spectral_radius(form.F) > 1 - 0.1 / longest
         return form.amplification(longest) if on_edge else 0.0
 
     def may_drift(self, form: Innovations) -> bool:
-        return self.law == "estimated" and self.offsets and form.drifts < self.data.n_outputs
+        return self.initial == "estimated" and self.offsets and form.drifts < self.data.n_outputs
 
     def at_scale_of(self, other: Innovations, form: Innovations) -> Innovations:
         """The form at the scale of state where its diffuse likelihood compares with `other`'s."""
@@ -172,14 +179,14 @@ class Search:
 
     def objective(
         self, form: Innovations, free: Array, simulation: bool = False
-    ) -> Predictor | ExactLikelihood:
-        law = "estimated" if simulation else self.law
-        direct = law == "estimated" and (self.signals.complete or simulation)
+    ) -> PredictionError | KalmanObjective:
+        initial = "estimated" if simulation else self.initial
+        direct = initial == "estimated" and (self.signals.complete or simulation)
         if direct and form.starts.size <= _MOST_START_PARAMETERS:
-            return Predictor(
-                self.signals, best_starts(self.signals, form), free, simulation, self.hasty
+            return PredictionError(
+                self.signals, with_fitted_starts(self.signals, form), free, simulation, self.hasty
             )
-        return ExactLikelihood(self.signals, form, free, law, simulation)
+        return KalmanObjective(self.signals, form, free, initial, simulation)
 
     def climb(
         self,
@@ -187,19 +194,19 @@ class Search:
         stable: bool = False,
         free: Array | None = None,
         simulation: bool = False,
-    ) -> Summit:
+    ) -> LocalMaximum:
         """To the nearest maximum; with `stable`, among poles on or inside the unit circle."""
         free = self.free(form) if free is None else free
-        stable = stable or (self.law == "stationary" and not simulation)
+        stable = stable or (self.initial == "stationary" and not simulation)
         if stable and not spectral_radius(form.plant) <= EDGE:
             form = form.within_circle()
-        if self.law == "stationary" and not simulation:
+        if self.initial == "stationary" and not simulation:
             form = form.at_rest(self.offsets)
         if not simulation:
-            form = form.with_forgetting()
+            form = form.invertible()
         with np.errstate(all="ignore"):
             objective = self.objective(form, free, simulation)
-        limits = pole_limits(form, free, predictor=not simulation, plant=stable)
+        limits = pole_constraints(form, free, predictor=not simulation, plant=stable)
         ascent = maximise(
             objective,
             objective.start,
@@ -211,11 +218,11 @@ class Search:
         )
         point: Any = ascent.point
         notes = floor_notes(point.form.cov, self.signals.floor, self.data) if point.at_floor else ()
-        return Summit(point.form, ascent.values, ascent.status, ascent.message, notes)
+        return LocalMaximum(point.form, ascent.values, ascent.status, ascent.message, notes)
 
     def settle_stability(
-        self, summit: Summit, stable: bool | None, rival: Summit | None = None
-    ) -> Summit:
+        self, summit: LocalMaximum, stable: bool | None, rival: LocalMaximum | None = None
+    ) -> LocalMaximum:
         """Keep an unstable model only if it is much likelier than the best one that is not.
 
         That is sought from this one, and from a stable `rival` that another start has led to.
@@ -243,21 +250,21 @@ class Search:
         before = [value for value in summit.values if value < held.values[0]]
         return replace(held, values=before + held.values, notes=(*held.notes, note))
 
-    def simulate(self, form: Innovations, stable: bool) -> Summit:
+    def simulate(self, form: Innovations, stable: bool) -> LocalMaximum:
         """Minimise the simulation error. The result has no noise model, and so no drifts."""
         if not len(self.inputs):
             raise ModelError("focus='simulation' needs inputs that vary; use the default focus")
-        blind, p = form.blind(), self.data.n_outputs
-        free = replace(self, law="estimated").free(blind)
+        output_error, p = form.output_error(), self.data.n_outputs
+        free = replace(self, initial="estimated").free(output_error)
         free[:, -p:] = False
         try:
-            return self.climb(blind, stable, free, simulation=True)
+            return self.climb(output_error, stable, free, simulation=True)
         except NumericalError:
             raise NumericalError(
                 "simulating this unstable system overflows; use the default focus"
             ) from None
 
-    def shape_noise(self, form: Innovations) -> Summit:
+    def shape_noise(self, form: Innovations) -> LocalMaximum:
         """Fit only K, and how the drifts show."""
         p, free = self.data.n_outputs, np.zeros(form.theta.shape, bool)
         free[:-p, -p:], free[-p:, form.order : len(form.A)] = True, True
@@ -265,7 +272,7 @@ class Search:
             form, free=free
         )
 
-    def with_noise_model(self, simulated: Summit, shaped: Summit) -> Summit:
+    def with_noise_model(self, simulated: LocalMaximum, shaped: LocalMaximum) -> LocalMaximum:
         per_value = np.array(simulated.values) / self.signals.observed.sum()
         return replace(
             simulated,
@@ -275,7 +282,7 @@ class Search:
             errors=np.exp(-2 * per_value - 1) / (2 * np.pi),
         )
 
-    def refit(self, form: Innovations, simulation: bool, stable: bool | None) -> Summit:
+    def refit(self, form: Innovations, simulation: bool, stable: bool | None) -> LocalMaximum:
         """From this one start."""
         if not simulation:
             return self.settle_stability(self.climb(form), stable)
@@ -286,24 +293,24 @@ class Search:
 
     def fit(
         self,
-        summit: Summit,
+        summit: LocalMaximum,
         u_offset: Array | None = None,
         notes: tuple[str, ...] = (),
         **fields: Any,
     ) -> LinearFit:
         """The result in the user's units; `fields` are further ones of `LinearFit`."""
-        form, data, law = summit.form, self.data, self.law
+        form, data, initial = summit.form, self.data, self.initial
         n = len(form.A)
-        single = law == "estimated" and len(form.starts) == 1
-        x0, P0 = form.shared or ((form.starts[0], np.zeros((n, n))) if single else (None, law))
+        single = initial == "estimated" and len(form.starts) == 1
+        x0, P0 = form.shared or ((form.starts[0], np.zeros((n, n))) if single else (None, initial))
         # Just inside the circle, drifts leave gains and continuous-time forms well defined.
         system = form.with_drift_pole(EDGE).system
-        model, rest = self.units.model(system, form.noise_cov, x0, P0, data, u_offset)
+        model, rest = self.scaling.model(system, form.noise_cov, x0, P0, data, u_offset)
         history = {"loglik": frozen(np.array(summit.values))}
         if summit.errors is not None:
             history["simulation_error"] = frozen(np.array(summit.errors))
         options: dict[str, Any] = {
-            "initial": law,
+            "initial": initial,
             "feedthrough": self.feedthrough,
             "offsets": self.offsets,
         }

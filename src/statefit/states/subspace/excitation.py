@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from statefit.data.summary import summarise
-from statefit.fitting.linear.units import VARIANCE_FLOOR
-from statefit.fitting.linear.windows import Windows
 from statefit.numerics.arrays import Array
 from statefit.numerics.lapack import solve_upper, triangular_factor, upper_root
+from statefit.states.scaling import VARIANCE_FLOOR
+from statefit.states.subspace.hankel import HankelMoments
 
 _FEEDBACK_SCORE = 4.0
 """In normal deviations: a false alarm in about 30,000 open-loop experiments."""
@@ -29,11 +29,11 @@ class Channels:
         return np.concatenate([self.inputs, self.outputs])
 
 
-def find_channels(windows: Windows, offsets: bool = True) -> Channels:
+def find_channels(windows: HankelMoments, offsets: bool = True) -> Channels:
     """Set aside inputs whose effect cannot be told from an offset or from other inputs."""
-    data, m = windows.data, windows.units.m
+    data, m = windows.data, windows.scaling.m
     constant, inputs = np.array([-1] * offsets, dtype=int), np.arange(m)
-    outputs = np.arange(m, len(windows.units.scale))
+    outputs = np.arange(m, len(windows.scaling.scale))
     warnings = [
         f"output {name!r} is constant, so it says nothing about the dynamics"
         for name, std in zip(data.output_names, summarise(data).std.tolist(), strict=False)
@@ -44,16 +44,16 @@ def find_channels(windows: Windows, offsets: bool = True) -> Channels:
     return Channels(inputs, outputs, constant, tuple(warnings))
 
 
-def _plainly_independent(windows: Windows, constant: Array) -> bool:
-    m, gram = windows.units.m, windows.gram
+def _plainly_independent(windows: HankelMoments, constant: Array) -> bool:
+    m, gram = windows.scaling.m, windows.gram
     centred = gram[:m, :m] - gram[:m, -1:] * (gram[-1, :m] * (len(constant) / windows.count))
     root = upper_root(centred)
     return root is not None and min(root.diagonal().tolist()) ** 2 > 1e-6 * windows.count
 
 
-def _independent_inputs(windows: Windows, constant: Array, warnings: list[str]) -> Array:
+def _independent_inputs(windows: HankelMoments, constant: Array, warnings: list[str]) -> Array:
     # Every place in the window counts, so that a pulse near the end of a record is seen.
-    m, names = windows.units.m, windows.data.input_names
+    m, names = windows.scaling.m, windows.data.input_names
     places = [
         np.append(windows.columns(range(t, t + 1), np.arange(m)), constant)
         for t in range(windows.length)
@@ -74,7 +74,7 @@ def _independent_inputs(windows: Windows, constant: Array, warnings: list[str]) 
     return np.array(kept, dtype=int)
 
 
-def input_rank(windows: Windows, channels: Channels, tolerance: float) -> int:
+def input_rank(windows: HankelMoments, channels: Channels, tolerance: float) -> int:
     """Of the inputs within a window: less than full if they repeat or hold few frequencies."""
     inputs, skip = windows.columns(range(windows.length), channels.inputs), len(channels.constant)
     R = windows.factor(np.append(channels.constant, inputs)) if len(inputs) else None
@@ -84,7 +84,7 @@ def input_rank(windows: Windows, channels: Channels, tolerance: float) -> int:
     return int((sizes > tolerance * sizes[0]).sum())
 
 
-def excitation_warning(windows: Windows, channels: Channels, order: int) -> tuple[str, ...]:
+def excitation_warning(windows: HankelMoments, channels: Channels, order: int) -> tuple[str, ...]:
     """Whether the inputs hold too few frequencies for a model of this order."""
     m, p = len(channels.inputs), len(channels.outputs)
     if not windows.careful:
@@ -101,7 +101,7 @@ def excitation_warning(windows: Windows, channels: Channels, order: int) -> tupl
     )
 
 
-def has_feedback(windows: Windows, channels: Channels, past: int) -> bool:
+def has_feedback(windows: HankelMoments, channels: Channels, past: int) -> bool:
     """Whether past outputs help to predict the inputs (Granger's test)."""
     m, p = len(channels.inputs), len(channels.outputs)
     if not m:
@@ -178,7 +178,7 @@ def nested_logdets(rows: Array, group: int, count: int) -> Array:
     return np.linalg.slogdet(squares / count + VARIANCE_FLOOR * np.eye(p))[1]
 
 
-def find_memory(windows: Windows, channels: Channels, deepest: int) -> int:
+def find_memory(windows: HankelMoments, channels: Channels, deepest: int) -> int:
     """The depth of the ARX model with the best small-sample AIC."""
     p, c, count = len(channels.outputs), len(channels.both), windows.count
     now = windows.columns(range(deepest, deepest + 1), channels.both)

@@ -11,17 +11,17 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from statefit.errors import ModelError
-from statefit.fitting.linear.chart import Chart, chart_for
-from statefit.fitting.linear.condensed import condensed_gradient
 from statefit.fitting.linear.gaps import with_outputs
 from statefit.fitting.linear.initial import Volume, shared_law
-from statefit.fitting.linear.innovations import Innovations
-from statefit.fitting.linear.predictor import Predictor, Signals
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root, root
 from statefit.numerics.recursions import lyapunov
 from statefit.optimise.objective import ENTRIES, Curvature, Point
 from statefit.states.kalman.adjoint import gradient
+from statefit.states.kalman.predictor.innovations import Innovations
+from statefit.states.kalman.predictor.likelihood import PredictionError, ScaledSignals
+from statefit.states.kalman.predictor.local_coordinates import LocalCoordinates, coordinates_for
+from statefit.states.kalman.predictor.long_records import condensed_gradient
 from statefit.states.kalman.smoother import expected_outputs
 
 _SAMPLED_RECORDS = 40
@@ -42,23 +42,28 @@ def factor_information(weight: Array, L: Array, free: Array, count: float) -> Ar
     return count * (weight[i][:, i] * inner[j][:, j] + mixed[i][:, j] * mixed[i][:, j].T)
 
 
-class ExactLikelihood:
+class KalmanObjective:
     """The objective. Its x is theta's free entries, a factor of cov(e), and any shared x0, P0."""
 
     def __init__(
-        self, signals: Signals, form: Innovations, free: Array, law: str, diagonal: bool = False
+        self,
+        signals: ScaledSignals,
+        form: Innovations,
+        free: Array,
+        initial: str,
+        diagonal: bool = False,
     ) -> None:
         self.signals, self._form, self.free = signals, form, free
-        self.law, self.diagonal = law, diagonal
+        self.initial, self.diagonal = initial, diagonal
         n, _, p = form.sizes
         self.noise = np.eye(p, dtype=bool) if diagonal else np.tri(p, dtype=bool)
         self.spread = np.tri(n, dtype=bool)
-        self.volume = Volume(form.A, form.C, signals.data) if law == "diffuse" else None
+        self.volume = Volume(form.A, form.C, signals.data) if initial == "diffuse" else None
         # The floor is added back. What is left must not vanish, or it could never grow.
         values, axes = np.linalg.eigh(form.cov * (self.noise | self.noise.T))
         above = (axes * np.maximum(values - signals.floor, 1e-6 * signals.floor)) @ axes.T
         parts = [form.theta[free], lower_root(above)[self.noise]]
-        if law == "shared":
+        if initial == "shared":
             x0, P0 = form.shared or self._first_law(form)
             parts += [x0, lower_root(P0)[self.spread]]
         self.start = np.concatenate(parts)
@@ -67,38 +72,42 @@ class ExactLikelihood:
     def _first_law(self, form: Innovations) -> tuple[Array, Array]:
         n, data = len(form.A), self.signals.data
         # From a unit prior rather than a flat one, so that short records give tame starts.
-        matrices = self.signals.units.matrices(form.system, form.noise_cov, np.zeros(n), np.eye(n))
+        matrices = self.signals.scaling.matrices(
+            form.system, form.noise_cov, np.zeros(n), np.eye(n)
+        )
         return shared_law(gradient(matrices, data).initial_states, 0.01 * np.eye(n))
 
-    def __call__(self, x: Array) -> "ExactPoint":
+    def __call__(self, x: Array) -> "KalmanPoint":
         parts, (n, _, p) = np.split(x, self._cuts), self._form.sizes
         theta, L, U = self._form.theta.copy(), np.zeros((p, p)), np.zeros((n, n))
         theta[self.free], L[self.noise], x0 = parts[0], parts[1], np.zeros(n)
-        if self.law == "shared":
+        if self.initial == "shared":
             x0, U[self.spread] = parts[2:4]
         form = replace(self._form, theta=theta, cov=L @ L.T + self.signals.floor * np.eye(p))
-        return ExactPoint(self, form, L, x0, U)
+        return KalmanPoint(self, form, L, x0, U)
 
 
-class ExactPoint(Point):
+class KalmanPoint(Point):
     """L and U are the lower factors of cov(e), less its floor, and of a shared P0."""
 
     secant_steps = 25
 
     def __init__(
-        self, objective: ExactLikelihood, form: Innovations, L: Array, x0: Array, U: Array
+        self, objective: KalmanObjective, form: Innovations, L: Array, x0: Array, U: Array
     ) -> None:
         self._objective, self._form, self._L, self._U = objective, form, L, U
-        signals, law, n = objective.signals, objective.law, len(x0)
+        signals, initial, n = objective.signals, objective.initial, len(x0)
         self._law = (x0, U @ U.T)
-        P0: Array | str = self._law[1] if law == "shared" else "free" if law == "estimated" else law
-        self._matrices = signals.units.matrices(form.system, form.noise_cov, x0, P0)
+        P0: Array | str = (
+            self._law[1] if initial == "shared" else "free" if initial == "estimated" else initial
+        )
+        self._matrices = signals.scaling.matrices(form.system, form.noise_cov, x0, P0)
         try:
             self._found = found = condensed_gradient(self._matrices, signals.data)
         except ModelError:
             self.value = -np.inf
             return
-        by_system, by_W, _ = signals.units.standard_gradient(found)
+        by_system, by_W, _ = signals.scaling.standard_gradient(found)
         self.value = found.loglik
         self.at_floor = bool(np.linalg.eigvalsh(form.cov)[0] < 2 * signals.floor)
         if objective.volume:
@@ -110,7 +119,7 @@ class ExactPoint(Point):
             np.hstack([by_system, by_lift @ form.cov])[objective.free],
             (lift.T @ by_lift @ L)[objective.noise],
         ]
-        if law == "shared":
+        if initial == "shared":
             parts += [found.x0, (2 * found.P0 @ U)[objective.spread]]
         self.gradient = np.concatenate(parts)
 
@@ -120,15 +129,17 @@ class ExactPoint(Point):
         form = replace(self._form, starts=self._found.initial_states)
         if objective.volume:
             return form.transformed(objective.volume.stretch(form.A, form.C) * np.eye(len(form.A)))
-        return replace(form, shared=self._law) if objective.law == "shared" else form
+        return replace(form, shared=self._law) if objective.initial == "shared" else form
 
     def curvature(self, exact: bool = False, redundant: bool = False) -> Curvature | None:
-        chart = chart_for(self._form, self._objective.free, redundant)
-        information, hessian = self.curvatures(exact, chart)
-        return None if information is None else Curvature(information, hessian, chart or ENTRIES)
+        coordinates = coordinates_for(self._form, self._objective.free, redundant)
+        information, hessian = self.curvatures(exact, coordinates)
+        return (
+            None if information is None else Curvature(information, hessian, coordinates or ENTRIES)
+        )
 
     def curvatures(
-        self, exact: bool, chart: Chart | None = None
+        self, exact: bool, coordinates: LocalCoordinates | None = None
     ) -> tuple[Array | None, Array | None]:
         objective, form, signals = self._objective, self._form, self._objective.signals
         n, records = len(form.A), len(form.starts)
@@ -139,12 +150,12 @@ class ExactPoint(Point):
             sample = sample[:_SAMPLED_LENGTH]
             sample = with_outputs(sample, expected_outputs(self._matrices, sample))
         form = replace(form, starts=self._found.initial_states[::step])
-        complete = Predictor(
-            Signals(sample, signals.units), form, objective.free, objective.diagonal
+        complete = PredictionError(
+            ScaledSignals(sample, signals.scaling), form, objective.free, objective.diagonal
         )
-        profiled = objective.law in ("estimated", "diffuse")
+        profiled = objective.initial in ("estimated", "diffuse")
         weight = np.linalg.inv(form.cov)
-        information = complete(complete.start).curvatures(False, chart, profiled, weight)[0]
+        information = complete(complete.start).curvatures(False, coordinates, profiled, weight)[0]
         if information is None:
             return None, None
         count = len(information) - profiled * form.starts.size
@@ -155,7 +166,7 @@ class ExactPoint(Point):
         samples = signals.observed.mean()
         parts = [information[:count, :count] * (samples / sample.n_samples)]
         parts.append(factor_information(weight, self._L, objective.noise, samples))
-        if objective.law == "shared":
+        if objective.initial == "shared":
             seen = lyapunov(0.999 * form.F.T, form.C.T @ weight @ form.C)
             assert seen is not None
             precision = np.linalg.solve(np.eye(n) + seen @ self._law[1], seen)

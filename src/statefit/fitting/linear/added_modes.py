@@ -5,10 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
-from statefit.fitting.linear.innovations import Innovations
-from statefit.fitting.linear.predictor import Run, Signals, best_starts
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root
+from statefit.states.kalman.predictor.innovations import Innovations
+from statefit.states.kalman.predictor.likelihood import (
+    PredictorRun,
+    ScaledSignals,
+    with_fitted_starts,
+)
 
 _SAMPLES = 1 << 15
 _LAGS = 2048
@@ -21,15 +25,15 @@ _SLOW_PAIRS = (0.998 + 0.005j, 0.99 + 0.003j, 0.99 + 0.04j)
 class Errors:
     """A model's errors on the first part of complete data, and what they correlate with."""
 
-    def __init__(self, signals: Signals, form: Innovations) -> None:
-        self.form, m = form, signals.units.m
-        form = best_starts(
+    def __init__(self, signals: ScaledSignals, form: Innovations) -> None:
+        self.form, m = form, signals.scaling.m
+        form = with_fitted_starts(
             signals, replace(form, starts=np.zeros((len(signals.data.records), len(form.A))))
         )
         inputs, errors = [], []
-        for stretch in Run(signals, form).first_pass():
-            inputs.append(stretch.z[:, :m])
-            errors.append(stretch.e)
+        for segment in PredictorRun(signals, form).first_pass():
+            inputs.append(segment.z[:, :m])
+            errors.append(segment.e)
             if sum(map(len, errors)) >= _SAMPLES:
                 break
         self.errors = np.concatenate(errors)

@@ -6,19 +6,19 @@ A signal stands as its response to [u; y; 1], with axes (frequencies, rows, chan
 import numpy as np
 import scipy.linalg
 
-from statefit.fitting.linear.units import Units
 from statefit.numerics.arrays import Array
+from statefit.states.scaling import Scaling
 
 _RESOLVED = 1e-6
 """The least relative error variance that lag products give to enough digits."""
 
 
-class Bulk:
+class SpectralSums:
     """The `count` samples that have these lag products and sums, in these units."""
 
-    def __init__(self, products: Array, sums: Array, count: int, units: Units) -> None:
+    def __init__(self, products: Array, sums: Array, count: int, scaling: Scaling) -> None:
         lags, channels, _ = products.shape
-        self.count, self._units = count, units
+        self.count, self._scaling = count, scaling
         two_sided = np.concatenate(
             [products.mT, np.zeros((1, channels, channels)), products[:0:-1]]
         )
@@ -46,9 +46,9 @@ class Bulk:
 
     def predictor(self, theta: Array, K: Array, centre: Array, scale: Array) -> Array:
         """[x; u; 1; e] of a predictor that sees (signals - centre) / scale."""
-        n, m = len(K), self._units.m
+        n, m = len(K), self._scaling.m
         signals = (
-            np.column_stack([np.diag(self._units.scale), self._units.centre - centre])
+            np.column_stack([np.diag(self._scaling.scale), self._scaling.centre - centre])
             / scale[:, None]
         )
         known = np.vstack([signals[:m], np.eye(1, len(scale) + 1, len(scale))])

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from statefit.errors import NumericalError
+from statefit.fitting.linear.criterion import LocalMaximum
 from statefit.fitting.linear.gaps import with_outputs
-from statefit.fitting.linear.innovations import Innovations
-from statefit.fitting.linear.predictor import Signals
-from statefit.fitting.linear.search import Summit
+from statefit.fitting.linear.imputation import analyse
 from statefit.fitting.linear.starts import Explorer, Size, continued
-from statefit.fitting.linear.surveying import survey
 from statefit.numerics.recursions import spectral_radius
+from statefit.states.kalman.predictor.innovations import Innovations
+from statefit.states.kalman.predictor.likelihood import ScaledSignals
 from statefit.states.kalman.smoother import smooth
 
 _RUNNERS_UP = 4
@@ -43,10 +43,10 @@ def lowest(scores: dict[int, float], criterion: str) -> str:
 
 def by_likelihood(explorer: Explorer, stable: bool | None) -> Choice:
     """Walk from the subspace method's order to a neighbour for as long as BIC improves."""
-    look = explorer.survey
-    best: Size = (look.likely_order, 0)
-    explorer.attempt(look.start(best[0]))
-    tried, doubted = {best}, stable is False or not look.feedback
+    analysis = explorer.analyse
+    best: Size = (analysis.likely_order, 0)
+    explorer.attempt(analysis.start(best[0]))
+    tried, doubted = {best}, stable is False or not analysis.feedback
 
     def bic(size: Size) -> float:
         return explorer.bic(explorer.found[size]) if size in explorer.found else math.inf
@@ -66,15 +66,17 @@ def by_likelihood(explorer: Explorer, stable: bool | None) -> Choice:
     return Choice(best, scores, lowest(scores, "BIC"))
 
 
-def reconsidered(explorer: Explorer, choice: Choice, summit: Summit) -> tuple[Choice, Summit]:
+def reconsidered(
+    explorer: Explorer, choice: Choice, summit: LocalMaximum
+) -> tuple[Choice, LocalMaximum]:
     """If the last climb ends with a predictor that never forgets, runners-up get theirs too."""
-    search, best = explorer.search, summit
+    criterion, best = explorer.criterion, summit
     if explorer.merit(summit) > summit.value - 1:
         return choice, summit
     others = [found for size, found in explorer.found.items() if size != choice.size]
     for other in sorted(others, key=explorer.bic)[:_RUNNERS_UP]:
         if explorer.bic(other) < explorer.bic(best) and not explorer.interrupted:
-            other = continued(other, search)
+            other = continued(other, criterion)
             explorer.interrupted, best = other.interrupted, min(best, other, key=explorer.bic)
     if best is summit:
         return choice, summit
@@ -87,27 +89,29 @@ def reconsidered(explorer: Explorer, choice: Choice, summit: Summit) -> tuple[Ch
 
 def _neighbours(explorer: Explorer, size: Size) -> list[Size]:
     # Poles come in pairs, so one order that does not help says little about the next.
-    (n, drifts), search = size, explorer.search
+    (n, drifts), criterion = size, explorer.criterion
     near = [(n - 1, drifts), (n + 1, drifts), (n - 2, drifts), (n + 2, drifts)]
-    if size in explorer.found and search.may_drift(form := explorer.found[size].form):
-        slow = spectral_radius(form.plant) > 1 - 50 / search.signals.longest
+    if size in explorer.found and criterion.may_drift(form := explorer.found[size].form):
+        slow = spectral_radius(form.plant) > 1 - 50 / criterion.signals.longest
         if slow or explorer.errors(form).wander > 0.2:
             near = [(n, drifts + 1), (n - 1, drifts + 1), *near]
     near += [(n, drifts - 1)] * (drifts > 0)
-    return [s for s in near if 0 < s[0] <= explorer.survey.highest_order and search.affords(sum(s))]
+    return [
+        s for s in near if 0 < s[0] <= explorer.analyse.highest_order and criterion.affords(sum(s))
+    ]
 
 
 def _start(explorer: Explorer, size: Size, best: Size) -> Innovations:
     """The subspace model, or for a new drift the fit without it."""
     (n, drifts), found = size, explorer.found
     if drifts == 0:
-        return explorer.survey.start(n)
+        return explorer.analyse.start(n)
     if drifts == best[1]:
-        return explorer.survey.start(n).with_drifts_of(found[best].form)
+        return explorer.analyse.start(n).with_drifts_of(found[best].form)
     if (n, drifts - 1) not in found:
         explorer.attempt(_start(explorer, (n, drifts - 1), best))
-    fewer = found[n, drifts - 1].form if (n, drifts - 1) in found else explorer.survey.start(n)
-    return explorer.errors(fewer.with_forgetting()).with_drift()
+    fewer = found[n, drifts - 1].form if (n, drifts - 1) in found else explorer.analyse.start(n)
+    return explorer.errors(fewer.invertible()).with_drift()
 
 
 def before_instability(explorer: Explorer, order: int) -> Choice | None:
@@ -116,17 +120,17 @@ def before_instability(explorer: Explorer, order: int) -> Choice | None:
     A real one dominates, and shows at low orders. A feedthrough or a nonlinearity that the model
     lacks can also be mimicked by unstable poles, but only at high orders, none of which stands out.
     """
-    if explorer.survey.singles_out(order):
+    if explorer.analyse.singles_out(order):
         return None
     misses = {}
     for n in range(1, order + 1):
-        explorer.attempt(explorer.survey.start(n))
+        explorer.attempt(explorer.analyse.start(n))
         summit = explorer.found.get((n, 0))
         if summit is None:
             return None
-        if spectral_radius(summit.form.plant) > 1 + 1 / explorer.search.signals.longest:
+        if spectral_radius(summit.form.plant) > 1 + 1 / explorer.criterion.signals.longest:
             break
-        misses[n] = float(explorer.errors(summit.form.blind()).errors.std(0).mean())
+        misses[n] = float(explorer.errors(summit.form.output_error()).errors.std(0).mean())
     else:
         return None
     if len(misses) < 4 or min(misses.values()) > 0.5:
@@ -141,27 +145,31 @@ def before_instability(explorer: Explorer, order: int) -> Choice | None:
     return Choice((best, 0), {}, reason, (warning,), doubts_instability=True)
 
 
-def by_simulation(explorer: Explorer, likeliest: Summit, stable: bool) -> tuple[Choice, Summit]:
+def by_simulation(
+    explorer: Explorer, likeliest: LocalMaximum, stable: bool
+) -> tuple[Choice, LocalMaximum]:
     """The order with the lowest AIC of the simulation error, up to that of the likeliest model.
 
     Correlated errors count as the fewer independent ones that they are worth.
     """
-    search, form = explorer.search, likeliest.form
-    worth = len(search.data) / float(np.mean(explorer.errors(form.blind()).persistence))
-    per_state = (search.data.n_outputs + len(search.inputs)) * 2
+    criterion, form = explorer.criterion, likeliest.form
+    worth = len(criterion.data) / float(np.mean(explorer.errors(form.output_error()).persistence))
+    per_state = (criterion.data.n_outputs + len(criterion.inputs)) * 2
     # A mode much slower than any that the likelihood asks for is tracing a drift of the noise.
-    slowest = max(1 - 10 / search.signals.longest, 1 - (1 - spectral_radius(form.plant)) / 3 + 1e-6)
+    slowest = max(
+        1 - 10 / criterion.signals.longest, 1 - (1 - spectral_radius(form.plant)) / 3 + 1e-6
+    )
     scores: dict[int, float] = {}
-    summits: dict[int, Summit] = {}
+    summits: dict[int, LocalMaximum] = {}
     for n in range(1, form.order + 1):
-        known = form if n == form.order else explorer.survey.start(n)
+        known = form if n == form.order else explorer.analyse.start(n)
         try:
             summits[n] = explorer.scout.simulate(known, stable)
         except NumericalError:
             if n == form.order and not summits:
                 raise
             continue
-        scores[n] = n * per_state - 2 * summits[n].value * worth / len(search.data)
+        scores[n] = n * per_state - 2 * summits[n].value * worth / len(criterion.data)
         if spectral_radius(summits[n].form.A) > slowest:
             scores[n] = math.inf
         best = min(scores, key=scores.__getitem__)
@@ -176,28 +184,32 @@ def by_simulation(explorer: Explorer, likeliest: Summit, stable: bool) -> tuple[
 
 
 def noise_model(
-    explorer: Explorer, simulated: Summit, likeliest: Innovations, drifts: bool
-) -> Summit:
+    explorer: Explorer, simulated: LocalMaximum, likeliest: Innovations, drifts: bool
+) -> LocalMaximum:
     """For what a simulation leaves; with `drifts`, further ones for as long as they improve BIC."""
-    search = replace(explorer.search, max_iter=0) if explorer.interrupted else explorer.search
-    best = search.shape_noise(simulated.form.with_drifts_of(likeliest).with_cautious_gain())
-    while drifts and search.may_drift(best.form) and not explorer.interrupted:
-        more = search.shape_noise(explorer.errors(best.form).with_drift())
-        if not search.bic(more) < search.bic(best):
+    criterion = (
+        replace(explorer.criterion, max_iter=0) if explorer.interrupted else explorer.criterion
+    )
+    best = criterion.shape_noise(simulated.form.with_drifts_of(likeliest).with_cautious_gain())
+    while drifts and criterion.may_drift(best.form) and not explorer.interrupted:
+        more = criterion.shape_noise(explorer.errors(best.form).with_drift())
+        if not criterion.bic(more) < criterion.bic(best):
             break
         best = more
     return best
 
 
-def without_drift(explorer: Explorer, likeliest: Summit) -> Explorer:
+def without_drift(explorer: Explorer, likeliest: LocalMaximum) -> Explorer:
     """On the outputs less their estimated drift, which a simulation would blame on the inputs."""
-    search, form = explorer.search, likeliest.form
-    if not form.drifts or search.data.stored:
+    criterion, form = explorer.criterion, likeliest.form
+    if not form.drifts or criterion.data.stored:
         return explorer
-    matrices = search.units.matrices(form.system, form.noise_cov, form.starts[0], "free")
+    matrices = criterion.scaling.matrices(form.system, form.noise_cov, form.starts[0], "free")
     shows, outputs = matrices.theta[0, len(form.A) :, form.order : len(form.A)], []
-    for record, states in zip(search.data.records, smooth(matrices, search.data), strict=True):
+    for record, states in zip(
+        criterion.data.records, smooth(matrices, criterion.data), strict=True
+    ):
         outputs.append(record.y - states.mean[:, form.order :] @ shows.T)
-    steady = with_outputs(search.data, outputs)
-    look = survey(steady, explorer.survey.request, search.units)
-    return Explorer(replace(search, signals=Signals(steady, search.units)), look)
+    steady = with_outputs(criterion.data, outputs)
+    analysis = analyse(steady, explorer.analyse.request, criterion.scaling)
+    return Explorer(replace(criterion, signals=ScaledSignals(steady, criterion.scaling)), analysis)

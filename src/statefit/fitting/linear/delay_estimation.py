@@ -10,12 +10,12 @@ from scipy.linalg import block_diag
 from statefit.data.records import Data
 from statefit.data.summary import observed_values, summarise
 from statefit.fitting.linear.best import EXCERPT
+from statefit.fitting.linear.criterion import Criterion
 from statefit.fitting.linear.delays import check_delays, delayed, find_delays, with_delay_states
 from statefit.fitting.linear.gaps import causally_filled, has_gaps
+from statefit.fitting.linear.imputation import analyse
+from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.request import Request
-from statefit.fitting.linear.result import LinearFit
-from statefit.fitting.linear.search import Search
-from statefit.fitting.linear.surveying import survey
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root
@@ -31,20 +31,22 @@ def chosen_delays(delays: Any, data: Data, request: Request) -> tuple[int, ...] 
 
 
 def _estimated(data: Data, request: Request) -> tuple[int, ...]:
-    best = find_delays(survey(causally_filled(data), request))
+    best = find_delays(analyse(causally_filled(data), request))
     if not has_gaps(data):
         return best
     # Filled gaps blur the first response, so let the exact likelihood decide among the neighbours.
-    other = find_delays(survey(data, request))
+    other = find_delays(analyse(data, request))
     lead = min(max(*best, *other) + 6, min(map(len, data.records)) // 2)
     scores: dict[tuple[int, ...], float] = {}
 
     def bic(lags: tuple[int, ...]) -> float:
         if lags not in scores:
             shifted = delayed(data[lead - max(lags) : EXCERPT], lags)
-            look = survey(shifted, request)
-            search = replace(Search.of(shifted, look), max_iter=20, tol=0.1)
-            scores[lags] = search.bic(search.climb(look.start(request.order or look.likely_order)))
+            analysis = analyse(shifted, request)
+            criterion = replace(Criterion.of(shifted, analysis), max_iter=20, tol=0.1)
+            scores[lags] = criterion.bic(
+                criterion.climb(analysis.start(request.order or analysis.likely_order))
+            )
         return scores[lags]
 
     best = tuple(min(lag, lead) for lag in best)

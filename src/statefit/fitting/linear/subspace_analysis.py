@@ -10,7 +10,15 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError
-from statefit.fitting.linear.experiment import (
+from statefit.fitting.linear.request import Request
+from statefit.states.kalman.predictor.innovations import Innovations
+from statefit.states.kalman.predictor.likelihood import (
+    PredictionError,
+    ScaledSignals,
+    with_fitted_starts,
+)
+from statefit.states.scaling import Scaling
+from statefit.states.subspace.excitation import (
     Channels,
     excitation_warning,
     find_channels,
@@ -18,12 +26,8 @@ from statefit.fitting.linear.experiment import (
     has_feedback,
     input_rank,
 )
-from statefit.fitting.linear.innovations import Innovations
-from statefit.fitting.linear.predictor import Predictor, Signals, best_starts
-from statefit.fitting.linear.projection import Projection, project
-from statefit.fitting.linear.request import Request
-from statefit.fitting.linear.units import Units
-from statefit.fitting.linear.windows import Windows, window_count
+from statefit.states.subspace.hankel import HankelMoments, window_count
+from statefit.states.subspace.projection import Projection, project
 
 HIGHEST_AUTOMATIC_ORDER = 50
 WIDEST_WINDOW = 10_000
@@ -32,11 +36,11 @@ _USUAL_WINDOW = 800
 _RANKING_SAMPLES = 200_000
 
 
-class Survey:
+class SubspaceAnalysis:
     """Complete data, their windows, and the choices that follow from them."""
 
-    def __init__(self, data: Data, units: Units, request: Request) -> None:
-        self.data, self.units, self.request = data, units, request
+    def __init__(self, data: Data, scaling: Scaling, request: Request) -> None:
+        self.data, self.scaling, self.request = data, scaling, request
         self.shortest = math.ceil((request.order or 1) / data.n_outputs)
         """The least horizon that can show the order."""
         self.memory: int | None = None
@@ -44,13 +48,13 @@ class Survey:
         if request.past and request.future:
             self.past, self.future = request.past, request.future
             self._check_size(self.past, self.future)
-            self._windows = Windows.of(data, units, self.past + self.future)
+            self._windows = HankelMoments.of(data, scaling, self.past + self.future)
             self.channels: Channels = find_channels(self._windows, request.offsets)
         else:
             self._choose_horizons()
 
     def _check_size(self, past: int, future: int) -> None:
-        data, order, channels = self.data, self.request.order or 1, len(self.units.scale)
+        data, order, channels = self.data, self.request.order or 1, len(self.scaling.scale)
         length = past + future
         if length * channels > WIDEST_WINDOW:
             raise ModelError(
@@ -76,7 +80,7 @@ class Survey:
 
     def _choose_horizons(self) -> None:
         """Twice the depth of the best ARX model, within what the data can carry."""
-        data, request, channels = self.data, self.request, len(self.units.scale)
+        data, request, channels = self.data, self.request, len(self.scaling.scale)
         self._check_size(request.past or self.shortest, request.future or self.shortest)
         usual = min(_USUAL_WINDOW // (2 * channels), 60, math.isqrt(len(data)))
         widest = max(WIDEST_WINDOW // (2 * channels), self.shortest)
@@ -90,7 +94,7 @@ class Survey:
         longer = range(self.shortest + 1, wanted + 1)
         self.longest = self.shortest + bisect_left(longer, True, key=lambda h: not roomy(h))
         length = (request.past or self.longest) + (request.future or self.longest)
-        self._windows = Windows.of(data, self.units, length)
+        self._windows = HankelMoments.of(data, self.scaling, length)
         self.channels = find_channels(self._windows, request.offsets)
         self.memory = find_memory(self._windows, self.channels, min(self.longest, length - 1))
         horizon = min(max(2 * self.memory, 2 * self.shortest, 5), self.longest)
@@ -100,7 +104,7 @@ class Survey:
             horizon = min(horizon, max(rank // (2 * inputs), 2 * self.shortest, 5))
         self.past, self.future = request.past or horizon, request.future or horizon
 
-    def windows(self, length: int) -> Windows:
+    def windows(self, length: int) -> HankelMoments:
         """Longer windows serve too, unless that wastes a share of the samples."""
         have = self._windows
         if have.length == length or (
@@ -109,7 +113,7 @@ class Survey:
             and not have.careful
         ):
             return have
-        self._windows = Windows.of(self.data, self.units, length)
+        self._windows = HankelMoments.of(self.data, self.scaling, length)
         return self._windows
 
     @cached_property
@@ -167,10 +171,10 @@ class Survey:
         return max(min(self.projection.highest_order, HIGHEST_AUTOMATIC_ORDER, affordable), 1)
 
     @cached_property
-    def sample(self) -> Signals:
+    def sample(self) -> ScaledSignals:
         """Enough of the data to rank models by."""
         records = self.data.records[:: -(-len(self.data.records) // 40)]
-        return Signals(self.data.with_records(records)[:_RANKING_SAMPLES], self.units)
+        return ScaledSignals(self.data.with_records(records)[:_RANKING_SAMPLES], self.scaling)
 
     @cached_property
     def order_scores(self) -> dict[int, float]:
@@ -180,10 +184,10 @@ class Survey:
         scores: dict[int, float] = {}
         with np.errstate(all="ignore"):
             for order in range(1, self.highest_order + 1):
-                form = self.start(order).with_forgetting()
+                form = self.start(order).invertible()
                 sampled = replace(form, starts=form.starts[: len(signals.data.records)])
-                form = best_starts(signals, sampled)
-                objective = Predictor(signals, form, np.zeros(form.theta.shape, bool))
+                form = with_fitted_starts(signals, sampled)
+                objective = PredictionError(signals, form, np.zeros(form.theta.shape, bool))
                 value = objective(objective.start).value * len(self.data) / len(signals.data)
                 scores[order] = order * per_state - 2 * value
                 if order >= max(min(scores, key=scores.__getitem__) + 5, self._evident_states):

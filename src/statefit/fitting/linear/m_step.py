@@ -4,11 +4,11 @@ import numpy as np
 
 from statefit.fitting.linear.equations import Equations, Expectation, Values
 from statefit.fitting.linear.redundancy import other_realisation
-from statefit.fitting.linear.regression import Statistics, hold_entries, regress
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root, symmetric
 from statefit.numerics.lapack import upper_root
 from statefit.numerics.recursions import lyapunov
+from statefit.numerics.regression import Statistics, hold_entries, regress
 from statefit.numerics.riccati import state_scale, steady_state
 
 _MEMORY = 20
@@ -130,7 +130,7 @@ def with_full_rank_noise(equations: Equations) -> Values | None:
         X = _middle_covariance(G, steady.K, G[n:] @ steady.P @ G[n:].T + W[n:, n:])
         if X is not None:
             values[1] = symmetric(W + 0.9 * other_realisation(G, X - steady.P))
-            if equations.law == "shared":
+            if equations.initial == "shared":
                 values[3] = values[3] + 0.9 * X
             return values
     extra = np.concatenate([state_scale(G, W) ** 2, equations.output_scale[:, 0] ** 2]) * 1e-3

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from statefit.fitting.linear.bulk import Bulk
-from statefit.fitting.linear.chart import Chart
-from statefit.fitting.linear.innovations import Innovations
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import root
 from statefit.numerics.orthonormal_filters import correlate_filtered, expansion, filter_bank
 from statefit.numerics.recursions import lyapunov, state_sequence
 from statefit.numerics.simd import padded, padded_width
+from statefit.states.kalman.predictor.innovations import Innovations
+from statefit.states.kalman.predictor.local_coordinates import LocalCoordinates
+from statefit.states.kalman.predictor.spectral_sums import SpectralSums
 
 
 class _Ends(NamedTuple):
@@ -79,7 +79,7 @@ class Sensitivity:
         self.ends.append(_Ends(head, state[:n, :d], length))
         self._samples += length
 
-    def add_bulk(self, bulk: Bulk, xi: Array, rho: Array) -> None:
+    def add_bulk(self, bulk: SpectralSums, xi: Array, rho: Array) -> None:
         """The middle of long records, from the responses of xi and rho to the signals."""
         n, d = len(self.F), xi.shape[1]
         filters = bulk.resolve(self.bank[:, :n], self.bank[:, n:])[:, :, 0]
@@ -91,7 +91,7 @@ class Sensitivity:
         self._samples += bulk.count
 
     def curvatures(
-        self, chart: Chart, starts: bool, diagonal: bool, floor: float
+        self, coordinates: LocalCoordinates, starts: bool, diagonal: bool, floor: float
     ) -> tuple[Array, Array | None]:
         """The information and, if `exact`, what minus the Hessian adds to it.
 
@@ -102,13 +102,15 @@ class Sensitivity:
         # Errors below the floor are rounding, and must not pass for a signal that K could amplify.
         correlations[n, d - p : d, d - p :] += 100 * floor * self._samples * np.eye(p)
         M = expansion(self.F, self.bank)
-        information = self._information(chart, starts, correlations, M)
+        information = self._information(coordinates, starts, correlations, M)
         if not self.exact:
             return information, None
-        rest = self._second_order(chart, starts, correlations, M)
-        return information, rest - self._flattening(chart, starts, diagonal, correlations, M)
+        rest = self._second_order(coordinates, starts, correlations, M)
+        return information, rest - self._flattening(coordinates, starts, diagonal, correlations, M)
 
-    def _information(self, chart: Chart, starts: bool, correlations: Array, M: Array) -> Array:
+    def _information(
+        self, coordinates: LocalCoordinates, starts: bool, correlations: Array, M: Array
+    ) -> Array:
         form, F, J, gramian = self.form, self.F, self.J, self.gramian
         (k, d), n = form.theta.shape, len(F)
         MJ, seen = M @ J, J.T @ gramian @ F
@@ -116,10 +118,10 @@ class Sensitivity:
         same_time = J.T @ gramian @ J
         same_time[n:, n:] += self.weight
         systems = np.concatenate([seen @ MJ, 0.5 * same_time[None]])
-        by_theta = chart.straight(systems, correlations[:, :d])
+        by_theta = coordinates.straight(systems, correlations[:, :d])
         count, tails = len(by_theta), np.array([end.state for end in self.ends])
         # Each coordinate's s just after each record: (records, n, coordinates).
-        last = chart.slopes((MJ.reshape(n, -1).T @ tails).reshape(len(tails), n, k, d))
+        last = coordinates.slopes((MJ.reshape(n, -1).T @ tails).reshape(len(tails), n, k, d))
         weighted = gramian @ last
         by_theta -= last.reshape(-1, count).T @ weighted.reshape(-1, count)
         if not starts:
@@ -128,24 +130,33 @@ class Sensitivity:
         for end, beyond in zip(self.ends, weighted, strict=True):
             power = np.linalg.matrix_power(F, end.length) if end.length < self.memory else 0 * F
             by_starts.append(gramian - power.T @ gramian @ power)
-            crosses.append(chart.slopes(seen_M @ end.head[:, :d]) - power.T @ beyond)
+            crosses.append(coordinates.slopes(seen_M @ end.head[:, :d]) - power.T @ beyond)
         return _bordered(by_theta, crosses, by_starts)
 
-    def _second_order(self, chart: Chart, starts: bool, correlations: Array, M: Array) -> Array:
+    def _second_order(
+        self, coordinates: LocalCoordinates, starts: bool, correlations: Array, M: Array
+    ) -> Array:
         """The change of xi that s brings about, against rho."""
         (k, d), (n, _, p) = self.form.theta.shape, self.form.sizes
         moves, direct = np.zeros((d, n)), np.zeros((1, d, k))
         moves[:n], moves[-p:], direct[0, -p:, n:] = np.eye(n), -self.form.C, -np.eye(p)
         moves_M = moves @ M
-        by_theta = chart.crossed(np.concatenate([moves_M @ self.J, direct]), correlations[:, d:])
+        by_theta = coordinates.crossed(
+            np.concatenate([moves_M @ self.J, direct]), correlations[:, d:]
+        )
         crosses = [
-            chart.slopes(end.head[:, d:].T @ moves_M.transpose(2, 0, 1))
+            coordinates.slopes(end.head[:, d:].T @ moves_M.transpose(2, 0, 1))
             for end in self.ends * starts
         ]
         return -_bordered(by_theta, crosses, [])
 
     def _flattening(
-        self, chart: Chart, starts: bool, diagonal: bool, correlations: Array, M: Array
+        self,
+        coordinates: LocalCoordinates,
+        starts: bool,
+        diagonal: bool,
+        correlations: Array,
+        M: Array,
     ) -> Array:
         """The covariance of e follows the parameters too, which flattens the likelihood."""
         (k, d), (n, _, p) = self.form.theta.shape, self.form.sizes
@@ -155,7 +166,7 @@ class Sensitivity:
         by_starts = [
             np.einsum("kai,kb->iab", CM, end.head[:, errors]) for end in self.ends * starts
         ]
-        change = np.concatenate([chart.slopes(by_theta).transpose(2, 0, 1), *by_starts])
+        change = np.concatenate([coordinates.slopes(by_theta).transpose(2, 0, 1), *by_starts])
         change = change * np.eye(p) if diagonal else change
         white = root(self.weight)
         change = (white @ (change + change.mT) @ white.T).reshape(len(change), -1)
@@ -163,7 +174,11 @@ class Sensitivity:
 
 
 def information_by_sample(
-    form: Innovations, weight: Array, records: list[Array], chart: Chart, starts: bool
+    form: Innovations,
+    weight: Array,
+    records: list[Array],
+    coordinates: LocalCoordinates,
+    starts: bool,
 ) -> Array:
     """The information as a sum over samples, from each record's rows of xi.
 
@@ -171,7 +186,7 @@ def information_by_sample(
     digits. This costs more, and subtracts nothing.
     """
     n, _, p = form.sizes
-    white, (spans, columns) = root(weight), chart.moves()
+    white, (spans, columns) = root(weight), coordinates.moves()
     seen, power = white @ form.C, form.F
     while len(seen) < max(map(len, records)) * p:
         seen, power = np.vstack([seen, seen @ power]), power @ power

@@ -11,8 +11,6 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from statefit.data.records import Data, Record
-from statefit.fitting.linear.condensed import condensed
-from statefit.fitting.linear.units import Units
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.lag_products import (
     add_lag_products,
@@ -21,6 +19,8 @@ from statefit.numerics.lag_products import (
     signal_buffer,
 )
 from statefit.numerics.lapack import triangular_factor, upper_root
+from statefit.states.kalman.predictor.long_records import condensed
+from statefit.states.scaling import Scaling
 
 _CHUNK = 1 << 17
 _FEWEST_TOGETHER = 16
@@ -35,11 +35,11 @@ def window_count(data: Data, length: int) -> int:
     return sum(size - length + 1 for size in map(len, data.records) if size >= length)
 
 
-def _stretches(record: Record, units: Units, length: int, size: int) -> Iterator[Array]:
+def _segments(record: Record, scaling: Scaling, length: int, size: int) -> Iterator[Array]:
     """Overlapping stretches that hold each window once."""
     for start in range(0, len(record) - length + 1, size):
         samples = min(size + length - 1, len(record) - start)
-        yield units.fill(signal_buffer(samples, len(units.scale)), record, start)
+        yield scaling.fill(signal_buffer(samples, len(scaling.scale)), record, start)
 
 
 @lru_cache(maxsize=64)
@@ -50,16 +50,16 @@ def _columns(times: range, channels: tuple[int, ...], width: int) -> Array:
 class _LagSums:
     """The first block row of the Gram matrix, and the records' ends, which give the other rows."""
 
-    def __init__(self, units: Units, length: int) -> None:
-        self.units, self.length, self.count = units, length, 0
-        self.products = lag_accumulator(len(units.scale), length)
-        self.sums = np.zeros(len(units.scale))
+    def __init__(self, scaling: Scaling, length: int) -> None:
+        self.scaling, self.length, self.count = scaling, length, 0
+        self.products = lag_accumulator(len(scaling.scale), length)
+        self.sums = np.zeros(len(scaling.scale))
         self.heads: list[Array] = []
         self.tails: list[Array] = []
 
     def add_record(self, record: Record) -> None:
         length, size = self.length, _CHUNK // len(self.sums) + self.length
-        for number, z in enumerate(_stretches(record, self.units, length, size)):
+        for number, z in enumerate(_segments(record, self.scaling, length, size)):
             windows = len(z) - length + 1
             add_lag_products(self.products, z, windows)
             self.sums += np.ones(windows) @ z[:windows]
@@ -74,7 +74,9 @@ class _LagSums:
         y, u = (
             frozen(np.concatenate(parts)) for parts in zip(*map(Record.read, records), strict=True)
         )
-        z = self.units.fill(signal_buffer(len(y), len(self.sums)), replace(records[0], y=y, u=u), 0)
+        z = self.scaling.fill(
+            signal_buffer(len(y), len(self.sums)), replace(records[0], y=y, u=u), 0
+        )
         sizes = np.array([len(record) for record in records])
         firsts = (sizes.cumsum() - sizes)[sizes >= self.length]
         windows = sizes[sizes >= self.length] - self.length + 1
@@ -96,25 +98,25 @@ class _LagSums:
 
 
 @dataclass(eq=False)
-class Windows:
+class HankelMoments:
     """The Gram matrix of `count` windows of `length` samples, in standard units."""
 
     data: Data
-    units: Units
+    scaling: Scaling
     length: int
     gram: Array
     count: int
     _root: Array | None = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, data: Data, units: Units, length: int) -> "Windows":
+    def of(cls, data: Data, scaling: Scaling, length: int) -> "HankelMoments":
         # Records on disk are read once for all purposes; others only if that has happened anyway.
         found = condensed(data, compute=data.stored)
         if found is not None and length <= len(found.products):
-            ends = cls.of(found.ends, units, length)
-            gram = ends.gram + found.window_gram(length, units)
-            return cls(data, units, length, gram, ends.count + found.count)
-        sums, channels = _LagSums(units, length), len(units.scale)
+            ends = cls.of(found.ends, scaling, length)
+            gram = ends.gram + found.window_gram(length, scaling)
+            return cls(data, scaling, length, gram, ends.count + found.count)
+        sums, channels = _LagSums(scaling, length), len(scaling.scale)
         together = _CHUNK // (max(map(len, data.records)) * channels)
         if min(together, len(data.records)) < _FEWEST_TOGETHER:
             for record in data.records:
@@ -122,7 +124,7 @@ class Windows:
         else:
             for first in range(0, len(data.records), together):
                 sums.add_short_records(data.records[first : first + together])
-        return cls(data, units, length, sums.gram(), sums.count)
+        return cls(data, scaling, length, sums.gram(), sums.count)
 
     @property
     def careful(self) -> bool:
@@ -130,7 +132,7 @@ class Windows:
         return self._root is not None
 
     def columns(self, times: range, channels: Array) -> Array:
-        return _columns(times, tuple(channels.tolist()), len(self.units.scale))
+        return _columns(times, tuple(channels.tolist()), len(self.scaling.scale))
 
     def factor(self, columns: Array) -> Array:
         """An upper-triangular R whose rows stand in for the windows: R'R is these columns' Gram."""
@@ -150,7 +152,7 @@ class Windows:
             return np.sqrt(np.maximum(values, 1e-15 * values[-1]))[:, None] * vectors.T
         root, pending = _DITHER * np.sqrt(self.count) * np.eye(size), []
         for record in self.data.records:
-            for z in _stretches(record, self.units, self.length, 4 * size):
+            for z in _segments(record, self.scaling, self.length, 4 * size):
                 rows = sliding_window_view(z.ravel(), size - 1)[:: z.shape[1]]
                 pending.append(np.column_stack([rows, np.ones(len(rows))]))
                 if sum(map(len, pending)) >= 4 * size:

@@ -15,40 +15,40 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.data.summary import summarise
-from statefit.fitting.linear.chart import Chart, chart_for
-from statefit.fitting.linear.condensed import Condensed, condensed
-from statefit.fitting.linear.innovations import Innovations
-from statefit.fitting.linear.sensitivity import Sensitivity, information_by_sample
-from statefit.fitting.linear.units import Units, variance_floor
 from statefit.numerics.arrays import FIXED, Array
 from statefit.numerics.factors import inverse_root
 from statefit.numerics.lapack import upper_root
 from statefit.numerics.recursions import run_recursion, spectral_radius
 from statefit.numerics.simd import pad, padded, padded_width
 from statefit.optimise.objective import ENTRIES, Curvature, Point
+from statefit.states.kalman.predictor.information import Sensitivity, information_by_sample
+from statefit.states.kalman.predictor.innovations import Innovations
+from statefit.states.kalman.predictor.local_coordinates import LocalCoordinates, coordinates_for
+from statefit.states.kalman.predictor.long_records import Condensed, condensed
+from statefit.states.scaling import Scaling, variance_floor
 
 _BLOCK = 1 << 15
 _KEPT = 1 << 22
 """Doubles that are kept of the signals, and of each run; the rest is read or computed again."""
 
 
-class Signals:
+class ScaledSignals:
     """The records in standard units, in blocks with columns [u, y, 1]."""
 
-    def __init__(self, data: Data, units: Units) -> None:
-        self.data, self.units = data, units
+    def __init__(self, data: Data, scaling: Scaling) -> None:
+        self.data, self.scaling = data, scaling
         self.observed = summarise(data).count[: data.n_outputs]
         self.complete = min(self.observed.tolist()) == data.n_samples
         self.longest = max(map(len, data.records))
-        self._size = max(_BLOCK // (len(units.scale) + 1), 512)
+        self._size = max(_BLOCK // (len(scaling.scale) + 1), 512)
         self._kept: dict[tuple[int, int], Array] = {}
         self._room = _KEPT
 
     @cached_property
-    def ends(self) -> "tuple[Signals, Condensed] | None":
+    def ends(self) -> "tuple[ScaledSignals, Condensed] | None":
         """For long records: their two ends, and the lag products that stand for the rest."""
         found = condensed(self.data)
-        return None if found is None else (Signals(found.ends, self.units), found)
+        return None if found is None else (ScaledSignals(found.ends, self.scaling), found)
 
     @cached_property
     def floor(self) -> float:
@@ -62,15 +62,15 @@ class Signals:
         z = self._kept.get((number, start))
         if z is None:
             record = self.data.records[number]
-            z = np.ones((min(self._size, len(record) - start), len(self.units.scale) + 1))
-            self.units.fill(z, record, start)
+            z = np.ones((min(self._size, len(record) - start), len(self.scaling.scale) + 1))
+            self.scaling.fill(z, record, start)
             if z.size <= self._room:
                 self._kept[number, start], self._room = z, self._room - z.size
         return z
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class Segment:
     """A block of signals z, with the predictor's states x and errors e."""
 
     z: Array
@@ -79,10 +79,10 @@ class Stretch:
     e: Array
 
 
-class Run:
+class PredictorRun:
     """The predictor with one theta, over all records."""
 
-    def __init__(self, signals: Signals, form: Innovations) -> None:
+    def __init__(self, signals: ScaledSignals, form: Innovations) -> None:
         self.signals, self.form = signals, form
         n, m, p = form.sizes
         theta = form.theta
@@ -96,12 +96,12 @@ class Run:
         self._C[:n] = form.C.T
         self.F = form.F
         self._forward = pad(self.F.T[None])
-        self._marks: list[list[tuple[int, Array, Stretch | None]]] = []
+        self._marks: list[list[tuple[int, Array, Segment | None]]] = []
 
-    def stretch(self, z: Array, first: Array) -> Stretch:
+    def segment(self, z: Array, first: Array) -> Segment:
         gaps = None
         if not self.signals.complete:
-            gaps, z = np.isnan(z[:, self.signals.units.m : -1]), np.nan_to_num(z)
+            gaps, z = np.isnan(z[:, self.signals.scaling.m : -1]), np.nan_to_num(z)
         x = padded(len(z) + 1, len(self._C), make=np.empty)
         x[0] = first
         np.matmul(z, self._to_drive, out=x[1:])
@@ -110,41 +110,41 @@ class Run:
         e -= x[:-1] @ self._C
         if gaps is not None:
             e[gaps] = 0.0
-        return Stretch(z, x, e)
+        return Segment(z, x, e)
 
-    def first_pass(self) -> Iterator[Stretch]:
+    def first_pass(self) -> Iterator[Segment]:
         """All stretches in order, leaving marks from which `again` repeats them."""
         room = _KEPT
         for number, first in enumerate(pad(self.form.starts)):
             self._marks.append([])
             for start in self.signals.starts(number):
-                stretch = self.stretch(self.signals.block(number, start), first)
-                room -= stretch.x.size + stretch.e.size
-                self._marks[-1].append((start, first, stretch if room > 0 else None))
-                first = stretch.x[-1].copy()
-                yield stretch
+                segment = self.segment(self.signals.block(number, start), first)
+                room -= segment.x.size + segment.e.size
+                self._marks[-1].append((start, first, segment if room > 0 else None))
+                first = segment.x[-1].copy()
+                yield segment
 
-    def again(self, number: int, backwards: bool = False) -> Iterator[Stretch]:
+    def again(self, number: int, backwards: bool = False) -> Iterator[Segment]:
         for start, first, kept in self._marks[number][:: -1 if backwards else 1]:
-            yield kept or self.stretch(self.signals.block(number, start), first)
+            yield kept or self.segment(self.signals.block(number, start), first)
 
-    def adjoints(self, number: int, weight: Array) -> Iterator[tuple[Stretch, Array]]:
+    def adjoints(self, number: int, weight: Array) -> Iterator[tuple[Segment, Array]]:
         """From the last stretch to the first, with r: the gradient by each row of its x."""
         drive, backward = weight @ self._C.T, pad(self.F[None])
         last = np.zeros(len(self._C))
-        for stretch in self.again(number, backwards=True):
-            r = padded(len(stretch.x), len(last), make=np.empty)
-            np.matmul(stretch.e, drive, out=r[:-1])
+        for segment in self.again(number, backwards=True):
+            r = padded(len(segment.x), len(last), make=np.empty)
+            np.matmul(segment.e, drive, out=r[:-1])
             r[-1] = last
             run_recursion(r, backward, FIXED, True)
             last = r[0]
-            yield stretch, r
+            yield segment, r
 
 
-def best_starts(signals: Signals, form: Innovations) -> Innovations:
+def with_fitted_starts(signals: ScaledSignals, form: Innovations) -> Innovations:
     """With each record's first state at its least-squares value."""
     n, _, p = form.sizes
-    whiten, run = inverse_root(form.cov, 0.0), Run(signals, form)
+    whiten, run = inverse_root(form.cov, 0.0), PredictorRun(signals, form)
     seen, power = form.C, run.F
     while len(seen) < min(signals.longest, 4096) * p and 1e-9 < abs(power).max() < 1e30:
         seen, power = np.vstack([seen, seen @ power]), power @ power
@@ -153,14 +153,14 @@ def best_starts(signals: Signals, form: Innovations) -> Innovations:
         z = signals.block(number, 0)[: len(seen)]
         rows = seen[: len(z)]
         if not signals.complete:
-            rows = rows * ~np.isnan(z[:, signals.units.m : -1, None])
+            rows = rows * ~np.isnan(z[:, signals.scaling.m : -1, None])
         rows = (whiten @ rows).reshape(-1, n)
         Z = inverse_root(rows.T @ rows)
-        starts[number] += (run.stretch(z, first).e @ whiten.T).ravel() @ rows @ Z.T @ Z
+        starts[number] += (run.segment(z, first).e @ whiten.T).ravel() @ rows @ Z.T @ Z
     return replace(form, starts=starts)
 
 
-class Predictor:
+class PredictionError:
     """The objective. Its x is the free entries of theta, then the first states.
 
     `diagonal` holds the covariance of e diagonal. `hasty` settles for a cheaper curvature.
@@ -168,7 +168,7 @@ class Predictor:
 
     def __init__(
         self,
-        signals: Signals,
+        signals: ScaledSignals,
         form: Innovations,
         free: Array,
         diagonal: bool = False,
@@ -180,7 +180,7 @@ class Predictor:
         self.count = int(free.sum())
         self.start = np.concatenate([form.theta[free], form.starts.ravel()])
         n, m, p = form.sizes
-        self.scale_term = float(signals.observed @ np.log(signals.units.scale[m:]))
+        self.scale_term = float(signals.observed @ np.log(signals.scaling.scale[m:]))
         # A curvature costs about n / 2 passes over the data.
         work = signals.data.n_samples * n * (n + m + p) ** 2 + self.count**2 * n
         self.secant_steps = 1 if work < 2e7 else 6
@@ -193,15 +193,15 @@ class Predictor:
         )
 
     @cached_property
-    def entries(self) -> Chart:
-        return Chart.of_entries(self.free)
+    def entries(self) -> LocalCoordinates:
+        return LocalCoordinates.of_entries(self.free)
 
-    def __call__(self, x: Array) -> "PredictorPoint":
-        return PredictorPoint(self, self.form(x))
+    def __call__(self, x: Array) -> "PredictionErrorPoint":
+        return PredictionErrorPoint(self, self.form(x))
 
 
-class PredictorPoint(Point):
-    def __init__(self, objective: Predictor, form: Innovations) -> None:
+class PredictionErrorPoint(Point):
+    def __init__(self, objective: PredictionError, form: Innovations) -> None:
         self._objective, self.secant_steps, signals = (
             objective,
             objective.secant_steps,
@@ -230,9 +230,9 @@ class PredictorPoint(Point):
         signals = self._objective.signals
         self._bulk = signals.ends[1].bulk(spectral_radius(form.F)) if signals.ends else None
         if signals.ends and self._bulk:
-            self._run = Run(signals.ends[0], form)
+            self._run = PredictorRun(signals.ends[0], form)
             self._xi = self._bulk.predictor(
-                form.system, form.K, signals.units.centre, signals.units.scale
+                form.system, form.K, signals.scaling.centre, signals.scaling.scale
             )
             errors = self._xi[:, -len(form.cov) :]
             squares = self._bulk.sums(errors, errors) + sum(
@@ -240,7 +240,7 @@ class PredictorPoint(Point):
             )
             if self._bulk.resolves(squares / signals.data.n_samples):
                 return squares
-        self._bulk, self._run = None, Run(signals, form)
+        self._bulk, self._run = None, PredictorRun(signals, form)
         return np.sum([s.e.T @ s.e for s in self._run.first_pass()], axis=0)
 
     @cached_property
@@ -254,13 +254,13 @@ class PredictorPoint(Point):
         by_x, by_z, by_e = np.zeros((n + p, n)), np.zeros((n + p, m + p + 1)), np.zeros((n + p, p))
         by_starts = np.empty_like(form.starts)
         for number in range(len(by_starts)):
-            for stretch, r in self._run.adjoints(number, self._weight):
-                x, ahead, e = stretch.x[:-1, :n], r[1:, :n].T, stretch.e.T
+            for segment, r in self._run.adjoints(number, self._weight):
+                x, ahead, e = segment.x[:-1, :n], r[1:, :n].T, segment.e.T
                 by_x[:n] += ahead @ x
-                by_z[:n] += ahead @ stretch.z
-                by_e[:n] += ahead @ stretch.e
+                by_z[:n] += ahead @ segment.z
+                by_e[:n] += ahead @ segment.e
                 by_x[n:] += e @ x
-                by_z[n:] += e @ stretch.z
+                by_z[n:] += e @ segment.z
             by_starts[number] = r[0, :n]
         by_theta = np.concatenate([by_x, by_z[:, :m], by_z[:, -1:], by_e], axis=1)
         by_theta[n:] = self._weight @ by_theta[n:] - form.K.T @ by_theta[:n]
@@ -271,19 +271,21 @@ class PredictorPoint(Point):
     def curvature(self, exact: bool = False, redundant: bool = False) -> Curvature | None:
         # Scoring needs no chart, and on a small model making one would take longer than it saves.
         pays = exact or self._objective.count > 100
-        chart = chart_for(self.form, self._objective.free, redundant) if pays else None
-        information, hessian = self.curvatures(exact, chart)
-        return None if information is None else Curvature(information, hessian, chart or ENTRIES)
+        coordinates = coordinates_for(self.form, self._objective.free, redundant) if pays else None
+        information, hessian = self.curvatures(exact, coordinates)
+        return (
+            None if information is None else Curvature(information, hessian, coordinates or ENTRIES)
+        )
 
     def curvatures(
         self,
         exact: bool,
-        chart: Chart | None = None,
+        coordinates: LocalCoordinates | None = None,
         starts: bool = True,
         weight: Array | None = None,
     ) -> tuple[Array | None, Array | None]:
         """By theta's free entries or the coordinates of `chart`, then by any first states."""
-        chart = chart or self._objective.entries
+        coordinates = coordinates or self._objective.entries
         signals, run = self._objective.signals, self._run
         # The adjoints of a whole record are held at once.
         exact = exact and signals.complete and run.signals.longest * len(self.form.theta) < _KEPT
@@ -292,14 +294,14 @@ class PredictorPoint(Point):
         information = rest = None
         if sums := self._sensitivity(weight, exact):
             information, rest = sums.curvatures(
-                chart, starts, self._objective.diagonal, signals.floor
+                coordinates, starts, self._objective.diagonal, signals.floor
             )
-        if self._needs_sum_by_sample(information, chart):
+        if self._needs_sum_by_sample(information, coordinates):
             records = [
-                np.concatenate([self._rows(stretch, None)[0] for stretch in run.again(number)])
+                np.concatenate([self._rows(segment, None)[0] for segment in run.again(number)])
                 for number in range(len(self.form.starts))
             ]
-            information = information_by_sample(self.form, weight, records, chart, starts)
+            information = information_by_sample(self.form, weight, records, coordinates, starts)
         return information, None if rest is None else information + rest
 
     def _sensitivity(self, weight: Array, exact: bool) -> Sensitivity | None:
@@ -312,15 +314,17 @@ class PredictorPoint(Point):
                 pieces = reversed(list(run.adjoints(number, self._weight)))
                 sums.add_record(self._rows(*piece) for piece in pieces)
             else:
-                sums.add_record(self._rows(stretch, None) for stretch in run.again(number))
+                sums.add_record(self._rows(segment, None) for segment in run.again(number))
         if self._bulk:
             sums.add_bulk(self._bulk, self._xi, self._rho)
         return sums
 
-    def _needs_sum_by_sample(self, information: Array | None, chart: Chart) -> bool:
+    def _needs_sum_by_sample(
+        self, information: Array | None, coordinates: LocalCoordinates
+    ) -> bool:
         """Whether a predictor that hardly forgets has spoiled it, and the cure is affordable."""
         signals = self._objective.signals
-        size = signals.data.n_samples * len(self.form.cov) * chart.size
+        size = signals.data.n_samples * len(self.form.cov) * coordinates.size
         if self.at_floor or size > self._objective.most_summed:
             return False
         if not 0.98 < spectral_radius(self._run.F) < 1 + 5 / signals.longest:
@@ -329,12 +333,12 @@ class PredictorPoint(Point):
             return True
         return upper_root(information + np.diag(1e-10 * information.diagonal())) is None
 
-    def _rows(self, stretch: Stretch, r: Array | None) -> tuple[Array, Array | None]:
+    def _rows(self, segment: Segment, r: Array | None) -> tuple[Array, Array | None]:
         """xi, and rho: the gradient by [x[t+1]; y[t]]."""
         n, m, p = self.form.sizes
-        xi = padded(len(stretch.e), n + m + 1 + p)
-        xi[:, :n], xi[:, n : n + m] = stretch.x[:-1, :n], stretch.z[:, :m]
-        xi[:, n + m], xi[:, n + m + 1 : n + m + 1 + p] = 1.0, stretch.e
+        xi = padded(len(segment.e), n + m + 1 + p)
+        xi[:, :n], xi[:, n : n + m] = segment.x[:-1, :n], segment.z[:, :m]
+        xi[:, n + m], xi[:, n + m + 1 : n + m + 1 + p] = 1.0, segment.e
         if r is None:
             return xi, None
-        return xi, np.hstack([r[1:, :n], stretch.e @ self._weight - r[1:, :n] @ self.form.K])
+        return xi, np.hstack([r[1:, :n], segment.e @ self._weight - r[1:, :n] @ self.form.K])

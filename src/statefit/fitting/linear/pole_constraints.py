@@ -3,9 +3,9 @@
 import numpy as np
 from scipy.linalg.lapack import dgeev
 
-from statefit.fitting.linear.innovations import EDGE, Innovations
 from statefit.numerics.arrays import Array
 from statefit.optimise.objective import Constraints
+from statefit.states.kalman.predictor.innovations import EDGE, Innovations
 
 _NEAR = 0.98
 """The modulus from which a pole's limit is watched."""
@@ -14,7 +14,9 @@ Limit = tuple[float, Array]
 """A value that must not exceed zero, and its gradient by the matrix."""
 
 
-def pole_limits(form: Innovations, free: Array, predictor: bool, plant: bool) -> Constraints | None:
+def pole_constraints(
+    form: Innovations, free: Array, predictor: bool, plant: bool
+) -> Constraints | None:
     """Limits on the poles of A - K C and of A, for an x that begins with theta's free entries."""
     if not predictor and not plant:
         return None

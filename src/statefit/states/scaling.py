@@ -30,7 +30,7 @@ def variance_floor(data: Data) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class Units:
+class Scaling:
     """A centre and a scale for each of the signals [u; y]."""
 
     centre: Array
@@ -39,7 +39,7 @@ class Units:
     _known: dict[int, tuple[Array, Array]] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
-    def of(cls, data: Data, u_centre: Any = None, y_centre: Any = None) -> "Units":
+    def of(cls, data: Data, u_centre: Any = None, y_centre: Any = None) -> "Scaling":
         """Centred at the means, unless told otherwise."""
         summary, p, m = summarise(data), data.n_outputs, data.n_inputs
         if not all(summary.count.tolist()):

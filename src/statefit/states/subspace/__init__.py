@@ -1,0 +1,1 @@
+"""States as the part of the past that predicts the future."""
