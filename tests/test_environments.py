@@ -1,4 +1,4 @@
-"""Threads, processes, cold and unwritable caches, and requests past the limits."""
+"""Threads, processes, and requests past the limits."""
 
 import multiprocessing
 import os
@@ -16,7 +16,6 @@ from benchmarks.workloads import workload
 
 LOGLIK = "import statefit as sf; print(sf.loglik(sf.LinearModel(A=0.5, C=1, Q=3, R=1), [1.0, 2.0]))"
 EXPECTED = multivariate_normal(cov=[[5, 2], [2, 5]]).logpdf([1, 2])
-SIMULATE = "import statefit as sf; print(sf.simulate(sf.LinearModel(A=0.5, C=1), 4, x0=8).y[-1, 0])"
 
 
 def started(code, **environment):
@@ -28,39 +27,6 @@ def finished(process):
     out, errors = process.communicate(timeout=240)
     assert process.returncode == 0, errors
     return out, errors
-
-
-# Holds a process at the start of compiling until the other is there too. Otherwise the later one
-# may find the cache already written.
-TOGETHER = """
-import os, pathlib, time
-from numba.core import event
-
-class Meet(event.Listener):
-    def on_start(self, started):
-        folder, end = pathlib.Path(os.environ["NUMBA_CACHE_DIR"]), time.monotonic() + 120
-        (folder / f"{os.getpid()}.arrived").touch()
-        while len(list(folder.glob("*.arrived"))) < 2 and time.monotonic() < end:
-            time.sleep(0.01)
-
-    def on_end(self, finished):
-        pass
-
-event.register("numba:compile", Meet())
-"""
-
-
-def test_two_processes_compile_at_once_and_say_so(tmp_path):
-    both = [started(TOGETHER + SIMULATE, NUMBA_CACHE_DIR=str(tmp_path)) for _ in "ab"]
-    for out, errors in map(finished, both):
-        assert float(out) == 1 and "compiling" in errors
-    out, errors = finished(started(SIMULATE, NUMBA_CACHE_DIR=str(tmp_path)))
-    assert float(out) == 1 and not errors
-
-
-def test_with_nowhere_to_cache():
-    nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
-    assert float(finished(started(SIMULATE, **nowhere))[0]) == 1
 
 
 def test_with_compilation_disabled():

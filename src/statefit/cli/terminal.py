@@ -51,6 +51,8 @@ def printable(text: str, keep: str = "") -> str:
 
 def say(text: str, error: bool = False) -> None:
     stream = sys.stderr if error else sys.stdout
+    if stream is None:  # closed by the shell
+        return
     encoding = stream.encoding or "utf-8"
     safe = printable(text, keep="\n").encode(encoding, "backslashreplace").decode(encoding)
     print(safe, file=stream, flush=True)

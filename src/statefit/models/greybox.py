@@ -1,6 +1,5 @@
 """`GreyBox`: a linear model whose matrices are a function of named parameters."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from statefit.data.metadata import KEYWORDS
 from statefit.data.records import Data
 from statefit.data.steps import distinct_steps
 from statefit.data.timing import checked_dt
-from statefit.errors import DataError, ModelError
+from statefit.errors import DataError, ModelError, ignoring
 from statefit.models.constraints import Bounded, Free
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import Matrices
@@ -261,7 +260,7 @@ def _with_variances_bounded(function: Any, parameters: Parameters, layout: Layou
 
     def forbidden(name: str, factor: float) -> bool:
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with ignoring():
                 given = function(Namespace(values | {name: factor * values[name]}))
                 return layout.has_negative_variance(given)
         except Exception:  # The function need not accept such values at all.

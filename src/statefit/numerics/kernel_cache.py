@@ -27,6 +27,7 @@ import numpy as np
 import platformdirs
 from numba.core import caching, compiler, serialize, sigutils, types
 
+from statefit.errors import say
 from statefit.numerics.fingerprint import fingerprint
 from statefit.version import version
 
@@ -84,10 +85,7 @@ def _describe_type(kind: Any) -> object:
 
 @cache
 def _announce_compilation() -> None:
-    if sys.stderr is not None:
-        with suppress(OSError, ValueError):  # a closed stream
-            notice = "statefit: compiling numerical kernels, once after installing (a few seconds)"
-            print(notice, file=sys.stderr, flush=True)
+    say("statefit: compiling numerical kernels, once after installing (a few seconds)")
 
 
 def _candidate_folders() -> Iterator[Path]:

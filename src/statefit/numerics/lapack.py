@@ -1,5 +1,6 @@
 """Thin calls into LAPACK, for paths where NumPy's checks would cost more than the work."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -36,17 +37,35 @@ def _pools() -> list[Any]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
+_lock = threading.Lock()
+_holders: set[object] = set()
+_process_wide: dict[Any, int] = {}
+"""The thread counts that the last holder to leave restores."""
+
+
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """For estimators, which alternate small NumPy and SciPy calls.
+    """For estimators, which alternate small NumPy and SciPy calls, and for parallel jobs.
 
-    Each library has a thread pool of its own, and the two spin against each other.
+    Each library has a thread pool of its own, and the two spin against each other. With POSIX or
+    Windows threads, OpenBLAS has one count for the process. Other builds may have one for each
+    calling thread, so there each caller restores what it changed.
     """
-    threaded = [(pool, count) for pool in _pools() if (count := pool.get_num_threads()) > 1]
-    for pool, _ in threaded:
-        pool.set_num_threads(1)
+    holder, own = object(), {}
     try:
+        with _lock:
+            _holders.add(holder)
+            for pool in _pools():
+                if (count := pool.get_num_threads()) > 1:
+                    shared = getattr(pool, "threading_layer", None) == "pthreads"
+                    (_process_wide if shared else own)[pool] = count
+                    pool.set_num_threads(1)
         yield
     finally:
-        for pool, count in threaded:
-            pool.set_num_threads(count)
+        with _lock:
+            _holders.discard(holder)
+            if not _holders:
+                own |= _process_wide
+                _process_wide.clear()
+            for pool, count in own.items():
+                pool.set_num_threads(count)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 import numba
@@ -32,9 +33,10 @@ def side_by_side(
         for number in waiting:
             results[number] = function(jobs[number])
 
-    # A pool that lives for one call leaves nothing behind for a fork to break.
+    # A pool that lives for one call leaves nothing behind for a fork to break. The context
+    # carries NumPy's error state, and whether warnings are silenced.
     with ThreadPoolExecutor(threads - 1) as pool:
-        helpers = [pool.submit(work) for _ in range(threads - 1)]
+        helpers = [pool.submit(copy_context().run, work) for _ in range(threads - 1)]
         work()
     for helper in helpers:
         helper.result()

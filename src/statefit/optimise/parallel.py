@@ -4,11 +4,8 @@ A job's result depends on its item alone, so give each one its own seed (`seeds`
 number of workers nor the order in which they finish can matter.
 """
 
-import contextlib
 import functools
-import threading
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError, Executor, Future, as_completed
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from statefit.data.chunks import check_executor
-from statefit.errors import StatefitWarning
+from statefit.errors import silenced
 from statefit.numerics.arrays import Seed
+from statefit.numerics.lapack import one_blas_thread
 from statefit.numerics.seeds import generator_of
 from statefit.optimise.progress import SILENT, Progress
 from statefit.optimise.result import Interruption
@@ -56,7 +54,7 @@ def run_jobs(
     numbered, done = list(enumerate(items)), _Done()
     with Interruption() as stop:
         if executor is None:
-            with _quiet.held():
+            with silenced():
                 done.run(job, numbered, progress)
         else:
             _distribute(_Parcel(job), numbered, executor, done, progress)
@@ -119,7 +117,8 @@ def _distribute(
 
 def _task(job: "_Parcel", group: "_Parcel") -> "_Parcel":
     done = _Done()
-    with Interruption() as stop, _quiet.held(), _one_thread.held():
+    # Workers already fill the cores; BLAS threads on top of them would only wait for each other.
+    with Interruption() as stop, silenced(), one_blas_thread():
         done.run(job.content, group.content, SILENT)
     done.interrupted = stop.happened
     return _Parcel(done)
@@ -144,37 +143,3 @@ class _Parcel:
         import cloudpickle
 
         self.content, self._packed = cloudpickle.loads(packed), packed
-
-
-class _Shared:
-    """A setting of the whole process that lasts while any thread needs it."""
-
-    def __init__(self, setting: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
-        self._setting, self._stack = setting, contextlib.ExitStack()
-        self._lock, self._users = threading.Lock(), 0
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._stack.enter_context(self._setting())
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._stack.close()
-
-
-@functools.cache
-def _thread_pools() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
-
-
-_quiet = _Shared(lambda: warnings.catch_warnings(action="ignore", category=StatefitWarning))
-# Workers already fill the cores; BLAS threads on top of them would only wait for each other.
-_one_thread = _Shared(lambda: _thread_pools().limit(constraints=1))

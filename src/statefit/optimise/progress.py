@@ -1,11 +1,33 @@
 """A progress line on stderr, for work that turns out to be long."""
 
 import sys
+import threading
 import time
+from functools import cache
 from typing import Any
+
+from statefit.errors import say
 
 _PATIENCE = 2.0
 _LOG_INTERVAL = 5.0
+
+
+def _can_redraw() -> bool:
+    try:
+        return sys.stderr.isatty() or "ipykernel" in sys.modules
+    except (AttributeError, ValueError):  # there is no stream, or it is closed
+        return False
+
+
+@cache
+def _bar_type() -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):
+        # By default tqdm leaves a thread running, and its lock fixes how processes are started.
+        monitor_interval, _lock = 0, threading.RLock()
+
+    return Bar
 
 
 class Progress:
@@ -23,10 +45,8 @@ class Progress:
             self._bar.update()
         elif time.monotonic() < self._due:
             return
-        elif sys.stderr.isatty() or "ipykernel" in sys.modules:
-            from tqdm import tqdm
-
-            self._bar = tqdm(
+        elif _can_redraw():
+            self._bar = _bar_type()(
                 desc=self._title,
                 total=self._total,
                 initial=self._count,
@@ -38,7 +58,7 @@ class Progress:
             self._due = time.monotonic() + _LOG_INTERVAL
             total = f" of {self._total}" if self._total else ""
             line = f"{self._title}: step {self._count}{total}, {status}".rstrip(", ")
-            print(line, file=sys.stderr, flush=True)
+            say(line)
 
     def __enter__(self) -> "Progress":
         return self

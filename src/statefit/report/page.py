@@ -4,7 +4,6 @@ import base64
 import io
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import resources
@@ -15,7 +14,7 @@ from statefit.analysis.refitting import check_fit
 from statefit.analysis.validation import listed
 from statefit.data.records import Data, as_data, default_names
 from statefit.data.time_unit import TimeUnit
-from statefit.errors import ModelError, StatefitWarning
+from statefit.errors import ModelError, ignoring, silenced
 from statefit.extras import require
 from statefit.fitting.fit import Fit
 from statefit.fitting.markup import Markup, tag
@@ -44,12 +43,11 @@ def write_report(
     if not isinstance(path, str | os.PathLike):
         raise ModelError(f"the second argument is the file to write, not {type(path).__name__}")
     require("matplotlib", "plot", "the report")
-    with warnings.catch_warnings():
-        # The page states the doubts itself, and the browser draws the letters with its own fonts.
-        warnings.simplefilter("ignore", StatefitWarning)
-        warnings.filterwarnings(
-            "ignore", "Glyph .* missing from|Matplotlib currently does not support"
-        )
+    # The page states the doubts itself, and the browser draws the letters with its own fonts.
+    with (
+        silenced(),
+        ignoring(message="Glyph .* missing from|Matplotlib currently does not support"),
+    ):
         page = _page(Review(fit, None if data is None else as_data(data)), title)
     with replacing(path) as file:
         file.write(page.encode(errors="replace"))
