@@ -125,6 +125,7 @@ def test_a_change_in_another_file_compiles_again(warm, file, old, new, expected)
 
 
 def test_another_vector_width_or_processor_compiles_again(warm):
+    warm.run()
     assert warm.run("from statefit.numerics import simd; simd.LANES = 2") == (1106, True)
     assert warm.run(NUMBA_CPU_NAME="generic") == (1106, True)
 
@@ -145,6 +146,7 @@ file.write_text(file.read_text().replace("+ 100", "+ 200"))
     ids=["empty", "bit"],
 )
 def test_a_damaged_entry_is_replaced(warm, damage):
+    warm.run()
     for path in warm.entries():
         path.write_bytes(damage(path.read_bytes()))
     assert [warm.run(), warm.run()] == [(1106, True), (1106, False)]

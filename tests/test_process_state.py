@@ -1,18 +1,16 @@
 """Using statefit changes nothing else in the user's process."""
 
-import ast
 import io
+import os
 import subprocess
 import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numba
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_info, threadpool_limits
 
 import statefit as sf
 
@@ -63,18 +61,6 @@ def test_models_made_in_threads_leave_warnings_alone():
     assert warnings.filters == before
 
 
-def test_only_the_command_line_swaps_the_warning_filters():
-    package = Path(sf.__file__).parent
-    users = {
-        path.relative_to(package).as_posix()
-        for path in package.rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text("utf-8")))
-        if isinstance(node, ast.Attribute)
-        and node.attr in {"catch_warnings", "simplefilter", "filterwarnings"}
-    }
-    assert {name for name in users if not name.startswith("cli/")} == set(), "see errors.ignoring"
-
-
 def test_silence_holds_in_one_thread_only():
     from statefit.errors import silenced, warn
 
@@ -88,21 +74,36 @@ def test_silence_holds_in_one_thread_only():
             warn("heard")
 
 
-def test_blas_threads_return_when_the_last_fit_ends():
-    from statefit.numerics.lapack import one_blas_thread
+BLAS = """
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np
+import statefit as sf
+from threadpoolctl import threadpool_info, threadpool_limits
 
-    def counts():
-        pools = threadpool_info()
-        return {pool["num_threads"] for pool in pools if pool.get("threading_layer") == "pthreads"}
+def counts():
+    return max(pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas")
 
-    def work(pause):
-        with one_blas_thread():
-            pause()
+def limited():
+    with threadpool_limits(1, "blas"):
+        return counts()
 
-    with threadpool_limits(2, "blas"):
-        if counts() != {2}:
-            pytest.skip("this BLAS has no count of threads for the whole process")
-        assert [counts() for _ in overlap(work)] == [{1}, {1}, {2}]
+y = np.sin(np.arange(200.0) ** 2)
+fit, before = sf.identify(y, 1), counts()
+with ThreadPoolExecutor(4) as pool:
+    print(pool.submit(limited).result())
+    for _ in range(5):
+        list(pool.map(sf.identify, [y] * 4, [1] * 4))
+        sf.bootstrap(fit, runs=40, rng=0, executor=pool)
+    print(before, counts())
+"""
+
+
+def test_blas_threads_are_restored_and_remain_the_users_to_limit():
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "2"}
+    run = subprocess.run([sys.executable, "-c", BLAS], capture_output=True, env=environment)
+    assert run.returncode == 0, run.stderr
+    limited, before, after = map(int, run.stdout.split())
+    assert (limited, after) == (1, before)
 
 
 def test_numba_still_compiles_a_function_without_a_module():

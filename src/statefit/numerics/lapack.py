@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -33,39 +33,23 @@ def triangular_factor(rows: Array) -> Array:
 
 
 @cache
-def _pools() -> list[Any]:
-    return ThreadpoolController().select(user_api="blas").lib_controllers
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
-_lock = threading.Lock()
-_holders: set[object] = set()
-_process_wide: dict[Any, int] = {}
-"""The thread counts that the last holder to leave restores."""
+_limiting = threading.Lock()
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
     """For estimators, which alternate small NumPy and SciPy calls, and for parallel jobs.
 
-    Each library has a thread pool of its own, and the two spin against each other. With POSIX or
-    Windows threads, OpenBLAS has one count for the process. Other builds may have one for each
-    calling thread, so there each caller restores what it changed.
+    Each library has a thread pool of its own, and the two spin against each other. A caller that
+    finds the limit in force leaves it alone, or it would restore that limit for good. Only paired
+    calls of threadpoolctl hand the control of OpenBLAS back to the user's other threads.
     """
-    holder, own = object(), {}
-    try:
-        with _lock:
-            _holders.add(holder)
-            for pool in _pools():
-                if (count := pool.get_num_threads()) > 1:
-                    shared = getattr(pool, "threading_layer", None) == "pthreads"
-                    (_process_wide if shared else own)[pool] = count
-                    pool.set_num_threads(1)
+    with ExitStack() as limit:
+        with _limiting:
+            if any(pool.get_num_threads() > 1 for pool in _blas().lib_controllers):
+                limit.enter_context(_blas().limit(limits=1))
         yield
-    finally:
-        with _lock:
-            _holders.discard(holder)
-            if not _holders:
-                own |= _process_wide
-                _process_wide.clear()
-            for pool, count in own.items():
-                pool.set_num_threads(count)
