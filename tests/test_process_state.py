@@ -93,7 +93,7 @@ with ThreadPoolExecutor(4) as pool:
     print(pool.submit(limited).result())
     for _ in range(5):
         list(pool.map(sf.identify, [y] * 4, [1] * 4))
-        sf.bootstrap(fit, runs=40, rng=0, executor=pool)
+        sf.bootstrap(fit, lambda model: model.A[0, 0], runs=40, rng=0, executor=pool)
     print(before, counts())
 """
 
