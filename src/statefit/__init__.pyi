@@ -46,9 +46,9 @@ from .io.exports.libraries import to_scipy as to_scipy
 from .io.exports.matlab import from_mat as from_mat
 from .io.exports.matlab import to_mat as to_mat
 from .io.read import read as read
-from .io.store import load as load
-from .io.store import load_about as load_about
-from .io.store import save as save
+from .io.saving import load as load
+from .io.saving import load_about as load_about
+from .io.saving import save as save
 from .models.constraints import Bounded as Bounded
 from .models.constraints import Covariance as Covariance
 from .models.constraints import Fixed as Fixed

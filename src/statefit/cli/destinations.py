@@ -1,14 +1,21 @@
 """Checking, before any work is done, the files that a command is going to write."""
 
 import os
+import pkgutil
 from argparse import Namespace
 from pathlib import Path
 
 from statefit.cli.parser import UsageError, split_model_name
 from statefit.io.tables.formats import READERS
+from statefit.io.writing import WriteError, check_replaceable
 
-_NEVER_A_RESULT = {".csv", ".tsv", ".txt", ".dat", ".xlsx", ".xls", ".npy", ".parquet", ".py"}
-"""So that `--save *.csv`, with the name forgotten, does not replace the first record."""
+_EARLIER = {
+    "save": "statefit.io.saving:is_saved_result",
+    "mat": "statefit.io.exports.matlab:is_exported_model",
+    "report": "statefit.report.page:is_report",
+    "table": "statefit.cli.earlier_tables:is_earlier_table",
+}
+"""What recognises each kind of result. It is imported only where a file exists."""
 
 
 def check_destinations(args: Namespace) -> None:
@@ -21,8 +28,14 @@ def check_destinations(args: Namespace) -> None:
         if given.get(name) is None:
             continue
         path = Path(given[name]).expanduser()
+        kind = name if name != "out" else "report" if args.command == "report" else "table"
         try:
-            problem = _problem(path, taken, is_table=name == "out" and args.command != "report")
+            problem = _problem(path, taken, is_table=kind == "table")
+            # `example` replaces only its own bytes.
+            if not problem and path.is_file() and not given.get("overwrite", True):
+                check_replaceable(given[name], pkgutil.resolve_name(_EARLIER[kind]))
+        except WriteError as error:
+            raise UsageError(str(error)) from None
         except OSError as error:
             problem = f"cannot be used ({error.strerror})"
         if problem:
@@ -46,6 +59,4 @@ def _problem(path: Path, taken: dict[Path, str], is_table: bool) -> str | None:
         return "lies in a folder that does not exist"
     if not all(os.access(place, os.W_OK) for place in (folder, path) if place.exists()):
         return "cannot be written"
-    if path.exists() and path.suffix.lower() in _NEVER_A_RESULT and not is_table:
-        return "exists, and seems to hold measurements or code"
     return None

@@ -1,15 +1,15 @@
 """`statefit example`: measurements of a simulated rig, to try the other commands on."""
 
-import shlex
 from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
 
-from statefit.cli.outcome import Outcome
+from statefit.cli.csv_table import Table
+from statefit.cli.output import Output
 from statefit.cli.parser import UsageError
-from statefit.cli.tables import Table
-from statefit.io.atomic import replacing
+from statefit.cli.terminal import quoted
+from statefit.io.writing import replacing
 from statefit.numerics.arrays import Array
 
 _SAMPLES, _DT = 2000, 2.0
@@ -18,19 +18,19 @@ _A = np.array([[0.8, 0.1, -0.1, 0], [0.04, 0.94, 0, 0], [0, 0, 0.75, 0.4], [0, 0
 _B = np.array([[0.05, 0], [0, 0], [0, 0], [0, 0.2]])
 
 
-def example(args: Namespace, outcome: Outcome) -> None:
+def example(args: Namespace, output: Output) -> None:
     parts: list[bytes] = []
     table = Table(["heater", "fan", "air", "wall"], [_DT * np.arange(_SAMPLES)], [_signals()])
     table.write(parts.append)
     content, path = b"".join(parts), Path(args.out).expanduser()
     if path.is_file() and (path.stat().st_size != len(content) or path.read_bytes() != content):
         raise UsageError(f"{args.out!r} exists, and is not the example; choose another path")
-    with replacing(path) as file:
+    with replacing(path, None) as file:
         file.write(content)
     columns = "--inputs heater,fan --outputs air,wall --time time"
-    outcome.add(
+    output.add(
         f"Wrote {args.out}: {_SAMPLES} samples, {_DT:g} s apart, of a simulated air heater with"
-        f" {len(_A)} states. Next:\n\n  statefit identify {shlex.quote(args.out)} {columns}",
+        f" {len(_A)} states. Next:\n\n  statefit identify {quoted(args.out)} {columns}",
         out=args.out,
         samples=_SAMPLES,
         dt=_DT,

@@ -11,7 +11,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
 from statefit.cli.destinations import check_destinations
-from statefit.cli.outcome import Outcome, Status
+from statefit.cli.output import Output, Status
 from statefit.cli.parser import UsageError, parse
 from statefit.cli.terminal import as_json, say, with_flags
 from statefit.errors import StatefitError, StatefitWarning
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(words: list[str], own_process: bool) -> int:
-    outcome, problem, args = Outcome(), None, Namespace(json="--json" in words)
+    output, problem, args = Output(), None, Namespace(json="--json" in words)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", StatefitWarning)
         try:
@@ -41,17 +41,17 @@ def _run(words: list[str], own_process: bool) -> int:
                 command = pkgutil.resolve_name(f"statefit.cli.{args.action}")
             # Whatever a user's model prints must stay out of the JSON.
             with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
-                command(args, outcome)
+                command(args, output)
         except UsageError as error:
-            problem, outcome.status = str(error), Status.USAGE
+            problem, output.status = str(error), Status.USAGE
         except StatefitError as error:
-            problem, outcome.status = str(error), Status.FAILED
+            problem, output.status = str(error), Status.FAILED
         except MemoryError as error:
-            problem, outcome.status = f"memory ran out. {error}".strip(), Status.FAILED
+            problem, output.status = f"memory ran out. {error}".strip(), Status.FAILED
         except KeyboardInterrupt:
-            problem, outcome.status = "interrupted", Status.INTERRUPTED
-    _print(outcome, problem, [str(warning.message) for warning in caught], args)
-    return int(outcome.status)
+            problem, output.status = "interrupted", Status.INTERRUPTED
+    _print(output, problem, [str(warning.message) for warning in caught], args)
+    return int(output.status)
 
 
 @contextlib.contextmanager
@@ -66,17 +66,17 @@ def _lasting() -> Iterator[None]:
         atexit.register(gc.freeze)
 
 
-def _print(outcome: Outcome, problem: str | None, doubts: list[str], args: Namespace) -> None:
+def _print(output: Output, problem: str | None, messages: list[str], args: Namespace) -> None:
     options = vars(args)
     problem = problem and with_flags(problem, options)
-    doubts = [with_flags(doubt, options) for doubt in dict.fromkeys(doubts)]
-    told = outcome.facts.get("warnings", [])
-    doubts = [doubt for doubt in doubts if doubt not in told]
+    messages = [with_flags(text, options) for text in dict.fromkeys(messages)]
+    told = output.facts.get("warnings", [])
+    messages = [text for text in messages if text not in told]
     if args.json:
-        say(as_json(outcome.facts | {"warnings": [*told, *doubts], "error": problem}))
-    elif outcome.paragraphs:
-        say("\n\n".join(outcome.paragraphs))
-    for doubt in doubts:
-        say(f"statefit: warning: {doubt}", error=True)
+        say(as_json(output.facts | {"warnings": [*told, *messages], "error": problem}))
+    elif output.paragraphs:
+        say("\n\n".join(output.paragraphs))
+    for text in messages:
+        say(f"statefit: warning: {text}", error=True)
     if problem:
         say(f"statefit: error: {problem}", error=True)

@@ -13,6 +13,7 @@ READING = (
 STRUCTURE = ("order", "feedthrough", "stable", "initial", "offsets", "horizon", "delays")
 SEARCH = ("focus", "max_iter", "tol", "progress")
 PARTICLES = ("particles", "proposal", "paths", "lag")
+OVERWRITE = "replace a file even if it is no earlier result"
 METHODS = {
     "ekf": "EKF",
     "ukf": "UKF",
@@ -159,6 +160,7 @@ def add_results(parser: ArgumentParser) -> None:
     add("--mat", metavar="FILE", help="the model, for MATLAB")
     if parser.get_default("command") != "report":
         add("--report", metavar="FILE", help="an HTML report")
+    add("--overwrite", action="store_true", help=OVERWRITE)
 
 
 def add_method(parser: ArgumentParser) -> None:

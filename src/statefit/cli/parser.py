@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import glob
 import os
 import re
 from typing import Any, NoReturn
@@ -69,7 +70,20 @@ def parse(words: list[str]) -> argparse.Namespace:
         stray = second in getattr(args, "files", ()) and "." not in second
         if flag in ("--inputs", "--outputs") and stray and not os.path.exists(second):
             command.error(f"put commas between columns, as in {flag} {first},{second}")
+    for name in ("files", "validation", "future", "against"):
+        if patterns := getattr(args, name, None):
+            setattr(args, name, [path for pattern in patterns for path in _expanded(pattern)])
+    for name in ("save", "mat", "report", "out"):
+        if re.search(r"[*?]", getattr(args, name, None) or ""):
+            command.error(f"{getattr(args, name)!r} has a wildcard; name the file to write")
     return args
+
+
+def _expanded(pattern: str) -> list[str]:
+    """The shells of Windows leave wildcards to the program. They have no brackets."""
+    if os.path.exists(pattern):
+        return [pattern]
+    return sorted(glob.glob(os.path.expanduser(pattern).replace("[", "[[]"))) or [pattern]
 
 
 def _command(commands: Any, action: str, purpose: str, usage: str, example: str) -> _Parser:
@@ -88,7 +102,7 @@ def _command(commands: Any, action: str, purpose: str, usage: str, example: str)
 def _identify(commands: Any) -> None:
     parser = _command(
         commands,
-        "fitting:identify",
+        "fit_commands:identify",
         "fit a linear model to measurements, and score it on held-back samples",
         "FILE...",
         "rig.csv --inputs heater,fan --outputs air,wall --save rig.fit",
@@ -103,7 +117,7 @@ def _identify(commands: Any) -> None:
 def _fit(commands: Any) -> None:
     parser = _command(
         commands,
-        "fitting:fit",
+        "fit_commands:fit",
         "fit the parameters of a model defined in your Python file",
         "MODEL FILE...",
         "tank.py run.csv --inputs pump --outputs level --time t --save tank.fit",
@@ -121,7 +135,7 @@ def _fit(commands: Any) -> None:
 def _compare(commands: Any) -> None:
     parser = _applying(
         commands,
-        "applying:compare",
+        "apply_commands:compare",
         "score a model's predictions and its simulation against measurements",
         "rig.fit other.csv --steps 10",
     )
@@ -131,13 +145,13 @@ def _compare(commands: Any) -> None:
     parser.add_argument(
         "--against", metavar="FIT", action="append", help="a saved fit to rank it against"
     )
-    parser.add_argument("-o", "--out", metavar="CSV", help="also write the curves")
+    _add_table(parser, "also write the curves")
 
 
 def _simulate(commands: Any) -> None:
     parser = _applying(
         commands,
-        "applying:simulate",
+        "apply_commands:simulate",
         "run a model on a file of inputs, or for a number of samples",
         "rig.fit inputs.csv -o simulated.csv",
         files="*",
@@ -153,7 +167,7 @@ def _simulate(commands: Any) -> None:
 def _forecast(commands: Any) -> None:
     parser = _applying(
         commands,
-        "applying:forecast",
+        "apply_commands:forecast",
         "continue a record, with intervals",
         "rig.fit rig.csv --future plan.csv",
     )
@@ -168,7 +182,7 @@ def _forecast(commands: Any) -> None:
 def _smooth(commands: Any) -> None:
     parser = _applying(
         commands,
-        "applying:smooth",
+        "apply_commands:smooth",
         "estimate the states at every sample, with their deviations",
         "rig.fit rig.csv -o states.csv",
     )
@@ -179,7 +193,7 @@ def _smooth(commands: Any) -> None:
 def _report(commands: Any) -> None:
     parser = _command(
         commands,
-        "fitting:report",
+        "fit_commands:report",
         "write an HTML report, from measurements or from a saved fit",
         "FILE... | FIT [FILE...]",
         "rig.csv --inputs heater,fan --outputs air,wall -o rig.html",
@@ -235,8 +249,9 @@ def _add_definition(parser: _Parser, meaning: str) -> None:
     parser.add_argument("--model", metavar="FILE.py[:NAME]", help=meaning)
 
 
-def _add_table(parser: _Parser) -> None:
-    parser.add_argument("-o", "--out", metavar="CSV", help="(default: standard output)")
+def _add_table(parser: _Parser, meaning: str = "(default: standard output)") -> None:
+    parser.add_argument("-o", "--out", metavar="CSV", help=meaning)
+    parser.add_argument("--overwrite", action="store_true", help=options.OVERWRITE)
 
 
 def split_model_name(text: str) -> tuple[str, str | None]:

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from statefit.analysis.compare import Comparison, compare, percent
-from statefit.cli.outcome import Outcome
+from statefit.cli.output import Output
 from statefit.cli.terminal import printable, table
 from statefit.data.records import Data, Record
 from statefit.data.time_unit import TimeUnit
+from statefit.data.units import labelled
 from statefit.errors import warn
+from statefit.fitting.fit import Fit
 
 _PER_STATE = 8
 """Scored values for each fitted first state, below which the start explains much of them."""
@@ -41,27 +43,33 @@ def which_samples(part: Data, whole: Data, last: bool = False) -> str:
     return f"samples {total - size + 1 if last else 1}-{total if last else size} of {total}"
 
 
-def describe(data: Data, files: list[str], outcome: Outcome) -> None:
+def describe(data: Data, files: list[str], output: Output) -> None:
     records = f" in {len(data.records)} records" if len(data.records) > 1 else ""
     lines = {
         "Data": f"{', '.join(files)}: {len(data)} samples{records}, {_sampling(data)}",
-        "Inputs": ", ".join(data.input_names) or "none",
-        "Outputs": ", ".join(data.output_names),
+        "Inputs": _channels(data, data.input_names) or "none",
+        "Outputs": _channels(data, data.output_names),
     }
-    outcome.add(
+    output.add(
         "\n".join(f"{title:<16}{printable(text)}" for title, text in lines.items()),
         samples=len(data),
         records=len(data.records),
         dt=data.dt,
+        time_unit=data.time_unit,
+        units=data.units,
         inputs=data.input_names,
         outputs=data.output_names,
     )
 
 
+def _channels(data: Data, names: tuple[str, ...]) -> str:
+    return ", ".join(labelled(name, data.units.get(name)) for name in names)
+
+
 def _sampling(data: Data) -> str:
     if not data.timed:
         return "with time counted in samples"
-    if (unit := TimeUnit.of(data)).name != "time unit":
+    if (unit := TimeUnit.of(data)).stated:
         return f"{unit.duration(data.dt)} apart" if data.dt else "unevenly sampled"
     words = f"{data.dt:g} apart in time" if data.dt else "unevenly sampled"
     stamps = data.records[0].time
@@ -71,8 +79,9 @@ def _sampling(data: Data) -> str:
     return words
 
 
-def comparisons(model: Any, data: Data, steps: int = 1, **how: Any) -> dict[str, Comparison]:
+def comparisons(source: Any, data: Data, steps: int = 1, **how: Any) -> dict[str, Comparison]:
     """Without inputs, a simulation only shows the first state dying away, and is left out."""
+    model = source.model if isinstance(source, Fit) else source
     samples = len(data) / len(data.records)
     if samples * data.n_outputs < _PER_STATE * model.n_states:
         warn(
@@ -80,10 +89,10 @@ def comparisons(model: Any, data: Data, steps: int = 1, **how: Any) -> dict[str,
             f" of only {samples:.0f} samples; score it on longer ones"
         )
     kinds = {"prediction": steps} | ({"simulation": None} if data.n_inputs else {})
-    return {kind: compare(model, data, ahead, **how) for kind, ahead in kinds.items()}
+    return {kind: compare(source, data, ahead, **how) for kind, ahead in kinds.items()}
 
 
-def add_scores(found: Mapping[str, Comparison], where: str, outcome: Outcome) -> None:
+def add_scores(found: Mapping[str, Comparison], where: str, output: Output) -> None:
     steps, names = found["prediction"].steps, found["prediction"].data.output_names
     titles = [f"{steps}-step prediction", "Simulation"][: len(found)]
     fits = np.array([comparison.fit_percent for comparison in found.values()]).T
@@ -93,7 +102,7 @@ def add_scores(found: Mapping[str, Comparison], where: str, outcome: Outcome) ->
     if len(scored := fits[~np.isnan(fits).any(axis=1)]) > 1:
         rows.append(["(mean)", *(percent(fit, 2) for fit in scored.mean(axis=0))])
     scores = {k: {"fit_percent": c.fit_percent, "rmse": c.rmse} for k, c in found.items()}
-    outcome.add(
+    output.add(
         f"Fit on {where}\n{table([['Output', *titles], *rows])}",
         scores={"on": where, "steps": steps, **scores},
     )

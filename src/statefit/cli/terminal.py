@@ -1,5 +1,6 @@
 """What the command prints: text that is safe for a terminal, in the words of its own flags."""
 
+import datetime
 import json
 import math
 import re
@@ -35,9 +36,19 @@ def with_flags(message: str, options: Collection[str]) -> str:
         if value in (None, "True", "False"):
             return f"--no-{name}" if value == "False" else f"--{name}"
         value = value.strip("'")
-        return f"--{name}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}"
+        return f"--{name}{'=' if value.startswith('-') else ' '}{quoted(value)}"
 
     return _OPTION.sub(flag, message)
+
+
+def quoted(word: str) -> str:
+    """As the user's shell takes it. On Windows, cmd and PowerShell share only the double quote."""
+    if sys.platform != "win32":
+        return shlex.quote(word)
+    if re.fullmatch(r"[\w./\\:+-]+", word):
+        return word
+    # Backslashes before a quote are doubled, by the C runtime's rule.
+    return '"' + re.sub(r'(\\+)("|\Z)', r"\1\1\2", word).replace('"', '""') + '"'
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -80,6 +91,8 @@ def as_json(value: Any) -> str:
         return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list | tuple) and not all(isinstance(item, str | int) for item in value):
         return "[" + ", ".join(map(as_json, value)) + "]"
+    if isinstance(value, datetime.datetime | datetime.timedelta):
+        value = str(value)
     return "null" if isinstance(value, float) and not math.isfinite(value) else json.dumps(value)
 
 

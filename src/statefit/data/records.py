@@ -1,5 +1,6 @@
 """`Data`: one or several records of outputs and inputs, with their names and sampling."""
 
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -40,6 +41,10 @@ class Record:
         for part in (self.y, self.u, self.time):
             if isinstance(part, np.ndarray):
                 frozen(part)
+
+    def __dask_tokenize__(self) -> str:
+        """Dask would otherwise name a task by a hash of its values, and read the file for that."""
+        return secrets.token_hex(16)
 
     def __copy__(self) -> "Record":
         return self

@@ -9,10 +9,10 @@ from typing import Any, Literal
 from statefit.data.preparation import FILLS, Fill
 from statefit.data.records import Data
 from statefit.errors import DataError
-from statefit.io.atomic import FilePath
 from statefit.io.tables.formats import open_table
 from statefit.io.tables.signals import Request, data_from_table
 from statefit.io.tables.table import Options, choose, folded
+from statefit.io.writing import FilePath
 
 Columns = str | int | Iterable[str | int] | None
 

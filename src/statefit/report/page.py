@@ -19,25 +19,31 @@ from statefit.extras import require
 from statefit.fitting.fit import Fit
 from statefit.fitting.markup import Markup, tag
 from statefit.fitting.parametric_fit import ParametricFit
-from statefit.io.atomic import replacing
+from statefit.io.writing import replacing
 from statefit.report import page_tables, plot
 from statefit.report.estimation_plots import has_order_evidence
 from statefit.report.review import Review, count
 
 _MOST_COVARIANCES = 10**7
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_FOOTER = "Made with statefit."
 _SECTIONS = "Scores", "Residuals", "Dynamics", "States", "Estimation", "Data"
 _NOT_HELD_BACK = "No held-back data were given, so any scores are on the data that were fitted."
 Parts = Iterator[Markup | None]
 
 
 def write_report(
-    fit: Fit, path: str | os.PathLike[str], data: Any = None, *, title: str | None = None
+    fit: Fit,
+    path: str | os.PathLike[str],
+    data: Any = None,
+    *,
+    title: str | None = None,
+    overwrite: bool = False,
 ) -> Path:
     """Write one HTML file on any fit, which begins with what was found and what to worry about.
 
     `data` is held-back data to try the model on as well. The file needs no other file, no script
-    and no network.
+    and no network. Without `overwrite`, only an earlier report is replaced.
     """
     check_fit(fit)
     if not isinstance(path, str | os.PathLike):
@@ -49,9 +55,15 @@ def write_report(
         ignoring(message="Glyph .* missing from|Matplotlib currently does not support"),
     ):
         page = _page(Review(fit, None if data is None else as_data(data)), title)
-    with replacing(path) as file:
+    with replacing(path, None if overwrite else is_report) as file:
         file.write(page.encode(errors="replace"))
     return Path(path)
+
+
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 200, 0))
+        return tag("footer", _FOOTER).encode() in file.read()
 
 
 def _page(review: Review, title: str | None) -> str:
@@ -67,7 +79,7 @@ def _page(review: Review, title: str | None) -> str:
         *_verdict(review),
         tag("nav", *(tag("a", name, href=f"#{name.lower()}") for name in sections)),
         *(_section(name, *parts, id=name.lower()) for name, parts in sections.items()),
-        tag("footer", "Made with statefit."),
+        tag("footer", _FOOTER),
     )
     head = tag(
         "head",

@@ -58,7 +58,8 @@ def to_casadi(
         return build.drift(n_inputs)
     if not integrated:
         return build.stepped(model.traced(n_inputs), n_inputs)
-    dt = data.dt if data and dt is None else dt
+    if dt is None:
+        dt = data.dt if data and not model.timed else model.metadata.dt
     if dt is None:
         raise ModelError("give the length of the step as dt=, or take dx/dt with continuous=True")
     stiff, substeps = _integrator(model, data, checked_dt(dt), substeps or model.substeps)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from statefit.data.timing import checked_dt
 from statefit.errors import ModelError
 from statefit.extras import require
 from statefit.io.exports.system import System, as_model, as_system
@@ -31,7 +30,7 @@ def to_control(
     control = require("control", "control", "to_control")
     system = as_system(model, continuous, dt, noise, offsets)
     return control.StateSpace(
-        *(system.A, system.B, system.C, system.D, system.dt),
+        *(system.A, system.B, system.C, system.D, _their_interval(system)),
         inputs=_labels(system.inputs or ()),
         outputs=_labels(system.outputs or ()),
         remove_useless_states=False,
@@ -63,7 +62,7 @@ def to_scipy(
     system = as_system(model, continuous, dt, noise, offsets)
     if not system.inputs:
         raise ModelError("a system of scipy.signal needs an input; leave out noise=False")
-    sampling = {"dt": system.dt} if system.dt else {}
+    sampling = {} if system.dt == 0 else {"dt": _their_interval(system)}
     return signal.StateSpace(system.A, system.B, system.C, system.D, **sampling)
 
 
@@ -87,7 +86,7 @@ def from_control(system: Any, dt: float | None = None, **options: Any) -> Any:
     except (NotImplementedError, ValueError) as error:
         raise ModelError(f"python-control cannot put it in state-space form: {error}") from None
     names = (_names(labels) for labels in (system.input_labels, system.output_labels))
-    return as_model(System(*_matrices(form), _interval(system.dt, dt), *names), dt, **options)
+    return as_model(System(*_matrices(form), _interval(system.dt), *names), dt, **options)
 
 
 def from_scipy(system: Any, dt: float | None = None, **options: Any) -> Any:
@@ -103,7 +102,7 @@ def from_scipy(system: Any, dt: float | None = None, **options: Any) -> Any:
         form = system.to_ss()
     except ValueError as error:
         raise ModelError(f"scipy cannot put it in state-space form: {error}") from None
-    return as_model(System(*_matrices(form), _interval(system.dt or 0, dt)), dt, **options)
+    return as_model(System(*_matrices(form), _interval(system.dt or 0)), dt, **options)
 
 
 def _kind(value: Any) -> str:
@@ -114,9 +113,13 @@ def _matrices(form: Any) -> tuple[Any, Any, Any, Any]:
     return np.array(form.A), np.array(form.B), np.array(form.C), np.array(form.D)
 
 
-def _interval(theirs: Any, given: float | None) -> float:
+def _their_interval(system: System) -> float | bool:
     """Both libraries write True for a discrete system whose interval is not stated."""
-    return checked_dt(1.0 if given is None else given) if theirs is True else float(theirs)
+    return True if system.dt is None else system.dt
+
+
+def _interval(theirs: Any) -> float | None:
+    return None if theirs is True else float(theirs)
 
 
 def _names(labels: Sequence[str]) -> tuple[str, ...] | None:

@@ -8,10 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy.linalg import block_diag, expm
 
 from statefit.data.records import default_names
 from statefit.data.timing import checked_dt
 from statefit.errors import ModelError
+from statefit.io.exports.to_continuous import by_logarithm, by_tustin
+from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import as_covariance, as_matrix
 from statefit.models.protocols import is_linear
@@ -20,6 +23,8 @@ from statefit.numerics.factors import root
 from statefit.numerics.recursions import spectral_radius
 from statefit.states.verbs import check_model
 
+COMPLEX = "{} is complex, and a model is real; give a real form, with a 2 by 2 block for each pair"
+
 
 @dataclass(frozen=True)
 class System:
@@ -27,8 +32,8 @@ class System:
     B: Array
     C: Array
     D: Array
-    dt: float
-    """Zero in continuous time."""
+    dt: float | None
+    """Zero in continuous time, and None in discrete time with no stated interval."""
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] | None = None
 
@@ -52,10 +57,10 @@ def linear_model_of(source: Any, dt: float | None) -> Any:
                 f"this discrete model has dt={given.dt:g}; for another interval, export it with"
                 " continuous=True and sample that"
             )
-        return given if dt is None else given.replace(dt=dt)
+        return given if dt is None or given.timed else given.with_metadata(dt=dt)
     if given.continuous:
         return given if dt is None else given.to_linear(dt)
-    return given.to_linear(getattr(source, "data", None) if dt is None else dt)
+    return given.to_linear(dt)
 
 
 def sampled_model_of(source: Any, dt: float | None) -> LinearModel:
@@ -66,12 +71,11 @@ def sampled_model_of(source: Any, dt: float | None) -> LinearModel:
     return model.to_linear(getattr(source, "data", None))
 
 
-def channel_names(source: Any, model: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Of the inputs and the outputs: the model's own, or else those of the fitted data."""
-    data = getattr(source, "data", None)
+def channel_names(model: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Of the inputs and the outputs."""
     return (
-        model.input_names or (data.input_names if data else default_names("u", model.n_inputs)),
-        model.output_names or (data.output_names if data else default_names("y", model.n_outputs)),
+        model.input_names or default_names("u", model.n_inputs),
+        model.output_names or default_names("y", model.n_outputs),
     )
 
 
@@ -81,7 +85,7 @@ def as_system(
     if continuous not in (None, True, False, "tustin"):
         raise ModelError(f"continuous must be True, False or 'tustin', not {continuous!r}")
     model = (sampled_model_of if continuous is False else linear_model_of)(source, dt)
-    inputs, outputs = channel_names(source, model)
+    inputs, outputs = channel_names(model)
     sampled, through = isinstance(model, LinearModel), np.vstack([model.B, model.D])
     columns = [through]
     if not model.n_inputs if noise is None else noise:
@@ -89,8 +93,6 @@ def as_system(
             columns.append(np.vstack(model.innovations_form()[-2:]))
             inputs += tuple(f"e_{name}" for name in outputs)
         else:
-            from scipy.linalg import block_diag
-
             columns.append(block_diag(root(model.Q).T, root(model.R).T))
             inputs += (*default_names("w", model.order), *(f"v_{name}" for name in outputs))
     if offsets:
@@ -99,10 +101,8 @@ def as_system(
         inputs += ("one",)
     B, D = np.split(np.hstack(columns), [model.order])
     A, C = np.array(model.A), np.array(model.C)
-    system = System(A, B, C, D, model.dt if sampled else 0, inputs, outputs)
+    system = System(A, B, C, D, model.metadata.dt if sampled else 0, inputs, outputs)
     if sampled and continuous:
-        from statefit.io.exports.continuous import by_logarithm, by_tustin
-
         convert = by_tustin if continuous == "tustin" else by_logarithm
         return System(*convert(A, B, C, D, model.dt), 0, inputs, outputs)
     return system
@@ -120,11 +120,14 @@ def as_model(
     **keywords: Any,
 ) -> Any:
     """A `LinearModel`, or a `GreyBox` without parameters for a continuous system and no `dt`."""
+    if any(np.imag(getattr(system, name)).any() for name in "ABCD"):
+        raise ModelError(COMPLEX.format("this system"))
+    system = replace(system, **{name: np.real(getattr(system, name)) for name in "ABCD"})
     if not len(system.A):
         raise ModelError("this system is a static gain; a model needs at least one state")
     if system.dt and dt is not None and abs(checked_dt(dt) / system.dt - 1) > 0.01:
         raise ModelError(f"this discrete system has dt={system.dt:g}, and cannot be resampled")
-    (p, n), continuous = system.C.shape, not system.dt
+    (p, n), continuous = system.C.shape, system.dt == 0
     extra = (p + n * continuous) * bool(noise) + bool(offsets)
     m = system.B.shape[1] - extra
     if m < 0:
@@ -136,16 +139,24 @@ def as_model(
     fields: dict[str, Any] = {name: getattr(measured, name) for name in "ABCD"}
     fields |= {"input_names": system.inputs and system.inputs[:m], "output_names": system.outputs}
     if noise:
-        spread = columns[:, m : m + extra - bool(offsets)]
-        fields |= _noise(spread @ spread.T, n)
+        factor = columns[:, m : m + extra - bool(offsets)]
+        fields |= _noise(factor @ factor.T, n)
+    innovations: dict[str, Array] = {}
     if K is not None or innovation_cov is not None:
-        if continuous or noise or innovation_cov is None:
+        if (continuous and dt is None) or noise or innovation_cov is None:
             raise ModelError(
-                "K= needs innovation_cov= and a discrete system, and takes the place of noise=True;"
-                " for a continuous system give Q= and R="
+                "K= needs innovation_cov= and a discrete system or dt=, and takes the place of"
+                " noise=True; for a continuous system give Q= and R="
             )
-        spread = np.vstack([as_matrix(K, "K", n, p), np.eye(p)])
-        fields |= _noise(spread @ as_covariance(innovation_cov, "innovation_cov", p) @ spread.T, n)
+        gain = as_matrix(K, "K", n, p)
+        covariance = as_covariance(innovation_cov, "innovation_cov", p)
+        if continuous:
+            # An intensity: its mean over an interval has this variance, and is held like an input.
+            step = checked_dt(dt)
+            gain = expm(np.block([[system.A, gain], [np.zeros((p, n + p))]]) * step)[:n, n:]
+            covariance = covariance / step
+        factor = np.vstack([gain, np.eye(p)])
+        innovations = _noise(factor @ covariance @ factor.T, n)
     if offsets:
         fields |= _offsets(measured, columns[:, -1])
     growth = np.linalg.eigvals(system.A).real.max() if continuous else spectral_radius(system.A) - 1
@@ -154,11 +165,9 @@ def as_model(
         raise ModelError(f"{unknown[0]!r} is not a keyword of LinearModel")
     fields |= keywords
     if not continuous:
-        return LinearModel(**fields, dt=system.dt)
-    from statefit.models.greybox import GreyBox
-
+        return LinearModel(**innovations | fields | {"dt": system.dt or dt})
     model = GreyBox(lambda _: fields, {}, continuous=True, hold=hold)
-    return model if dt is None else model.to_linear(dt)
+    return model if dt is None else model.to_linear(dt).replace(**innovations)
 
 
 def _noise(covariance: Array, n: int) -> dict[str, Array]:

@@ -15,7 +15,7 @@ class Status(IntEnum):
 
 
 @dataclass
-class Outcome:
+class Output:
     """A command adds to it as it goes, so that a late failure does not lose a finished fit."""
 
     paragraphs: list[str] = field(default_factory=list)

@@ -7,10 +7,16 @@ from typing import Any
 
 import statefit as sf
 from statefit.cli import scores
+from statefit.cli.model_source import (
+    ModelSource,
+    defined_model,
+    provenance,
+    read_files,
+    with_time_by_name,
+)
 from statefit.cli.options import PARTICLES, READING, SEARCH, STRUCTURE, stated
-from statefit.cli.outcome import Outcome, Status
+from statefit.cli.output import Output, Status
 from statefit.cli.parser import UsageError
-from statefit.cli.subject import Subject, defined_model, origin, read_files, with_time_by_name
 from statefit.cli.terminal import with_flags
 from statefit.cli.workers import workers
 from statefit.data.records import Data
@@ -24,59 +30,59 @@ Estimate = Callable[[Data, Any], Fit]
 """From the data and, for a refit, the first fit."""
 
 
-def identify(args: Namespace, outcome: Outcome) -> None:
+def identify(args: Namespace, output: Output) -> None:
     keywords = stated(args, STRUCTURE + SEARCH)
 
     def estimate(data: Data, _: Any) -> Fit:
         with workers(args.workers) as pool:
             return sf.identify(data, **keywords, **pool)
 
-    _run(estimate, stated(args, READING), args, outcome)
+    _run(estimate, stated(args, READING), args, output)
 
 
-def fit(args: Namespace, outcome: Outcome) -> None:
-    _fit_from(Subject.named(args.saved, args), args, outcome)
+def fit(args: Namespace, output: Output) -> None:
+    _fit_from(ModelSource.named(args.saved, args), args, output)
 
 
-def _fit_from(subject: Subject, args: Namespace, outcome: Outcome) -> None:
-    method, keywords = subject.method(args), stated(args, (*SEARCH, "starts"))
-    if isinstance(subject.model, LinearModel) and "starts" in keywords:
+def _fit_from(source: ModelSource, args: Namespace, output: Output) -> None:
+    method, keywords = source.method(args), stated(args, (*SEARCH, "starts"))
+    if isinstance(source.model, LinearModel) and "starts" in keywords:
         raise UsageError("--starts is for a model with named parameters; identify tries its own")
-    if subject.fit and not args.method:
-        keywords = {**subject.fit.options, **keywords}
+    if source.fit and not args.method:
+        keywords = {**source.fit.options, **keywords}
     if args.mat:
         from statefit.io.exports.system import linear_model_of
 
-        linear_model_of(subject.model, None)
+        linear_model_of(source.model, None)
 
     def estimate(data: Data, first: Any) -> Fit:
-        subject.check(data)
+        source.check(data)
         with workers(args.workers) as pool:
-            return sf.newton((first or subject).model, data, method, args.seed, **keywords, **pool)
+            return sf.newton((first or source).model, data, method, args.seed, **keywords, **pool)
 
-    _run(estimate, subject.reading(args), args, outcome)
+    _run(estimate, source.reading(args), args, output)
 
 
-def report(args: Namespace, outcome: Outcome) -> None:
+def report(args: Namespace, output: Output) -> None:
     args.report = args.out
     if not is_archive(args.files[0]):
         if args.model is None:
             _refuse(args, ("method", *PARTICLES), "is for a nonlinear --model")
-            return identify(args, outcome)
+            return identify(args, output)
         _refuse(args, STRUCTURE, "is for a linear model that is identified, not for --model")
-        return _fit_from(Subject.of(defined_model(args.model)), args, outcome)
+        return _fit_from(ModelSource.of(defined_model(args.model)), args, output)
     fitting = (*STRUCTURE, *SEARCH, *PARTICLES, "method", "holdout", "validation")
     _refuse(args, fitting, "does not apply to a saved fit")
     saved, *files = args.files
-    subject = Subject.named(saved, args)
-    if subject.fit is None:
+    source = ModelSource.named(saved, args)
+    if source.fit is None:
         raise UsageError(f"{saved} holds a model and no fit; fit it with statefit fit --report")
-    if subject.fit.data is None and not files:
+    if source.fit.data is None and not files:
         raise UsageError(
             f"{saved} was saved without its data; name a file of measurements after it"
         )
-    held = subject.read(files, args) if files else None
-    _write(subject.fit, held, sf.load_about(saved).get("command", {}), args, outcome)
+    held = source.read(files, args) if files else None
+    _write(source.fit, held, sf.load_about(saved).get("command", {}), args, output)
 
 
 def _refuse(args: Namespace, names: tuple[str, ...], reason: str) -> None:
@@ -84,7 +90,7 @@ def _refuse(args: Namespace, names: tuple[str, ...], reason: str) -> None:
         raise UsageError(f"--{name.replace('_', '-')} {reason}")
 
 
-def _run(estimate: Estimate, reading: dict[str, Any], args: Namespace, outcome: Outcome) -> None:
+def _run(estimate: Estimate, reading: dict[str, Any], args: Namespace, output: Output) -> None:
     if args.report:
         require("matplotlib", "plot", "the report")  # Better now than after a long fit.
     data = read_files(args.files, reading)
@@ -109,45 +115,51 @@ def _run(estimate: Estimate, reading: dict[str, Any], args: Namespace, outcome: 
         try:
             fit, fitted = estimate(data, first), data
         except KeyboardInterrupt:
-            outcome.status = Status.INTERRUPTED
-    scores.describe(data, args.files, outcome)
-    _add_fit(fit, scores.which_samples(fitted, data), args, outcome)
+            output.status = Status.INTERRUPTED
+    scores.describe(data, args.files, output)
+    _add_fit(fit, scores.which_samples(fitted, data), args, output)
     try:
-        if outcome.status != Status.INTERRUPTED:
+        if output.status != Status.INTERRUPTED:
             how = {"method": first.method, "rng": getattr(args, "seed", 0)}
-            scores.add_scores(scores.comparisons(first.model, held or data, **how), where, outcome)
+            scores.add_scores(scores.comparisons(first, held or data, **how), where, output)
     except KeyboardInterrupt:
-        outcome.status = Status.INTERRUPTED
+        output.status = Status.INTERRUPTED
     finally:
         # The fit is the costly part, and is kept whatever becomes of its scores.
-        source = origin(fit, with_time_by_name(args.files[0], reading)) if args.save else {}
-        _write(fit, held if fit is first else None, source, args, outcome)
+        command = provenance(fit, with_time_by_name(args.files[0], reading)) if args.save else {}
+        _write(fit, held if fit is first else None, command, args, output)
 
 
 def _write(
-    fit: Fit, held: Data | None, source: dict[str, Any], args: Namespace, outcome: Outcome
+    fit: Fit, held: Data | None, command: dict[str, Any], args: Namespace, output: Output
 ) -> None:
     if args.save:
-        sf.save(fit, args.save, data=not args.no_data, about={"command": source})
+        sf.save(
+            fit,
+            args.save,
+            data=not args.no_data,
+            about={"command": command},
+            overwrite=args.overwrite,
+        )
         bare = args.no_data or not fit.data or fit.data.stored
         having = "without" if bare else "with"
-        outcome.add(f"Saved this fit, {having} its data, to {args.save}", save=args.save)
+        output.add(f"Saved this fit, {having} its data, to {args.save}", save=args.save)
     if args.mat:
-        sf.to_mat(fit, args.mat)
-        outcome.add(f"Wrote the model for MATLAB to {args.mat}", mat=args.mat)
-    if args.report and outcome.status != Status.INTERRUPTED:
-        sf.write_report(fit, args.report, held)
-        outcome.add(f"Wrote the report to {args.report}", report=args.report)
+        sf.to_mat(fit, args.mat, overwrite=args.overwrite)
+        output.add(f"Wrote the model for MATLAB to {args.mat}", mat=args.mat)
+    if args.report and output.status != Status.INTERRUPTED:
+        sf.write_report(fit, args.report, held, overwrite=args.overwrite)
+        output.add(f"Wrote the report to {args.report}", report=args.report)
 
 
-def _add_fit(fit: Any, samples: str, args: Namespace, outcome: Outcome) -> None:
+def _add_fit(fit: Any, samples: str, args: Namespace, output: Output) -> None:
     fit = replace(
         fit,
         message=with_flags(fit.message, vars(args)),
         notes=tuple(with_flags(note, vars(args)) for note in fit.notes),
         warnings=tuple(with_flags(warning, vars(args)) for warning in fit.warnings),
     )
-    outcome.paragraphs[-1] += f"\nFitted on       {samples}"
+    output.paragraphs[-1] += f"\nFitted on       {samples}"
     names = (
         *("estimator", "converged", "interrupted", "message", "iterations", "loglik", "aic", "bic"),
         *("n_params", "order", "order_reason", "order_scores", "delays", "drifts", "poles"),
@@ -155,10 +167,7 @@ def _add_fit(fit: Any, samples: str, args: Namespace, outcome: Outcome) -> None:
     )
     facts = {name: getattr(fit, name) for name in names if hasattr(fit, name)}
     if hasattr(fit.model, "matrices"):
-        facts["model"] = fit.model.fields() | {
-            "dt": fit.model.dt,
-            "origin": fit.model.origin and str(fit.model.origin),
-        }
-    outcome.add(fit.summary(), fitted_on=samples, **facts)
-    if not fit.converged and outcome.status == Status.DONE:
-        outcome.status = Status.INTERRUPTED if fit.interrupted else Status.NOT_CONVERGED
+        facts["model"] = fit.model.fields() | {"dt": fit.model.dt}
+    output.add(fit.summary(), fitted_on=samples, **facts)
+    if not fit.converged and output.status == Status.DONE:
+        output.status = Status.INTERRUPTED if fit.interrupted else Status.NOT_CONVERGED

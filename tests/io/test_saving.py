@@ -1,53 +1,27 @@
 import dataclasses
 import importlib
+import io
 import json
 import os
 import pkgutil
+import tracemalloc
 import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from dense import random_model
+from saved_models import FOLDER, MODELS, continuous, grey, nonlinear
 
 import statefit as sf
-from statefit.io.saved.values import DATACLASSES
-from statefit.io.store import load_about
-from statefit.models.continuous import ContinuousModel
+from statefit import fitting, states
+from statefit.io.saved.classes import saved_class
+from statefit.io.saving import load_about
 
-KEPT = Path(__file__).parent / "format-1.fit"
 RNG = np.random.default_rng(0)
 MODEL = random_model(RNG, 2, 1, 1, dt=0.5, output_names=["wärme\n"], input_names=["=u"])
 DATA = sf.simulate(MODEL, RNG.standard_normal(150), rng=0).data
-PARAMETERS = {"a": sf.Bounded(0.5, -1, np.inf), "b": 1.0, "q": sf.Positive(1.0), "r": sf.Fixed(1.0)}
-
-
-def grey(gain=1.0, **settings):
-    def matrices(p):
-        return {"A": -p.a, "B": p.b, "C": gain, "Q": p.q, "R": p.r, "P0": 1.0}
-
-    return sf.GreyBox(matrices, PARAMETERS, **settings)
-
-
-def nonlinear(link=np.tanh):
-    return sf.NonlinearModel(
-        PARAMETERS,
-        lambda p: sf.Normal(0.0, 1.0),
-        lambda x, u, p, t: sf.Normal(p.a * link(x) + p.b * u[0], p.q),
-        lambda x, u, p, t: sf.Normal(x, p.r),
-    )
-
-
-def continuous(link=np.tanh, diffusion=lambda x, u, p, t: p.q):
-    return ContinuousModel(
-        PARAMETERS,
-        lambda p: sf.Normal(0.0, 1.0),
-        lambda x, u, p, t: p.b * u[0] - p.a * link(x),
-        lambda x, u, p, t: sf.Normal(x, p.r),
-        diffusion,
-    )
 
 
 def assert_same(a, b):
@@ -65,9 +39,14 @@ def assert_same(a, b):
     elif isinstance(a, sf.LinearModel):
         assert_same(a.fields(), b.fields())
     elif hasattr(a, "with_params"):
-        assert repr(a.parameters) == repr(b.parameters)
+        assert (repr(a.parameters), a.metadata) == (repr(b.parameters), b.metadata)
     elif isinstance(a, sf.Data):
-        assert_same(*([one.records, one.dt, one.timed, one.several] for one in (a, b)))
+        assert_same(
+            *(
+                [one.records, one.dt, one.timed, one.several, one.time_unit, one.units]
+                for one in (a, b)
+            )
+        )
     elif dataclasses.is_dataclass(a):
         assert type(a) is type(b)
         for field in dataclasses.fields(a):
@@ -125,6 +104,7 @@ def test_a_round_trip_is_exact(path, make, model):
         pd.DatetimeIndex(["2024-01-01", "2024-01-02", "2024-01-07", "2024-02-01"]),
         pd.period_range("2020Q1", periods=4, freq="Q"),
         pd.timedelta_range("1s", periods=4, freq="2s"),
+        pd.bdate_range("2024-12-23", periods=4, freq="C", holidays=["2024-12-25", "2025-01-01"]),
         pd.RangeIndex(3, 11, 2),
         pd.Index([0.5, 1, 2, 4]),
         pd.Index([*"abcd"]),
@@ -138,22 +118,13 @@ def test_data_keep_their_index(path, index):
 
 
 def test_every_kind_of_fit_and_method_can_be_saved():
-    found = set()
-    for package in ("statefit.fitting", "statefit.states"):
-        for module in pkgutil.walk_packages(
-            importlib.import_module(package).__path__, package + "."
-        ):
-            found |= {
-                name
-                for name, value in vars(importlib.import_module(module.name)).items()
-                if isinstance(value, type)
-                and (issubclass(value, sf.Fit) or (hasattr(value, "smooth") and name in sf.__all__))
-            }
-    assert found <= set(DATACLASSES)
-    for name, module in DATACLASSES.items():
-        assert dataclasses.is_dataclass(
-            getattr(importlib.import_module(f"statefit.{module}"), name)
-        )
+    for package in (fitting, states):
+        for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+            for name, value in vars(importlib.import_module(module.name)).items():
+                method = hasattr(value, "smooth") and name in sf.__all__
+                if isinstance(value, type) and (issubclass(value, sf.Fit) or method):
+                    assert saved_class(name) is value
+    assert saved_class("StoredColumns") is None
 
 
 def test_a_fit_without_its_data_takes_back_only_those(path, tmp_path):
@@ -212,7 +183,7 @@ def test_no_damage_goes_unnoticed(path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format": 2}, "format 2.*upgrade"),
+        ({"format": 3}, "format 3.*upgrade"),
         ({"value": {"type": "Popen", "fields": {}}}, "a Popen.*upgrade"),
         ({"value": {"type": "EKF", "fields": {"order": 2}}}, "field 'order'.*upgrade"),
         ({"value": {"array": 99}}, "damaged"),
@@ -232,13 +203,14 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     def full(*_, **__):
         raise OSError(28, "No space left on device")
 
-    path.write_text("old")
+    sf.save(sf.EKF(), path)
+    old = path.read_bytes()
     with pytest.raises(sf.ModelError, match="cannot be saved"):
         sf.save(object(), path)
     monkeypatch.setattr(np.lib.format, "write_array", full)
     with pytest.raises(sf.StatefitError, match="No space left"):
         sf.save(MODEL, path)
-    assert (path.read_text(), os.listdir(path.parent)) == ("old", [path.name])
+    assert (path.read_bytes(), os.listdir(path.parent)) == (old, [path.name])
 
 
 def test_saving_keeps_links_and_permissions(path):
@@ -253,10 +225,109 @@ def test_saving_keeps_links_and_permissions(path):
 
 def test_a_file_of_format_1_still_loads():
     """The file is never written again: it stands for those that users have kept."""
-    linear, parametric = sf.load(KEPT, nonlinear())
+    linear, parametric = sf.load(FOLDER / "several.fit", nonlinear())
     assert (linear.order, linear.delays, linear.data.output_names) == (1, (1,), ("level",))
     assert str(linear.data.records[0].index[0]) == "2024-01-01 00:00:00+01:00"
     assert parametric.method == sf.UKF(alpha=0.9)
     assert parametric.stderr["r"] == 0 < parametric.stderr["a"]
     for fit in (linear, parametric):
         assert sf.loglik(fit.model, linear.data, fit.method) == pytest.approx(fit.loglik)
+
+
+@pytest.mark.parametrize("name", sorted({p.stem for p in FOLDER.iterdir()} - {"several"}))
+def test_every_kind_of_fit_of_format_1_opens_whole(name, path):
+    model = MODELS.get(name, lambda: None)()
+    fit, said = sf.load(FOLDER / f"{name}.fit", model), load_about(FOLDER / f"{name}.fit")
+    sf.save(fit, path)
+    for one in (fit, sf.load(path, model)):
+        for key, value in said.items():
+            ours = getattr(one, key)
+            np.testing.assert_equal(dict(ours) if isinstance(ours, Mapping) else ours, value, key)
+        assert f"{fit.loglik:.4f}" in one.summary()
+        assert one.model.timed == one.data.timed
+    if name not in ("ffbsi", "fixed-lag"):
+        assert sf.loglik(fit.model, fit.data, fit.method) == pytest.approx(fit.loglik)
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "dateutil/America/New_York"])
+def test_a_saved_zone_keeps_its_summer_time(path, zone):
+    index = pd.date_range("2024-01-01 12:00", periods=200, freq="D", tz=zone)
+    sf.save(sf.Data(pd.Series(np.arange(200.0), index)), path)
+    loaded = sf.load(path)
+    assert list(map(str, loaded.records[0].index)) == list(map(str, index))
+    assert str(loaded.origin) == str(index[0])
+
+
+def _npy(shape, descr="<f8"):
+    file = io.BytesIO()
+    header = {"descr": descr, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    return file.getvalue()
+
+
+def _record(members, document):
+    return document["value"]["fields"]["records"]["tuple"][0]["fields"]
+
+
+def _range_as_a_level(members, document):
+    level = {"dict": [["kind", "range"], ["values", [0, 10**8, 1]]]}
+    _record(members, document)["index"] = {"dict": [["kind", "levels"], ["values", [level]]]}
+
+
+def _one_record_many_times(members, document):
+    document["value"]["fields"]["records"]["tuple"] *= 1000
+
+
+def _many_outputs(members, document):
+    number = document["value"]["fields"]["C"]["array"]
+    members[f"{number}.npy"] = _npy((10_000, 2)) + bytes(160_000)
+
+
+def _many_inputs(members, document):
+    document["value"]["fields"]["n_inputs"] = 10**8
+
+
+def _nested(members, document):
+    for _ in range(600):
+        document["value"] = [document["value"]]
+
+
+@pytest.mark.parametrize(
+    ("value", "change"),
+    [
+        (DATA, _range_as_a_level),
+        (DATA, _one_record_many_times),
+        (MODEL, _many_outputs),
+        (nonlinear(), _many_inputs),
+        (MODEL, _nested),
+        (MODEL, lambda members, _: members.update({"statefit.json": b"[" * 10**5})),
+        (MODEL, lambda members, _: members.update({"0.npy": _npy((10**6, 10**6))})),
+        (MODEL, lambda members, _: members.update({"0.npy": _npy((10**12, 0))})),
+        (MODEL, lambda members, _: members.update({"0.npy": _npy((10**12,), "<U0")})),
+        (MODEL, lambda members, _: members.update({"0.npy": _npy((2,)).replace(b"}", b"(")})),
+    ],
+)
+def test_a_file_that_overstates_its_content_is_refused_in_little_memory(path, value, change):
+    sf.save(value, path)
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    document = json.loads(members.pop("statefit.json"))
+    change(members, document)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in ({"statefit.json": json.dumps(document)} | members).items():
+            archive.writestr(name, content)
+    model = nonlinear()
+    tracemalloc.start()
+    try:
+        with pytest.raises(sf.DataError, match="damaged"):
+            sf.load(path, model)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_compressed_members_are_refused(path):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("statefit.json", " " * 10**6)
+    with pytest.raises(sf.DataError, match="compressed"):
+        sf.load(path)

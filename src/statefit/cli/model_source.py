@@ -28,7 +28,7 @@ _TIMING = ("time", "dt", "date_format")
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
+class ModelSource:
     model: Any
     fit: Any = None
     columns: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -38,21 +38,26 @@ class Subject:
     outputs: tuple[str, ...] | None = None
 
     @staticmethod
-    def of(model: Any) -> "Subject":
-        return Subject(model, None, **origin(None, {}, model))
+    def of(model: Any) -> "ModelSource":
+        return ModelSource(model, None, **provenance(None, {}, model))
 
     @staticmethod
-    def named(text: str, args: Namespace) -> "Subject":
+    def named(text: str, args: Namespace) -> "ModelSource":
         if split_model_name(text)[0].lower().endswith(".py"):
-            found = Subject.of(defined_model(text))
+            found = ModelSource.of(defined_model(text))
         elif text.lower().endswith(".mat") and not is_archive(text):
-            found = Subject.of(sf.from_mat(text))
+            found = ModelSource.of(sf.from_mat(text))
         else:
             found = _saved(text, args.model)
         changes = getattr(args, "set", None)
         if changes:
             return dataclasses.replace(found, model=_changed(found.model, changes))
         return found
+
+    @property
+    def fit_or_model(self) -> Any:
+        """A fit brings its parameters' uncertainty, which does not belong to changed values."""
+        return self.fit if self.fit and self.fit.model is self.model else self.model
 
     def reading(self, args: Namespace) -> dict[str, Any]:
         """The keywords of `read`. Columns that are not chosen are those of the fit."""
@@ -119,8 +124,8 @@ def with_time_by_name(path: str, reading: dict[str, Any]) -> dict[str, Any]:
     return reading | {"time": names} if all(names) else reading
 
 
-def origin(fit: Any, reading: dict[str, Any], model: Any = None) -> dict[str, Any]:
-    """What a `Subject` knows of the fitted data. Columns go by name, where they had names."""
+def provenance(fit: Any, reading: dict[str, Any], model: Any = None) -> dict[str, Any]:
+    """What a `ModelSource` knows of the fitted data. Columns go by name, where they had names."""
     data = fit.data if fit else None
     columns: dict[str, Any] = {k: reading[k] for k in ("time", "dt", "stamps") if k in reading}
     if reading.get("date_format") in ("excel", "datenum"):  # Without it, time has another unit.
@@ -136,7 +141,7 @@ def origin(fit: Any, reading: dict[str, Any], model: Any = None) -> dict[str, An
     return {"columns": columns, "dt": dt, "outputs": outputs}
 
 
-def _saved(path: str, definition: str | None) -> Subject:
+def _saved(path: str, definition: str | None) -> ModelSource:
     if Path(path).is_file() and not is_archive(path) and not is_zipfile(path):
         raise ModelError(f"{path} is not a saved fit or a Python file; MODEL comes before the data")
     value = sf.load(path, defined_model(definition) if definition else None)
@@ -144,7 +149,9 @@ def _saved(path: str, definition: str | None) -> Subject:
     model = fit.model if fit else value
     if not isinstance(model, LinearModel | Parametric):
         raise ModelError(f"{path} holds a {type(value).__name__}, not a fit or a model")
-    return Subject(model, fit, **(sf.load_about(path).get("command") or origin(fit, {}, model)))
+    return ModelSource(
+        model, fit, **(sf.load_about(path).get("command") or provenance(fit, {}, model))
+    )
 
 
 def defined_model(text: str) -> Any:

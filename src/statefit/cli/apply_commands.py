@@ -3,81 +3,83 @@
 import sys
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import statefit as sf
 from statefit.cli import scores
-from statefit.cli.outcome import Outcome
+from statefit.cli.csv_table import Table
+from statefit.cli.earlier_tables import is_earlier_table, remember_table
+from statefit.cli.model_source import ModelSource
+from statefit.cli.output import Output
 from statefit.cli.parser import UsageError
-from statefit.cli.subject import Subject
-from statefit.cli.tables import Table
 from statefit.data.records import Data, Record, default_names
 from statefit.data.timing import checked_dt, is_dated
 from statefit.errors import DataError, warn
-from statefit.io.atomic import replacing
+from statefit.io.writing import replacing
 from statefit.states.results import PerRecord
 
 
-def compare(args: Namespace, outcome: Outcome) -> None:
-    subject, data, how = _prepared(args)
-    found = scores.comparisons(subject.model, data, args.steps, **how)
-    scores.describe(data, args.files, outcome)
-    scores.add_scores(found, f"all {len(data)} samples", outcome)
+def compare(args: Namespace, output: Output) -> None:
+    source, data, how = _prepared(args)
+    found = scores.comparisons(source.fit_or_model, data, args.steps, **how)
+    scores.describe(data, args.files, output)
+    scores.add_scores(found, f"all {len(data)} samples", output)
     if args.against:
-        _rank(subject, data, args, outcome)
+        _rank(source, data, args, output)
     if args.out:
         kinds = {"": [record.read()[0] for record in data.records]}
         kinds |= {f"_{kind}": _each(data, comparison.y) for kind, comparison in found.items()}
-        _emit(_interleaved(data.output_names, _times(data), kinds), args, outcome)
+        _emit(_interleaved(data.output_names, _times(data), kinds), args, output)
 
 
-def _rank(subject: Subject, data: Data, args: Namespace, outcome: Outcome) -> None:
+def _rank(source: ModelSource, data: Data, args: Namespace, output: Output) -> None:
     if args.set:
         raise UsageError("--against ranks fits as they were saved; leave out --set")
-    fits = {args.saved: subject.fit}
-    fits |= {path: Subject.named(path, args).fit for path in args.against}
+    fits = {args.saved: source.fit}
+    fits |= {path: ModelSource.named(path, args).fit for path in args.against}
     for path, fit in fits.items():
         if fit is None:
             raise UsageError(f"--against ranks saved fits, and {path} holds only a model")
     ranking = sf.compare_fits(fits, data, args.steps, rng=args.seed)
     columns = {"fit": list(fits), **ranking.columns}
-    outcome.add(repr(ranking), ranking=columns, best=ranking.best)
+    output.add(repr(ranking), ranking=columns, best=ranking.best)
 
 
-def simulate(args: Namespace, outcome: Outcome) -> None:
+def simulate(args: Namespace, output: Output) -> None:
     if bool(args.files) == bool(args.samples):
         raise UsageError("give either a file of inputs or, for a model without any, --samples N")
-    subject = Subject.named(args.saved, args)
+    source = ModelSource.named(args.saved, args)
     how = {"x0": args.x0, "rng": args.seed, "noise": args.noise}
     if args.files:
-        needs_time = bool(args.time) or not subject.dt
-        schedule = subject.schedule(args.files, subject.reading(args), needs_time)
-        subject.check(schedule, ("inputs",))
-        runs = sf.simulate(subject.model, schedule, **how)
-    elif getattr(subject.model, "n_inputs", 0):
+        needs_time = bool(args.time) or not source.dt
+        schedule = source.schedule(args.files, source.reading(args), needs_time)
+        source.check(schedule, ("inputs",))
+        runs = sf.simulate(source.fit_or_model, schedule, **how)
+    elif getattr(source.model, "n_inputs", 0):
         raise UsageError("this model has inputs; give a file of them in place of --samples")
     else:
-        dt = checked_dt(args.dt) if args.dt else subject.dt
-        runs = sf.simulate(subject.model, args.samples, dt=dt, **how)
+        dt = checked_dt(args.dt) if args.dt else source.dt
+        runs = sf.simulate(source.fit_or_model, args.samples, dt=dt, **how)
     runs = runs if isinstance(runs, list) else [runs]
     first, count = runs[0].data, runs[0].x.shape[1] * args.states
-    outputs = subject.outputs or default_names("y", first.n_outputs)
+    outputs = source.outputs or default_names("y", first.n_outputs)
     names = [*first.input_names, *outputs, *default_names("x", count)]
     values = [np.hstack([run.data.records[0].read()[1], run.y, run.x[:, :count]]) for run in runs]
-    _emit(Table(names, [_times(run.data)[0] for run in runs], values), args, outcome)
+    _emit(Table(names, [_times(run.data)[0] for run in runs], values), args, output)
 
 
-def forecast(args: Namespace, outcome: Outcome) -> None:
-    subject, data, how = _prepared(args)
+def forecast(args: Namespace, output: Output) -> None:
+    source, data, how = _prepared(args)
     steps, u, time = args.steps, None, None
-    if future := _future(subject, data, args) if args.future else None:
+    if future := _future(source, data, args) if args.future else None:
         u = [record.read()[1] for record in future.records] if data.n_inputs else None
         time = _times(future) if data.dt is None else None
         if not data.n_inputs and data.dt:
             steps = min(map(len, future.records))
-    found = _each(data, sf.forecast(subject.model, data, steps, u, time=time, **how))
+    found = _each(data, sf.forecast(source.fit_or_model, data, steps, u, time=time, **how))
     if time is None:
         time = [_continued(data, *pair) for pair in zip(data.records, found, strict=True)]
         if future and future.records[0].time is not None:
@@ -85,33 +87,33 @@ def forecast(args: Namespace, outcome: Outcome) -> None:
                 _check_start(*pair, data.dt or 1.0)
     lower, upper = zip(*(part.interval(args.level) for part in found), strict=True)
     kinds = {"": found.mean, "_std": found.std, "_lower": lower, "_upper": upper}
-    outcome.add("", level=args.level)
-    _emit(_interleaved(data.output_names, time, kinds), args, outcome)
+    output.add("", level=args.level)
+    _emit(_interleaved(data.output_names, time, kinds), args, output)
 
 
-def smooth(args: Namespace, outcome: Outcome) -> None:
-    subject, data, how = _prepared(args)
-    found = _each(data, (sf.filter if args.filter else sf.smooth)(subject.model, data, **how))
+def smooth(args: Namespace, output: Output) -> None:
+    source, data, how = _prepared(args)
+    found = _each(data, (sf.filter if args.filter else sf.smooth)(source.fit_or_model, data, **how))
     names = found[0].names or default_names("x", found[0].mean.shape[1])
-    outcome.add(f"Log-likelihood {found.loglik:.4f}" if args.out else "", loglik=found.loglik)
-    _emit(_interleaved(names, _times(data), {"": found.mean, "_std": found.std}), args, outcome)
+    output.add(f"Log-likelihood {found.loglik:.4f}" if args.out else "", loglik=found.loglik)
+    _emit(_interleaved(names, _times(data), {"": found.mean, "_std": found.std}), args, output)
 
 
-def _prepared(args: Namespace) -> tuple[Subject, Data, dict[str, Any]]:
-    subject = Subject.named(args.saved, args)
-    data = subject.read(args.files, args)
-    return subject, data, {"method": subject.method(args), "rng": args.seed}
+def _prepared(args: Namespace) -> tuple[ModelSource, Data, dict[str, Any]]:
+    source = ModelSource.named(args.saved, args)
+    data = source.read(args.files, args)
+    return source, data, {"method": source.method(args), "rng": args.seed}
 
 
-def _future(subject: Subject, data: Data, args: Namespace) -> Data:
+def _future(source: ModelSource, data: Data, args: Namespace) -> Data:
     if len(args.future) != len(data.records):
         raise UsageError(f"give --future once for each of the {len(data.records)} records")
     # Title lines and the like belong to one file, so only the choice of columns carries over.
     kept = ("inputs", "time", "dt", "stamps", "fill", "date_format")
-    reading = {name: value for name, value in subject.reading(args).items() if name in kept}
+    reading = {name: value for name, value in source.reading(args).items() if name in kept}
     if args.future_inputs:
         reading = reading | {"inputs": args.future_inputs} | ({"time": None} if data.dt else {})
-    future = replace(subject, dt=data.dt).schedule(args.future, reading, needs_time=not data.dt)
+    future = replace(source, dt=data.dt).schedule(args.future, reading, needs_time=not data.dt)
     if args.steps and args.steps > min(map(len, future.records)):
         raise DataError(f"--steps {args.steps} is more than the rows of the --future file")
     stamped = [record for record in future.records if record.time is not None]
@@ -149,14 +151,15 @@ def _interleaved(names: Any, times: list[Any], kinds: dict[str, Any]) -> Table:
     return Table([name + ending for name in names for ending in kinds], times, values)
 
 
-def _emit(table: Table, args: Namespace, outcome: Outcome) -> None:
+def _emit(table: Table, args: Namespace, output: Output) -> None:
     if args.out:
-        with replacing(args.out) as file:
-            table.write(file.write)
+        with replacing(args.out, None if args.overwrite else is_earlier_table) as file:
+            table.write(file.write, for_excel=True)
+        remember_table(Path(args.out).expanduser())
         rows = sum(map(len, table.values))
-        outcome.add(f"Wrote {rows} rows to {args.out}", out=args.out, rows=rows)
+        output.add(f"Wrote {rows} rows to {args.out}", out=args.out, rows=rows)
     elif args.json:
-        outcome.add("", columns=table.columns())
+        output.add("", columns=table.columns())
     else:
         sys.stdout.flush()
         table.write(sys.stdout.buffer.write)

@@ -27,14 +27,16 @@ _CONSTRAINTS = {
 
 def as_linear_model(fields: dict[str, Any]) -> LinearModel:
     """Bit for bit, which the constructor does not promise of covariances."""
-    unchecked = {name: fields[name] for name in ("Q", "R", "S")}
-    unchecked |= {} if isinstance(fields["P0"], str) else {"P0": fields["P0"]}
-    zeros: dict[str, Any] = dict.fromkeys(unchecked, 0.0)
-    model = LinearModel(**fields | zeros)
-    for name, value in unchecked.items():
-        if value.shape != getattr(model, name).shape or value.dtype != float:
+    (p, n), m = fields["C"].shape, fields["B"].shape[1]
+    # The constructor would spread one number over a matrix of any size.
+    shapes = {"A": (n, n), "B": (n, m), "C": (p, n), "D": (p, m), "Q": (n, n), "R": (p, p)}
+    shapes |= {"S": (n, p)} | ({"P0": (n, n)} if isinstance(fields["P0"], np.ndarray) else {})
+    for name, shape in shapes.items():
+        if fields[name].shape != shape or fields[name].dtype != float:
             raise ValueError(f"{name} does not suit the other matrices")
-    return LinearModel.unchecked(**model.fields() | unchecked)
+    unchecked = {name: fields[name] for name in ("Q", "R", "S", "P0") if name in shapes}
+    zeros: dict[str, Any] = {name: np.zeros_like(value) for name, value in unchecked.items()}
+    return LinearModel.unchecked(**LinearModel(**fields | zeros).fields() | unchecked)
 
 
 def parametric_fields(model: Any) -> dict[str, Any]:
@@ -47,6 +49,7 @@ def parametric_fields(model: Any) -> dict[str, Any]:
     return {
         "kind": type(model).__name__,
         "parameters": declared,
+        "metadata": model.metadata.keywords(),
         "n_inputs": n_inputs,
         "signature": _signature(model, n_inputs),
     }
@@ -78,7 +81,7 @@ def as_parametric(fields: dict[str, Any], model: Any) -> Any:
                 f"model= differs in its {part} from the model that was saved, so the saved results"
                 " are not its own; pass that model unchanged"
             )
-    return restored
+    return restored.with_metadata(**fields.get("metadata", {}))
 
 
 def _agree(ours: Any, theirs: Any) -> bool:

@@ -45,11 +45,13 @@ class Table:
         times = np.concatenate(list(map(_written, self.times)))
         return dict(zip(self.header, [*records, times, *np.vstack(self.values).T], strict=True))
 
-    def write(self, write: Callable[[bytes], Any]) -> None:
+    def write(self, write: Callable[[bytes], Any], for_excel: bool = False) -> None:
+        """Excel reads UTF-8 only after a byte-order mark, which plain ASCII does without."""
         line = io.StringIO()
         names = (_FORMULA.sub(r"\1'", printable(name)) for name in self.header)
         csv.writer(line, lineterminator="\n").writerow(names)
-        write(line.getvalue().encode())
+        marked = for_excel and not line.getvalue().isascii()
+        write(line.getvalue().encode("utf-8-sig" if marked else "utf-8"))
         size = _BLOCK // (len(self.names) + 1) + 1
         for record, (times, values) in enumerate(zip(self.times, self.values, strict=True), 1):
             lead, times = b"%d," % record if len(self.values) > 1 else b"", _written(times)

@@ -1,48 +1,27 @@
-"""Values as JSON with a list of arrays, and back. Only the types named here are ever built."""
+"""Values as JSON with a list of arrays, and back."""
 
 import dataclasses
-import importlib
 import math
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
 
+from statefit.data import timing
 from statefit.data.records import Data, Record
-from statefit.data.timing import Origin, is_duration
 from statefit.errors import DataError, ModelError
 from statefit.fitting.fit import Fit
-from statefit.io.saved import models
+from statefit.io.saved import migrations, model_fields
+from statefit.io.saved.archive import Archive
+from statefit.io.saved.classes import saved_class, saved_fields
 from statefit.models.linear import LinearModel
 from statefit.models.parameters import Parametric
 from statefit.numerics.arrays import Array
-from statefit.optimise.result import Status
 
-# Files name a dataclass and not its module, so a class may move without breaking them.
-DATACLASSES = {
-    "Fit": "fitting.fit",
-    "LinearFit": "fitting.linear.linear_fit",
-    "SubspaceFit": "fitting.subspace",
-    "ParametricFit": "fitting.parametric_fit",
-    "ParticleFit": "fitting.stochastic.fit",
-    "Uncertainty": "fitting.uncertainty",
-    "Kalman": "states.kalman.method",
-    "EKF": "states.gaussian.ekf",
-    "UKF": "states.gaussian.ukf",
-    "GaussNewton": "states.gaussian.gauss_newton",
-    "ParticleFilter": "states.particle.filter",
-    "FFBSi": "states.particle.ffbsi",
-    "FixedLag": "states.particle.fixed_lag",
-    "Shooting": "states.shooting.method",
-    "Record": "data.records",
-}
+_DATA = ("records", "dt", "timed", "several", "time_unit", "units")
+_OWN_FORMS = ("LinearModel", "Parametric", "Data", "Date")
 _UNKNOWN = "it holds {}, which this statefit does not know; upgrade statefit"
-
-
-def _saved_fields(kind: type) -> dict[str, str]:
-    """From each field's name in the file to its name in the class."""
-    fields = dataclasses.fields(kind)
-    return {f.name.lstrip("_"): f.name for f in fields if f.init and f.metadata.get("saved", True)}
 
 
 class Encoder:
@@ -51,6 +30,8 @@ class Encoder:
         self._with_data = with_data
 
     def encode(self, value: Any) -> Any:
+        if isinstance(value, Enum | tuple) and _is_saved(type(value)):
+            return self._typed(value)
         if isinstance(value, np.generic) and value.dtype.kind in "biufU":
             value = value.item()
         if isinstance(value, float) and not math.isfinite(value):
@@ -67,44 +48,62 @@ class Encoder:
             return {"set": [self.encode(item) for item in sorted(value)]}
         if isinstance(value, Mapping):
             return {"dict": [[self.encode(k), self.encode(v)] for k, v in value.items()]}
+        return self._typed(value)
+
+    def _typed(self, value: Any) -> dict[str, Any]:
         kind, fields = self._fields(value)
         return {"type": kind, "fields": {name: self.encode(item) for name, item in fields.items()}}
 
     def _fields(self, value: Any) -> tuple[str, dict[str, Any]]:
         kind = type(value)
-        if isinstance(value, Origin):
-            return "Duration" if is_duration(value) else "Date", {"iso": value.isoformat()}
         if kind is LinearModel:
             return "LinearModel", value.fields()
         if isinstance(value, Parametric):
-            return "Parametric", models.parametric_fields(value)
+            return "Parametric", model_fields.parametric_fields(value)
         if kind is Data:
             if value.stored:
                 raise DataError("these data stay in their own file; keep that, and read it again")
-            return "Data", {
-                k: getattr(value, k)
-                for k in ("records", "dt", "timed", "several", "time_unit", "units")
-            }
-        if kind.__module__ != f"statefit.{DATACLASSES.get(kind.__name__)}":
+            return "Data", {name: getattr(value, name) for name in _DATA}
+        if isinstance(value, timing.Origin):
+            return "Date", _index_fields([value])
+        if not _is_saved(kind):
             raise ModelError(
                 f"a {kind.__name__} cannot be saved; save takes a fit, a model, a method or Data,"
                 " and then the path"
             )
-        fields = {name: getattr(value, own) for name, own in _saved_fields(kind).items()}
+        if isinstance(value, Enum):
+            return kind.__name__, {"name": value.name}
+        fields = {name: getattr(value, own) for name, own in saved_fields(kind).items()}
         if isinstance(value, Fit):
             fields["loglik"] = value.loglik
             if not self._with_data or (value.data and value.data.stored):
                 fields["data"] = None
         if kind is Record and value.index is not None:
-            from statefit.io.saved.indexes import index_fields
-
-            fields["index"] = index_fields(value.index)
+            fields["index"] = _index_fields(value.index)
         return kind.__name__, fields
+
+
+def _is_saved(kind: type) -> bool:
+    return kind.__module__.startswith("statefit.") and saved_class(kind.__name__) is kind
+
+
+def _index_fields(labels: Any) -> dict[str, Any]:
+    import pandas
+
+    from statefit.io.saved.indexes import index_fields
+
+    return index_fields(pandas.Index(labels) if isinstance(labels, list) else labels)
+
+
+def _as_index(samples: int, fields: dict[str, Any]) -> Any:
+    from statefit.io.saved.indexes import as_index
+
+    return as_index(samples, **fields)
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    arrays: list[Array]
+    archive: Archive
     model: Any
     """The user's, for the functions that the file lacks."""
 
@@ -115,7 +114,8 @@ class Decoder:
             case {"float": text}:
                 return float(text)
             case {"array": number}:
-                return self.arrays[number]
+                # Each is taken once, so that what is built from them grows only with the file.
+                return self.archive.arrays.pop(number)
             case {"tuple": items}:
                 return tuple(self.decode(items))
             case {"set": items}:
@@ -123,56 +123,54 @@ class Decoder:
             case {"dict": pairs}:
                 return dict(self.decode(pairs))
             case {"type": kind, "fields": fields}:
-                return self._build(kind, {k: self.decode(item) for k, item in fields.items()})
+                if kind not in _OWN_FORMS:
+                    saved_class(kind)  # This makes the classes of its fields known.
+                decoded = {name: self.decode(item) for name, item in fields.items()}
+                if self.archive.document["format"] == 1:
+                    kind, decoded = migrations.from_format_1(kind, decoded)
+                return self._build(kind, decoded)
             case dict():
                 raise DataError(_UNKNOWN.format(f"a value marked {list(value)}"))
         return value
 
     def _build(self, kind: str, fields: dict[str, Any]) -> Any:
-        if kind in ("Date", "Duration"):
-            import pandas
-
-            return (pandas.Timestamp if kind == "Date" else pandas.Timedelta)(fields["iso"])
         if kind == "LinearModel":
-            return models.as_linear_model(fields)
+            return model_fields.as_linear_model(fields)
         if kind == "Parametric":
-            return models.as_parametric(fields, self.model)
+            if (fields["n_inputs"] or 0) > self.archive.size:
+                raise ValueError("a model has more inputs than the file has bytes")
+            return model_fields.as_parametric(fields, self.model)
         if kind == "Data":
             return _as_data(**fields)
-        if kind not in DATACLASSES:
+        if kind == "Date":
+            return _as_index(1, fields)[0]
+        if (built := saved_class(kind)) is None:
             raise DataError(_UNKNOWN.format(f"a {kind}"))
-        built = getattr(importlib.import_module(f"statefit.{DATACLASSES[kind]}"), kind)
-        names = _saved_fields(built)
-        if issubclass(built, Fit):
-            fields["status"] = _status(fields)
+        if issubclass(built, Enum):
+            return built[fields["name"]]
+        names = saved_fields(built)
         if unknown := [name for name in fields if name not in names]:
             raise DataError(_UNKNOWN.format(f"a {kind} with a field {unknown[0]!r}"))
-        if kind == "Record" and fields["index"] is not None:
-            from statefit.io.saved.indexes import as_index
-
-            fields["index"] = as_index(**fields["index"])
+        if kind == "Record":
+            samples = len(fields["y"])
+            if fields["time"] is not None:
+                fields["time"] = timing.as_times(fields["time"], samples)
+            if fields["index"] is not None:
+                fields["index"] = _as_index(samples, fields["index"])
         return built(**{names[name]: item for name, item in fields.items()})
 
 
-def _status(fields: dict[str, Any]) -> Status:
-    """Fits saved by 0.1.0 have a flag and a message in its place."""
-    if "status" in fields:
-        return Status(fields["status"])
-    if fields.pop("converged"):
-        return Status.CONVERGED
-    if fields["message"].startswith("interrupted"):
-        return Status.INTERRUPTED
-    return Status.MAX_ITER if "max_iter" in fields["message"] else Status.STALLED
-
-
-def _as_data(records: tuple[Record, ...], **sampling: Any) -> Data:
+def _as_data(
+    records: tuple[Record, ...], dt: float | None, timed: bool, several: bool, **units: Any
+) -> Data:
     first = records[0]
     checked = Data(
         [r.y for r in records],
         [r.u for r in records] if first.input_names else None,
         outputs=first.output_names,
         inputs=first.input_names,
-    )
+    ).with_units(**units)
     pairs = zip(records, checked.records, strict=True)
     kept = [dataclasses.replace(saved, y=ready.y, u=ready.u) for saved, ready in pairs]
-    return checked.with_records(kept, **sampling)
+    step = None if dt is None else timing.checked_dt(dt)
+    return checked.with_records(kept, dt=step, timed=timed, several=several)
