@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import statefit as sf
-from statefit.cli.tables import Table
+from statefit.cli.csv_table import Table
 
 
 @pytest.fixture

@@ -108,7 +108,7 @@ def test_options_are_worded_as_flags(python, shell):
         ("identify rig.csv --holdout 30", 2, "0.3 or 30%"),
         (f"identify {RIG} --save ./rig.csv", 2, "is read by this command"),
         (f"identify {RIG} --report link", 2, "is read by this command"),
-        (f"identify {RIG} --save gap.csv", 2, "seems to hold measurements"),
+        (f"identify {RIG} --save gap.csv", 2, "may hold measurements"),
         (f"identify {RIG} --save a --mat a", 2, "two results"),
         (f"identify {RIG} --save no/a", 2, "does not exist"),
         ("identify rig.csv --inputs heater fan", 2, "--inputs heater,fan"),

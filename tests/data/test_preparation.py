@@ -5,7 +5,7 @@ import scipy.signal
 from numpy.testing import assert_allclose, assert_array_equal
 
 import statefit as sf
-from statefit.data import stored
+from statefit.data import filtering
 
 NOISE = np.random.default_rng(0).normal(size=(200, 2))
 FRAME = pd.DataFrame(NOISE, pd.date_range("2001", periods=200, freq="MS"), ["temp", "flow"])
@@ -63,10 +63,13 @@ def test_decimate_keeps_offsets_and_ramps_to_the_ends_and_gaps_in_place():
     assert_allclose(sf.decimate(ramp, 4), ramp[::4], rtol=1e-12)
 
 
-def test_decimate_does_not_depend_on_the_stretches_it_reads(monkeypatch):
-    whole = sf.decimate(NOISE, 3)
-    monkeypatch.setattr(stored, "CHUNK", 31)
-    assert_allclose(sf.decimate(NOISE, 3), whole, atol=1e-13)
+def test_decimate_does_not_depend_on_the_chunks_it_reads(monkeypatch, tmp_path):
+    signals = np.tile(NOISE, (30, 1))
+    whole = sf.decimate(signals, 3)
+    np.save(tmp_path / "signals.npy", signals)
+    monkeypatch.setattr(filtering, "_CHUNK_VALUES", 1)
+    mapped = np.load(tmp_path / "signals.npy", mmap_mode="r")
+    assert_allclose(sf.decimate(mapped, 3), whole, atol=1e-13)
 
 
 def test_decimate_keeps_names_and_dates():

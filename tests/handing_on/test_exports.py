@@ -178,7 +178,7 @@ def test_mat_files_hold_the_whole_model(tmp_path):
     for model in (MODEL, TANK, random_model(RNG, 2, 0, 1, P0="estimated")):
         to_mat(model, path)
         for name, value in from_mat(path).fields().items():
-            if model.fields()[name] is not None and name != "units":
+            if model.fields()[name] is not None:
                 np.testing.assert_equal(value, getattr(model, name))
     to_mat(MODEL, path)
     written = io.loadmat(path)
@@ -283,3 +283,68 @@ def test_casadi_has_every_operation():
     step = to_casadi(model)
     for a in (-2.5, -1.5, -0.3, 0.5, 1.0, 2.5, 7.3):
         assert_allclose(step(x=a)["y"].full().ravel(), everything(a), rtol=1e-11, atol=1e-13)
+
+
+@both
+def test_an_interval_of_one_is_kept_apart_from_none(export, back, run):
+    with pytest.raises(sf.ModelError, match="has dt=1"):
+        export(MODEL.replace(dt=1), dt=0.1)
+    assert back(export(MODEL.replace(dt=1))).timed
+    unstated = export(MODEL.replace(dt=None))
+    assert unstated.dt is True
+    assert export(back(unstated)).dt is True
+    assert back(unstated, dt=0.1).dt == export(back(unstated), dt=0.1).dt == 0.1
+
+
+def test_mat_files_keep_units_hold_and_an_unstated_interval(tmp_path):
+    path = tmp_path / "model.mat"
+    model = MODEL.replace(time_unit="min", units={"air": "°C", "fan": "1/s"})
+    to_mat(model, path)
+    assert io.loadmat(path)["TimeUnit"].item() == "minutes"
+    assert from_mat(path).metadata == model.metadata
+    to_mat(MODEL.replace(dt=None), path)
+    assert io.loadmat(path)["Ts"].item() == -1 and not from_mat(path).timed
+    ramped = sf.GreyBox(TANK.function, {"a": 0.5}, continuous=True, hold="linear")
+    to_mat(ramped, path)
+    assert from_mat(path).hold == "linear"
+    assert_allclose(from_mat(path, 0.5).D, ramped.to_linear(0.5).D)
+
+
+LAG = {"A": -2.0, "B": 3.0, "C": 1.0, "D": 0.0, "Ts": 0.0}
+
+
+def test_a_continuous_idss_is_read_with_its_noise(tmp_path):
+    io.savemat(path := tmp_path / "plain.mat", LAG | {"K": 0.4, "NoiseVariance": 0.01})
+    model, held = from_mat(path, 0.1), (1 - np.exp(-0.2)) / 2
+    found = model.A, model.B, model.K, model.innovation_cov
+    assert_allclose(np.ravel(found), [np.exp(-0.2), 3 * held, 0.4 * held, 0.1])
+    with pytest.warns(sf.StatefitWarning, match="no noise"):
+        assert from_mat(path).poles == [-2]
+    assert from_mat(path, Q=1, R=2).R == 2
+
+
+def test_a_descriptor_matrix_is_divided_out(tmp_path):
+    io.savemat(path := tmp_path / "plain.mat", LAG | {"E": 4.0, "InputDelay": 0.0})
+    assert (from_mat(path).A, from_mat(path).B) == (-0.5, 0.75)
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"InputDelay": 3.0}, "absorbDelay"),
+        ({"OutputDelay": 0.5}, "OutputDelay"),
+        ({"E": 0.0}, "singular"),
+        ({"A": -2 + 1j}, "complex"),
+        ({"InterSample": "bl"}, "hold="),
+        ({"Ts": [0.1, 0.2]}, "Ts"),
+    ],
+)
+def test_what_a_model_cannot_hold_is_refused(tmp_path, variables, cause):
+    io.savemat(path := tmp_path / "plain.mat", LAG | variables)
+    with pytest.raises(sf.ModelError, match=cause):
+        from_mat(path)
+
+
+def test_a_complex_system_is_refused():
+    with pytest.raises(sf.ModelError, match="complex"):
+        from_scipy(signal.StateSpace(-1 + 2j, 1, 1, 0))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from statefit.data.timing import as_dates, is_dated, month_counts
+from statefit.data.timing import as_dates, is_dated, month_counts, seconds_between
 from statefit.data.units import DAY, MONTH
 
 WORKING_DAY = 7 * DAY / 5
@@ -48,6 +48,14 @@ def shared_step(indexes: list[Any]) -> float | None:
     return steps[0] if len(set(steps)) == 1 else None
 
 
+def steps_between(start: Any, end: Any, step: float) -> float:
+    """From one date to another, in samples of this nominal length."""
+    if step == WORKING_DAY:
+        return float(np.busday_count(start.date(), end.date()))
+    steps = seconds_between(start, end) / step
+    return float(round(steps)) if step >= DAY else steps
+
+
 def following(index: Any, steps: int, dt: float | None = None) -> Any:
     """The `steps` labels after a pandas index, in its own calendar and zone; None if unknown.
 
@@ -69,7 +77,8 @@ def following(index: Any, steps: int, dt: float | None = None) -> Any:
     if isinstance(index, pd.DatetimeIndex):
         if index.freq is not None and not isinstance(index.freq, pd.offsets.Tick | pd.offsets.Day):
             return pd.date_range(index[-1], periods=steps + 1, freq=index.freq, name=index.name)[1:]
-        if step := WORKING_DAY if dt == WORKING_DAY else calendar_step(index):
+        working = dt and dt % WORKING_DAY == 0 and index.dayofweek.max() < 5
+        if step := dt if working else calendar_step(index):
             local = pd.DatetimeIndex(_calendar_dates(index, step, ahead), name=index.name)
             summer = np.ones(steps, bool)
             return local.tz_localize(index.tz, ambiguous=summer, nonexistent="shift_forward")
@@ -87,8 +96,8 @@ def _calendar_dates(index: Any, step: float, ahead: Any) -> Any:
     local = index.tz_localize(None).to_numpy()
     days = local.astype("datetime64[D]")
     clock = local[-1] - days[-1]
-    if step == WORKING_DAY:
-        return np.busday_offset(days[-1], ahead, roll="backward") + clock
+    if step % WORKING_DAY == 0 and np.is_busday(days).all():
+        return np.busday_offset(days[-1], ahead * round(step / WORKING_DAY)) + clock
     stride = round(step / MONTH)
     if step != stride * MONTH:
         return local[-1] + ahead * np.timedelta64(round(step), "s")

@@ -14,7 +14,7 @@ from statefit.numerics.threads import thread_count
 
 
 def piece(record: Record, start: int, stop: int) -> Record:
-    """A stretch that reads nothing yet, and that pickles by path if its record does."""
+    """A chunk that reads nothing yet, and that pickles by path if its record does."""
     return replace(record, y=record.y[start:stop], u=record.u[start:stop], time=None, index=None)
 
 

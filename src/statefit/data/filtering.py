@@ -1,90 +1,69 @@
-"""The arithmetic of preparing a record: trends, and the anti-alias filter."""
+"""The anti-alias filter of `decimate`, and the trends of `detrend`.
 
-from functools import cached_property, lru_cache
+The filter is a sinc under a Kaiser window (Oppenheim and Schafer, Discrete-Time Signal Processing,
+section 7.5), applied about its centre so that it has no phase.
+"""
 
 import numpy as np
+from numpy.polynomial.legendre import legvander
 
 from statefit.data.records import Record
 from statefit.errors import DataError
 from statefit.numerics.arrays import Array
 
 _REACH = 16
-"""Kept samples on each side that the anti-alias filter draws on."""
-_CACHED_VALUES = 1 << 18
+"""Kept samples on each side that the filter draws on."""
+_CUTOFF, _KAISER_BETA = 0.85, 7.4
+"""Flat to 0.1% up to 70% of the new Nyquist frequency, and 70 dB down above it."""
+_CHUNK_VALUES = 1 << 18
 
 
-class Trend:
-    """Least-squares polynomials, fitted at `times` and evaluated there or `at` other times."""
+def trend(values: Array, times: Array, degree: int, at: Array | None = None) -> Array:
+    """Each channel's least-squares polynomial, around its gaps, at `times` or `at` other times."""
+    gaps = np.isnan(values)
+    if gaps.any():
+        at = times if at is None else at
+        columns = [
+            trend(channel[known], times[known], degree, at) if known.any() else np.zeros(len(at))
+            for channel, known in zip(values.T, ~gaps.T, strict=True)
+        ]
+        return np.column_stack(columns)
+    if len(times) <= degree:
+        raise DataError(
+            f"a trend of degree {degree} needs {degree + 1} samples, but a channel has only"
+            f" {len(times)}; lower the degree"
+        )
+    from scipy.linalg import qr, solve_triangular
 
-    def __init__(self, times: Array, degree: int, at: Array | None = None) -> None:
-        self._times, self._degree, self._at = times, degree, at
-
-    def removed(self, values: Array, fitted: Array) -> Array:
-        """`values` less the trend of each channel of `fitted`, whose gaps are left out."""
-        gaps = np.isnan(fitted)
-        if not np.count_nonzero(gaps):
-            trend = self._of(fitted)
-            return np.subtract(values, trend, out=trend)
-        trends, at = np.zeros(values.shape[::-1]), self._times if self._at is None else self._at
-        for trend, channel, missing in zip(trends, fitted.T, gaps.T, strict=True):
-            if len(known := np.flatnonzero(~missing)):
-                trend[:] = Trend(self._times[known], self._degree, at)._of(channel[known])
-        return np.subtract(values, trends.T, order="C")
-
-    def _of(self, fitted: Array) -> Array:
-        there, at = self._basis
-        return at.T @ (there @ fitted)
-
-    @cached_property
-    def _basis(self) -> tuple[Array, Array]:
-        """Polynomials that are orthonormal over the times, by Arnoldi's recurrence."""
-        times, count = self._times, len(self._times)
-        if count <= self._degree:
-            raise DataError(
-                f"a trend of degree {self._degree} needs {self._degree + 1} samples, but a channel"
-                f" has only {count}; lower the degree"
-            )
-        x = (times if self._at is None else np.concatenate([times, self._at])) - times.mean()
-        basis = np.empty((self._degree + 1, len(x)))
-        basis[0] = count**-0.5
-        for k, row in enumerate(basis[1:], 1):
-            np.multiply(x, basis[k - 1], out=row)
-            row -= basis[:k, :count] @ row[:count] @ basis[:k]
-            row /= np.linalg.norm(row[:count])
-        return basis[:, :count], basis if self._at is None else basis[:, count:]
+    centre, radius = (times[-1] + times[0]) / 2, (times[-1] - times[0]) / 2 or 1.0
+    Q, R = qr(legvander((times - centre) / radius, degree), True, None, "economic", False, False)
+    if at is None:
+        return Q @ (Q.T @ values)
+    return legvander((at - centre) / radius, degree) @ solve_triangular(R, Q.T @ values)
 
 
 def decimated(record: Record, factor: int) -> tuple[Array, Array]:
-    """Every `factor`-th filtered sample of the outputs and the inputs, read in stretches."""
-    p, channels = record.y.shape[1], record.y.shape[1] + record.u.shape[1]
-    count = -(-len(record) // factor)
-    y, u = np.empty((count, p)), np.empty((count, channels - p))
-    size = max(_CACHED_VALUES // (channels * max(factor, 2 * _REACH)), 8 * _REACH)
+    """Every `factor`-th filtered sample of the outputs and the inputs, read in chunks."""
+    from scipy.signal import firwin, upfirdn
+
+    taps = firwin(2 * _REACH * factor + 1, _CUTOFF / factor, window=("kaiser", _KAISER_BETA))
+    p, m, count = record.y.shape[1], record.u.shape[1], -(-len(record) // factor)
+    y, u = np.empty((count, p)), np.empty((count, m))
+    size = max(_CHUNK_VALUES // ((p + m) * factor), 32 * _REACH)
     for first in range(0, count, size):
-        kept = _filtered(record, first, min(size, count - first), factor).T
-        y[first : first + size], u[first : first + size] = kept[:, :p], kept[:, p:]
+        last = min(first + size, count)
+        start, stop = (first - _REACH) * factor, (last + _REACH) * factor
+        begin = max(start, 0)
+        outputs, inputs = record.read(begin, stop)
+        gaps = np.isnan(outputs)
+        signals = np.vstack([(_bridged(record, outputs, begin) if gaps.any() else outputs).T, inputs.T])
+        # An odd reflection keeps the level and slope at each end, which stops it ringing.
+        ends = (0, 0), (begin - start, stop - begin - len(outputs))
+        signals = np.pad(signals, ends, "reflect", reflect_type="odd")
+        kept = upfirdn(taps, signals, down=factor)[:, 2 * _REACH :][:, : last - first].T
+        missing = gaps[first * factor - begin :: factor][: last - first]
+        y[first:last], u[first:last] = np.where(missing, np.nan, kept[:, :p]), kept[:, p:]
     return y, u
-
-
-def _filtered(record: Record, first: int, count: int, factor: int) -> Array:
-    """(channels, count): the kept samples from number `first` on."""
-    start, stop = (first - _REACH) * factor, (first + count + _REACH) * factor
-    y, u = record.read(max(start, 0), stop)
-    signals = np.empty((y.shape[1] + u.shape[1], stop - start))
-    begin = max(-start, 0)
-    known = signals[:, begin : begin + len(y)]
-    known[: y.shape[1]], known[y.shape[1] :] = y.T, u.T
-    gaps = np.isnan(known)
-    if gaps.any():
-        known[: y.shape[1]] = _bridged(record, y, max(start, 0)).T
-    _reflect(signals, begin, begin + len(y))
-    # Each row of taps meets each run of `factor` samples; the sums lie on diagonals.
-    products = _taps(factor) @ signals.reshape(len(signals), -1, factor).mT
-    each, tap, run = products.strides
-    shape = (len(signals), 2 * _REACH + 1, count)
-    kept = np.ndarray(shape, float, products, 0, (each, tap + run, run)).sum(1)
-    kept[gaps[:, _REACH * factor - begin :: factor][:, :count]] = np.nan
-    return kept
 
 
 def _bridged(record: Record, y: Array, first: int) -> Array:
@@ -102,22 +81,3 @@ def _bridged(record: Record, y: Array, first: int) -> Array:
     return wider[first - start :][:count]
 
 
-def _reflect(signals: Array, begin: int, end: int) -> None:
-    """Fill rows around `begin:end`. Keeping the level and slope at each end stops it ringing."""
-    if end - begin == 1:
-        signals[:] = signals[:, begin:end]
-        return
-    while begin or end < signals.shape[1]:
-        known = signals[:, begin:end]
-        left, right = (min(room, end - begin - 1) for room in (begin, signals.shape[1] - end))
-        signals[:, begin - left : begin] = 2 * known[:, :1] - known[:, left:0:-1]
-        signals[:, end : end + right] = 2 * known[:, -1:] - known[:, -2 : -2 - right : -1]
-        begin, end = begin - left, end + right
-
-
-@lru_cache(4)
-def _taps(factor: int) -> Array:
-    """A sinc under a Kaiser window, in rows of `factor` taps."""
-    lags = np.arange(-_REACH * factor, _REACH * factor + 1)
-    taps = np.sinc(0.85 * lags / factor) * np.kaiser(len(lags), 7.4)
-    return np.pad(taps / taps.sum(), (0, factor - 1)).reshape(-1, factor)

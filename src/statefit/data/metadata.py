@@ -46,7 +46,7 @@ class Metadata:
             None if self.dt is None else timing.checked_dt(self.dt),
             outputs,
             inputs,
-            units.time_unit(self.time_unit, timing.is_duration(self.dt) or self.origin is not None),
+            units.time_unit(self.time_unit, timing.is_duration(self.dt)),
             units.channel_units(self.units, names),
             None if self.origin is None else timing.as_origin(self.origin),
         )

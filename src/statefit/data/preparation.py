@@ -4,14 +4,13 @@ Each function takes `Data`, an array, a pandas object or a list of records, and 
 """
 
 from dataclasses import replace
-from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
 
-from statefit.data import columns, timing
-from statefit.data.filtering import Trend, decimated
+from statefit.data import calendars, columns, timing
+from statefit.data.filtering import decimated, trend
 from statefit.data.records import Data, Record, as_data
 from statefit.errors import DataError
 from statefit.numerics.arrays import Array, frozen
@@ -27,13 +26,13 @@ def split(data: Any, at: Any = 0.5) -> tuple[Any, Any]:
     second.
     """
     whole = as_data(data)
-    cuts, dt = [(record, _cut(record, at)) for record in whole.records], whole.dt or 1.0
+    cuts, dt = [(record, _cut(whole, record, at)) for record in whole.records], whole.dt or 1.0
     first = whole.with_records([record.sliced(slice(cut), dt) for record, cut in cuts])
     second = whole.with_records([record.sliced(slice(cut, None), dt) for record, cut in cuts])
     return _like(data, first), _like(data, second)
 
 
-def _cut(record: Record, at: Any) -> int:
+def _cut(data: Data, record: Record, at: Any) -> int:
     if isinstance(at, Integral):
         cut = int(at) + (len(record) if at < 0 else 0)
     elif isinstance(at, Real):
@@ -41,18 +40,31 @@ def _cut(record: Record, at: Any) -> int:
             raise DataError(f"at={at} must be a fraction between 0 and 1, or an integer count")
         cut = int(float(at) * len(record) + 1e-9)
     else:
-        dates = timing.as_dates(record.index)
-        try:
-            cut = int((dates < at).sum()) if timing.is_dated(dates) else -1
-        except (TypeError, ValueError):
-            cut = -1
-        if cut < 0:
-            raise DataError(
-                f"at={at!r} must be a fraction, a number of samples or, for data with dates, a date"
-            )
+        cut = _samples_before(data, record, at)
     if not 0 < cut < len(record):
         raise DataError(f"at={at!r} leaves one part of {len(record)} samples empty; cut inside")
     return cut
+
+
+def _samples_before(data: Data, record: Record, at: Any) -> int:
+    """A date without a zone is in that of the record."""
+    import pandas as pd
+
+    dates = timing.as_dates(record.index)
+    if not timing.is_dated(dates) and data.dated:
+        dates = record.origin + pd.to_timedelta(data.times(record), "s")
+    try:
+        if dates.dtype.kind == "m":
+            return int((dates < at).sum())
+        date = pd.Timestamp(at.start_time if isinstance(at, pd.Period) else at)
+        if date.tz is None:
+            date = date.tz_localize(dates.tz, ambiguous=True, nonexistent="shift_forward")
+        return int((dates < date).sum())
+    except (AttributeError, TypeError, ValueError):
+        raise DataError(
+            f"at={at!r} must be a fraction, a number of samples or, for data with dates, a date;"
+            " it can have a zone only if they do"
+        ) from None
 
 
 def detrend(data: Any, degree: int = 1, *, like: Any = None) -> Any:
@@ -68,36 +80,42 @@ def detrend(data: Any, degree: int = 1, *, like: Any = None) -> Any:
         raise DataError("like= must have the same channels as the data")
     if len(source.records) not in (1, len(target.records)):
         raise DataError("like= must have one record, or one for each record of the data")
-    records, even = [], lru_cache(1)(lambda samples: Trend(np.arange(float(samples)), degree))
+    records = []
     for number, record in enumerate(target.records):
         if like is None:
-            trend = even(len(record)) if target.dt else Trend(target.times(record), degree)
-            y, u = (trend.removed(values, values) for values in record.read())
+            times = _clock(target, record)
+            y, u = (values - trend(values, times, degree) for values in record.read())
         else:
             model = source.records[number % len(source.records)]
             times, model_times = _clock(target, record), _clock(source, model)
-            if (lag := _lag(record, model, target.dt)) is not None:
+            if (lag := _lag(target, record, source, model)) is not None:
                 times = times - times[0] + model_times[0] + lag
             elif degree and not isinstance(data, Data):
                 raise DataError("continuing a trend needs times; split a Data, or pass degree=0")
-            y, u = map(Trend(model_times, degree, times).removed, record.read(), model.read())
+            pairs = zip(record.read(), model.read(), strict=True)
+            y, u = (ours - trend(theirs, model_times, degree, times) for ours, theirs in pairs)
         records.append(replace(record, y=frozen(y), u=frozen(u)))
     return _like(data, target.with_records(records))
 
 
 def _clock(data: Data, record: Record) -> Array:
     """The times of a record, in which months are all of one length."""
-    times = data.times(record)
-    return times if data.dt is None else times[0] + np.arange(len(record)) * data.dt
+    if data.dt is None:
+        return data.times(record)
+    first = record.start if record.time is None else record.time[0]
+    return first + np.arange(len(record)) * data.dt
 
 
-def _lag(record: Record, other: Record, dt: float | None) -> float | None:
-    """Seconds from the start of `other` to that of `record`, if both go by dates."""
-    dates = [timing.as_dates(r.index) for r in (record, other) if r.time is not None]
-    if len(dates) < 2 or not all(map(timing.is_dated, dates)):
+def _lag(data: Data, record: Record, source: Data, other: Record) -> float | None:
+    """From the start of `other` to that of `record` on the time of `_clock`, if both have dates."""
+    if record.origin is None or other.origin is None:
         return None
-    lag = float((dates[0][0] - dates[1][0]).total_seconds())
-    return lag if dt is None else round(lag / dt) * dt
+    if data.dated and data.dt == calendars.WORKING_DAY:
+        dates, first = timing.as_dates(other.index), timing.as_dates(record.index)[0]
+        nearest = min(dates.searchsorted(first), len(dates) - 1)  # Its holidays are no steps.
+        return (nearest + calendars.steps_between(dates[nearest], first, data.dt)) * data.dt
+    lag = float(data.times(record, other.origin)[0] - source.times(other)[0])
+    return lag if data.dt is None else round(lag / data.dt) * data.dt
 
 
 def decimate(data: Any, factor: int) -> Any:

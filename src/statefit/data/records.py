@@ -31,7 +31,9 @@ class Record:
     start: float = 0.0
     """The time of the first sample, where there are no stamps."""
     origin: timing.Origin | None = None
-    """The date at which the time is zero, if the stamps were dates."""
+    """The date at which the time is zero, if the record has dates."""
+    relabelled: tuple[float, float] | None = None
+    """Where `dt` was given beside dates: their step in seconds, and what `dt` calls that step."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"y": stored.by_path(self.y), "u": stored.by_path(self.u)}
@@ -57,7 +59,7 @@ class Record:
         return columns.is_stored(self.y) or columns.is_stored(self.u)
 
     def read(self, start: int = 0, stop: int | None = None) -> tuple[Array, Array]:
-        """Outputs and inputs of a stretch, as read-only contiguous float64 arrays."""
+        """Outputs and inputs of a segment, as read-only contiguous float64 arrays."""
         y, u = self.y[start:stop], self.u[start:stop]
         if self.stored:
             y, u = (frozen(np.ascontiguousarray(part, dtype=float).view()) for part in (y, u))
@@ -65,7 +67,7 @@ class Record:
         return y, u
 
     def sliced(self, samples: slice, dt: float) -> "Record":
-        """A stretch that keeps its place in time, and reads nothing."""
+        """A segment that keeps its place in time, and reads nothing."""
         return Record(
             self.y[samples],
             self.u[samples],
@@ -75,7 +77,17 @@ class Record:
             self.input_names,
             self.start + samples.indices(len(self))[0] * dt,
             self.origin,
+            self.relabelled,
         )
+
+    def lag(self, origin: timing.Origin | None) -> float:
+        """The time from another origin to its own; zero unless there are both."""
+        if origin is None or self.origin is None:
+            return 0.0
+        if self.relabelled is None:
+            return timing.seconds_between(origin, self.origin)
+        seconds, dt = self.relabelled
+        return calendars.steps_between(origin, self.origin, seconds) * dt
 
     def check(self, y: Array, u: Array, start: int = 0, label: str = "") -> None:
         columns.check_values(y, self.output_names, "output", start, label)
@@ -136,7 +148,10 @@ class Data:
             step = calendars.shared_step([r.index for r in records]) or timing.common_step(stamps)
         else:
             step = 1.0 if dt is None else timing.checked_dt(dt)
+            records = records if dt is None else _placed_by_dates(records, step)
         timed = dt is not None or bool(stamps)
+        if time_unit is not None and not timed:
+            raise DataError("time_unit needs dt= or time=, whose unit it is")
         vars(self).update(records=_on_one_clock(records), dt=step, timed=timed, several=several)
         vars(self).update(
             time_unit=unit_names.time_unit(time_unit, self.dated or timing.is_duration(dt)),
@@ -160,10 +175,11 @@ class Data:
         """The same numbers, with these units added to those that they have."""
         given = unit_names.channel_units(units, self.output_names + self.input_names)
         symbol = unit_names.time_unit(time_unit, self.dated) or self.time_unit
+        symbol = symbol if self.timed else None
         return self.with_records(self.records, units={**self.units, **given}, time_unit=symbol)
 
     def __getitem__(self, samples: slice) -> "Data":
-        """The same stretch of every record, as in `data[:500]`."""
+        """The same samples of every record, as in `data[:500]`."""
         if not isinstance(samples, slice) or samples.step not in (None, 1):
             raise DataError("select samples with data[start:stop]; to thin them, use decimate")
         pieces = [record.sliced(samples, self.dt or 1.0) for record in self.records]
@@ -191,9 +207,7 @@ class Data:
         times = record.time
         if times is None:
             times = record.start + np.arange(len(record)) * (self.dt or 1.0)
-        if origin is None or record.origin is None:
-            return times
-        return times + timing.seconds_between(origin, record.origin)
+        return times + lag if (lag := record.lag(origin)) else times
 
     @property
     def origin(self) -> timing.Origin | None:
@@ -202,7 +216,8 @@ class Data:
 
     @property
     def dated(self) -> bool:
-        return self.origin is not None
+        """Whether time counts in seconds from `origin`."""
+        return self.origin is not None and self.records[0].relabelled is None
 
     @property
     def y(self) -> Any:
@@ -274,6 +289,19 @@ def per_record(value: Any, what: str, count: int) -> list[Any]:
     return items
 
 
+def _placed_by_dates(records: list[Record], dt: float) -> list[Record]:
+    """Evenly spaced dates say where each record begins, also if `dt` is in another unit."""
+    indexes = [timing.as_dates(record.index) for record in records]
+    if not all(timing.is_dated(i) and i.is_monotonic_increasing and i.is_unique for i in indexes):
+        return records
+    stamps = [timing.as_times(index, len(index)) for index in indexes]
+    step = calendars.shared_step(indexes) or timing.common_step(stamps)
+    if step is None or max(map(len, indexes)) < 2:
+        return records
+    pairs = zip(records, indexes, strict=True)
+    return [replace(record, origin=index[0], relabelled=(step, dt)) for record, index in pairs]
+
+
 def _on_one_clock(records: Sequence[Record]) -> tuple[Record, ...]:
     """Dated records, with their times counted from the earliest of their origins."""
     first = records[0].origin if records else None
@@ -283,7 +311,7 @@ def _on_one_clock(records: Sequence[Record]) -> tuple[Record, ...]:
     origin = min(dated, key=lambda other: timing.seconds_between(first, other))
 
     def moved(record: Record) -> Record:
-        lag = 0.0 if record.origin is None else timing.seconds_between(origin, record.origin)
+        lag = record.lag(origin)
         if record.time is None:
             return replace(record, start=record.start + lag, origin=origin)
         return replace(record, time=frozen(record.time + lag), origin=origin)

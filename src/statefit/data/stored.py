@@ -11,10 +11,10 @@ from statefit.errors import DataError
 from statefit.numerics.arrays import Array
 
 LARGE_BYTES = 64_000_000
-"""Files with more data than this are read in stretches."""
+"""Files with more data than this are read in chunks."""
 
 CHUNK = 1 << 20
-"""Samples in a stretch, for passes that need nothing else in memory."""
+"""Samples in a chunk, for passes that need nothing else in memory."""
 
 
 @dataclass(frozen=True, eq=False)

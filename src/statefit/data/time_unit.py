@@ -23,7 +23,7 @@ class TimeUnit(NamedTuple):
         known = Metadata() if model is None else model.metadata
         if data is not None:
             known = known.fitted_to(data)
-        if known.origin is not None:
+        if known.origin is not None and known.time_unit == "s":
             step = known.dt or 1.0
             if data is not None and data.dt is None:
                 step = float(np.ptp(data.times(data.records[0]))) / len(data.records[0])

@@ -168,10 +168,10 @@ def month_counts(dates: Array) -> Array | None:
     if dates.dtype.kind != "M" or len(dates) < 2 or dates[1] - dates[0] < np.timedelta64(28, "D"):
         return None
     months = dates.astype("datetime64[M]")
-    spread = min(
+    wander = min(
         np.ptp(dates - months), np.ptp(months + np.timedelta64(1, "M") - dates)
     ) / np.timedelta64(1, "D")
     # First and last working days wander by a long weekend; so would a few steps of 30 days.
-    if spread > (4 if (np.diff(dates) != dates[1] - dates[0]).any() else 0):
+    if wander > (4 if (np.diff(dates) != dates[1] - dates[0]).any() else 0):
         return None
     return (months - months[0]).astype(int)

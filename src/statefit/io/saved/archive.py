@@ -65,7 +65,7 @@ def read_archive(path: FilePath, with_arrays: bool = True) -> Archive:
             if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
                 archive.getinfo(_DOCUMENT)
                 raise DataError(
-                    "its members are compressed, which save never does; use the file as it was saved"
+                    "its members are compressed, which save never does; use the original file"
                 )
             if sum(max(m.file_size, m.compress_size) for m in archive.infolist()) > size:
                 raise ValueError("its members are larger than the file")

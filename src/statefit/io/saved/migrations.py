@@ -10,6 +10,7 @@ from typing import Any
 
 from statefit.data import timing
 from statefit.data.records import Record
+from statefit.optimise.result import Status
 
 
 def from_format_1(kind: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -21,7 +22,17 @@ def from_format_1(kind: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any
         # Each record counted from its own first date. The fit belongs to those times, so they stay.
         fields["records"] = tuple(replace(record, origin=origin) for record in fields["records"])
         fields["time_unit"] = "s"
+    if kind.endswith("Fit"):
+        fields["status"] = _status(fields.pop("converged"), fields["message"])
     return kind, fields
+
+
+def _status(converged: bool, message: str) -> Status:
+    if converged:
+        return Status.CONVERGED
+    if message.startswith("interrupted"):
+        return Status.INTERRUPTED
+    return Status.MAX_ITER if "max_iter" in message else Status.STALLED
 
 
 def _origin(record: Record) -> timing.Origin | None:
