@@ -118,7 +118,9 @@ def test_a_fit_keeps_one_origin_for_all_records_also_when_saved(dt, period, tmp_
     for kept in (fit.model, sf.load(tmp_path / "model", model), refit.model):
         assert kept.origin == HOURS[0]
         assert_allclose(sf.simulate(kept, later).y[:, 0], CYCLE[186:230], atol=0.2)
-        assert_allclose(sf.forecast(kept, later, 9, method=sf.EKF()).mean[:, 0], CYCLE[230:239], atol=0.2)
+        assert_allclose(
+            sf.forecast(kept, later, 9, method=sf.EKF()).mean[:, 0], CYCLE[230:239], atol=0.2
+        )
         assert sf.compare(kept, later).fit_percent[0] > 85
 
 

@@ -31,7 +31,12 @@ ESTIMATORS = {
 
 
 def test_preparation_keeps_the_units():
-    for data in (DATA[:9], sf.detrend(DATA), sf.decimate(DATA, 2), pickle.loads(pickle.dumps(DATA))):
+    for data in (
+        DATA[:9],
+        sf.detrend(DATA),
+        sf.decimate(DATA, 2),
+        pickle.loads(pickle.dumps(DATA)),
+    ):
         assert (data.time_unit, data.units) == ("s", UNITS)
     assert "temp (K)" in repr(DATA) and "dt=1 s" in repr(DATA)
     assert sf.Data(RUN.y, dt=pd.Timedelta("2min")).time_unit == "s"
@@ -45,7 +50,9 @@ def test_a_fitted_model_keeps_its_units_and_an_interval_of_one(estimate, tmp_pat
         assert (model.timed, model.dt, model.time_unit, model.units) == (True, 1, "s", UNITS)
         with pytest.raises(sf.DataError, match="dt=1 s but the data have dt=60"):
             sf.loglik(model, sf.Data(RUN.y, RUN.u, 60), fit.method)
-        assert sf.loglik(model, RUN, fit.method) == pytest.approx(sf.loglik(model, DATA, fit.method))
+        assert sf.loglik(model, RUN, fit.method) == pytest.approx(
+            sf.loglik(model, DATA, fit.method)
+        )
     assert sf.simulate(fit, RUN.u).data.units == UNITS
 
 

@@ -44,7 +44,7 @@ def shared_step(indexes: list[Any]) -> float | None:
     steps = [calendar_step(one) for one in dates]
     if WORKING_DAY in steps:
         pairs = zip(steps, dates, strict=True)
-        steps = [step for step, one in pairs if step != DAY or one.dayofweek.max() > 4]
+        steps = [step for step, one in pairs if step != DAY or one.day_of_week.max() > 4]
     return steps[0] if len(set(steps)) == 1 else None
 
 
@@ -77,7 +77,7 @@ def following(index: Any, steps: int, dt: float | None = None) -> Any:
     if isinstance(index, pd.DatetimeIndex):
         if index.freq is not None and not isinstance(index.freq, pd.offsets.Tick | pd.offsets.Day):
             return pd.date_range(index[-1], periods=steps + 1, freq=index.freq, name=index.name)[1:]
-        working = dt and dt % WORKING_DAY == 0 and index.dayofweek.max() < 5
+        working = dt and dt % WORKING_DAY == 0 and index.day_of_week.max() < 5
         if step := dt if working else calendar_step(index):
             local = pd.DatetimeIndex(_calendar_dates(index, step, ahead), name=index.name)
             summer = np.ones(steps, bool)

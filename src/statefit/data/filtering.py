@@ -56,7 +56,9 @@ def decimated(record: Record, factor: int) -> tuple[Array, Array]:
         begin = max(start, 0)
         outputs, inputs = record.read(begin, stop)
         gaps = np.isnan(outputs)
-        signals = np.vstack([(_bridged(record, outputs, begin) if gaps.any() else outputs).T, inputs.T])
+        signals = np.vstack(
+            [(_bridged(record, outputs, begin) if gaps.any() else outputs).T, inputs.T]
+        )
         # An odd reflection keeps the level and slope at each end, which stops it ringing.
         ends = (0, 0), (begin - start, stop - begin - len(outputs))
         signals = np.pad(signals, ends, "reflect", reflect_type="odd")
@@ -79,5 +81,3 @@ def _bridged(record: Record, y: Array, first: int) -> Array:
         wider = record.read(start, first + count + reach // 4)[0]
     bridge_gaps(wider := np.array(wider), np.arange(float(len(wider))))
     return wider[first - start :][:count]
-
-

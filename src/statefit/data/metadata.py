@@ -68,6 +68,21 @@ class Metadata:
             data.origin if self.origin is None else self.origin,
         )
 
+    def labelling(self, data: Data) -> Data:
+        """Simulated data, with the model's units where they have none."""
+        known = {**self.units, **data.units}
+        kept = {name: known[name] for name in data.output_names + data.input_names if name in known}
+        time_unit = data.time_unit or (self.time_unit if data.timed else None)
+        return data.with_records(data.records, units=kept, time_unit=time_unit)
+
+    def channels(self) -> str:
+        """As in "heat (W) -> temp (K)"."""
+        inputs, outputs = (
+            ", ".join(units.labelled(name, self.units.get(name)) for name in names or ())
+            for names in (self.input_names, self.output_names)
+        )
+        return f"{inputs} -> {outputs}" if inputs else outputs
+
     def has_interval(self, dt: float, time_unit: str | None = None) -> bool:
         """Whether `dt` is the model's interval, if it has one."""
         dt *= units.time_ratio(time_unit, self.time_unit)

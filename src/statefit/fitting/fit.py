@@ -88,11 +88,17 @@ class Fit(Stopped):
             f"Log-likelihood  {self.loglik:.4f}    AIC {self.aic:.2f}    BIC {self.bic:.2f}",
             f"Observations    {self.n_observed}    Parameters {self.n_params}",
             f"Converged       {self._ending}",
+            *(f"{title:<16}{text}" for title, text in self._units()),
         ]
         tail = [f"Note: {note}" for note in self.notes]
         tail += [f"Warning: {warning}" for warning in self.warnings]
         parts = (head, self._details(), tail)
         return Text("\n\n".join("\n".join(lines) for lines in parts if lines))
+
+    def _units(self) -> list[tuple[str, str]]:
+        known = self.model.metadata
+        rows = [("Channels", known.channels())] if known.units else []
+        return rows + ([("Time unit", known.time_unit)] if known.time_unit else [])
 
     def _details(self) -> list[str]:
         """The lines of the summary that depend on the kind of fit."""
@@ -104,6 +110,7 @@ class Fit(Stopped):
             ("AIC, BIC", f"{self.aic:.2f}, {self.bic:.2f}"),
             ("Observations, parameters", f"{self.n_observed}, {self.n_params}"),
             ("Converged", self._ending),
+            *self._units(),
         ]
         doubt = "border-left: 4px solid #d55e00; padding-left: 0.6em"
         return tag(

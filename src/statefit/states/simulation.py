@@ -10,6 +10,7 @@ import numpy as np
 from statefit.data import columns
 from statefit.data.records import Data, default_names
 from statefit.data.summary import summarise
+from statefit.data.timing import as_dates, is_dated
 from statefit.errors import DataError, ModelError
 from statefit.models.matrices import as_matrix
 from statefit.models.protocols import is_linear
@@ -54,7 +55,8 @@ def simulate(
         if isinstance(u, Data) and y.shape[1] == data.n_outputs:
             names = data.output_names
         made = replace(record, y=frozen(y), output_names=names)
-        found.append(Simulation(y, frozen(x), data.with_records([made], several=False)))
+        signals = model.metadata.labelling(data.with_records([made], several=False))
+        found.append(Simulation(y, frozen(x), signals))
     return gather(data, found)
 
 
@@ -110,8 +112,8 @@ def reproduce(
 
 def _schedule(model: Any, u: Any, dt: float | None, time: Any) -> Data:
     """Data with the inputs and the sampling, around outputs that are not used."""
-    if dt is None and time is None and model.timed:
-        dt = model.dt
+    if dt is None and time is None and not _goes_by_dates(model, u):
+        dt = model.metadata.dt
     if np.isscalar(u):
         samples = check_count(u, "the number of samples")
         if samples > _LONGEST:
@@ -126,6 +128,13 @@ def _schedule(model: Any, u: Any, dt: float | None, time: Any) -> Data:
     fits = names and columns.as_columns(records[0], "u").shape[1] == len(names)
     y = blank if records[0] is not u else blank[0]
     return Data(y, u, dt, time=time, inputs=names if unnamed and fits else None)
+
+
+def _goes_by_dates(model: Any, u: Any) -> bool:
+    """Whether the inputs have dates, and the model no interval in a unit of its own."""
+    first = columns.as_records(u, "u")[0]
+    in_seconds = model.time_unit == "s" or (model.origin is None and not is_linear(model))
+    return in_seconds and columns.is_pandas(first) and is_dated(as_dates(first.index))
 
 
 def _starts(x0: Any, records: int) -> list[Array | None]:

@@ -169,8 +169,8 @@ def _as_data(
         [r.u for r in records] if first.input_names else None,
         outputs=first.output_names,
         inputs=first.input_names,
-    ).with_units(**units)
+    )
     pairs = zip(records, checked.records, strict=True)
     kept = [dataclasses.replace(saved, y=ready.y, u=ready.u) for saved, ready in pairs]
     step = None if dt is None else timing.checked_dt(dt)
-    return checked.with_records(kept, dt=step, timed=timed, several=several)
+    return checked.with_records(kept, dt=step, timed=timed, several=several).with_units(**units)

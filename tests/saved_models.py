@@ -11,7 +11,7 @@ import pandas as pd
 
 import statefit as sf
 
-FOLDER = Path(__file__).parent / "format-1"
+FOLDER = Path(__file__).parent / "io" / "format-1"
 PARAMETERS = {"a": sf.Bounded(0.5, -1, np.inf), "b": 1.0, "q": sf.Positive(1.0), "r": sf.Fixed(1.0)}
 ATTRIBUTES = (
     *("loglik", "aic", "aicc", "bic", "converged", "interrupted", "message", "estimator"),
