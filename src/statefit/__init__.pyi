@@ -25,6 +25,7 @@ from .data.preparation import detrend as detrend
 from .data.preparation import fill_inputs as fill_inputs
 from .data.preparation import split as split
 from .data.records import Data as Data
+from .data.resampling import resample as resample
 from .errors import DataError as DataError
 from .errors import ModelError as ModelError
 from .errors import NumericalError as NumericalError

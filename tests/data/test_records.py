@@ -157,3 +157,9 @@ def test_many_records_are_copied_and_checked_like_a_few():
         sf.Data(y)
     with pytest.raises(sf.DataError, match="record 0 has 3 samples but u has 7"):
         sf.Data(data.y[1:], data.u[:0:-1])
+
+
+def test_a_masked_dask_array_keeps_its_gaps():
+    masked = np.ma.masked_equal([1, -999, 3], -999)
+    data = sf.Data(pytest.importorskip("dask.array").from_array(masked, chunks=2))
+    assert_array_equal(data.records[0].read()[0][:, 0], [1, np.nan, 3])

@@ -14,10 +14,10 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 SPACED = CLEAN.replace(",\n", ",NaN\n").replace(",", "  ")
 
 
-@pytest.fixture(params=["by line", "in bulk"])
+@pytest.fixture(params=["by line", "by pandas"])
 def read(request, tmp_path, monkeypatch):
-    if request.param == "in bulk":
-        monkeypatch.setattr(text, "BULK_BYTES", 0)
+    if request.param == "by pandas":
+        monkeypatch.setattr(text, "LARGE_BYTES", 0)
 
     def read(content, *columns, **options):
         path = tmp_path / "run.CSV"
@@ -232,3 +232,59 @@ def test_r_leaves_the_name_of_its_row_names_out(read, row):
 def test_a_missing_name_that_may_be_any_column_s_is_explained(read):
     with pytest.raises(sf.DataError, match=r"line 1 has 2 names .* row names, as R writes"):
         read("heat temp\n1 0.5 21\n2 1.0 22\n", "temp")
+
+
+@pytest.mark.parametrize(
+    ("head", "row", "dt", "unit"),
+    [
+        (LABVIEW.partition("0.0\t1.5")[0], "\t{u}\t{y}", 0.5, None),
+        ("X,heat,temp,Start,Increment,\nSequence,V,V,-4e-5,1e-6\n", "{n},{u},{y},", 1e-6, None),
+        ("Sample rate: 2 kHz\n\nheat,temp\n", "{u},{y}", 5e-4, "s"),
+        ("# Sampling interval (min) = 15\nheat,temp\n", "{u},{y}", 15, "min"),
+        ("Sample Interval;0,25;s\n\nheat;temp\n", "{u};{y}", 0.25, "s"),
+    ],
+)
+def test_an_interval_in_the_header_is_used(read, head, row, dt, unit):
+    content = head + "".join(row.format(n=n, u=n % 2, y=20 + n) + "\n" for n in range(9))
+    for time in [None, 1] if "X" in head else [None]:
+        data = read(content, "temp", "heat", time)
+        assert (data.dt, data.time_unit, data.y[:, 0].tolist()) == (dt, unit, [*range(20, 29)])
+    assert read(content, "temp", dt=3).dt == 3
+
+
+@pytest.mark.parametrize("message", ["RELAY ON", "150,RELAY ON", "Setpoint changed to 25"])
+@pytest.mark.parametrize("row", [1, 2, 4])
+def test_a_status_line_is_no_sample(read, message, row):
+    lines = ["0,1,5", "100,1,6", "200,0,7", "300,0,8"]
+    lines.insert(row, message)
+    data = read("\n".join(["ms,u,y", *lines]), "y", "u", "ms")
+    assert (data.dt, data.time_unit, data.y[:, 0].tolist()) == (100, "ms", [5, 6, 7, 8])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "t,heat,temp\nmin,W,°C\n0,1,20.5\n2,3,21\n",
+        "t (min),heat [W],temp (°C)\n0,1,20.5\n2,3,21\n",
+        "t;heat;temp\n[min];;\n0;1W;20,5°C\n2;3W;21°C\n",
+        "t [minutes],heat,temp\n0,1.0 W,20.5 °C\n2,3.0 W,21 °C\n",
+    ],
+)
+def test_units_that_a_file_states_are_kept(read, content):
+    data = read(content, "temp", "heat", "t")
+    assert (data.dt, data.time_unit, data.units) == (2, "min", {"temp": "°C", "heat": "W"})
+    assert_array_equal(np.hstack([data.u, data.y]), [[1, 20.5], [3, 21]])
+    data = read(content, "temp", "heat", "t", units={"temp": "K"}, time_unit="h")
+    assert (data.dt, data.time_unit, data.units) == (2, "h", {"temp": "K", "heat": "W"})
+
+
+def test_units_in_cells_after_a_stamp_with_spaces(read):
+    content = "".join(f"03/15/2021 0{n}:00:00 2{n}.50C, 21.00C\n" for n in range(4))
+    data = read(content, 3, 4, "1,2")
+    assert (data.dt, data.y[3, 0], data.u[3, 0], data.units["y1"]) == (3600, 23.5, 21, "C")
+
+
+@pytest.mark.parametrize("other", ["950.0mV", "950"])
+def test_mixed_units_in_a_column_are_refused(read, other):
+    with pytest.raises(sf.DataError, match=f"line 3, holds '{other}' among values in V"):
+        read(f"t,y\n0,1.2V\n1,{other}\n2,1.1V\n", "y")

@@ -1,9 +1,14 @@
+import sys
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import statefit as sf
+from statefit.data.grid import find_grid
+from statefit.io.tables import text
 
 COUNT = np.arange(400)
 KEPT = np.delete(COUNT, [5, 6, 200])
@@ -76,8 +81,7 @@ def test_uneven_stamps_stay_as_written(read, stamps):
 def test_dt_moves_stamps_to_its_grid(read):
     data = read(COUNT + 0.2 * JITTER, KEPT, dt=1)
     assert (data.dt, len(data), np.isnan(data.y).sum()) == (1, 400, 3)
-    with pytest.raises(sf.DataError, match="dt=3 is too long"):
-        read(COUNT, dt=3)
+    assert_array_equal(read(COUNT, dt=3).y[1:-1, 0], COUNT[3:-1:3])
 
 
 def test_skipped_rows_with_inputs_are_named_and_can_be_mended_in_three_ways(read):
@@ -150,3 +154,122 @@ def test_serial_dates_are_days_unless_they_are_declared(read, form, first):
     assert data.dt == 3600 and str(data.records[0].index[25]) == "2024-01-02 01:00:00"
     with pytest.raises(sf.DataError, match="centuries away"):
         read(stamps + 400_000, date_format=form)
+
+
+def test_rows_with_no_reading_leave_the_grid_alone(tmp_path):
+    rows = [f"{10 * n},{n},{n}," for n in range(30)]
+    events = {0: "-3,,,start", 4: "31,,,door", 5: "40,,,door", 9: ",,,reset", 30: "295,,,stop"}
+    for row, event in reversed(events.items()):
+        rows.insert(row, event)
+    (tmp_path / "log.csv").write_text("\n".join(["t,y,u,event", *rows]))
+    for inputs in None, "u":
+        data = sf.read(tmp_path / "log.csv", "y", inputs, "t")
+        assert (data.dt, data.time[0], data.y[:, 0].tolist()) == (10, 0, list(range(30)))
+
+
+def test_empty_rows_on_the_grid_stay_missing_samples():
+    y = np.where((COUNT % 3 == 1) & (COUNT < 390), COUNT, np.nan)
+    assert_array_equal(sf.read(pd.DataFrame({"t": COUNT, "y": y}), time="t").y[:, 0], y)
+
+
+LATE = {
+    "one": COUNT + 0.4 * (COUNT == 50),
+    "past the middle": COUNT + 0.7 * np.isin(COUNT, [50, 90]),
+    "the first": COUNT + 0.3 * (COUNT == 0),
+    "the last": COUNT + 0.6 * (COUNT == 399),
+    "a burst": np.where((COUNT > 50) & (COUNT < 54), 53.9 + COUNT / 1000, COUNT),
+    "the clock is held up": COUNT + 1.7 * (COUNT > 0) + 0.4 * (COUNT > 200),
+    "amid jitter": COUNT + 0.02 * JITTER + 0.6 * (COUNT == 50),
+}
+
+
+@pytest.mark.parametrize("dt", [None, 0.01])
+@pytest.mark.parametrize("form", LATE)
+def test_a_few_late_samples_are_named_and_keep_their_place(read, form, dt):
+    with pytest.warns(sf.StatefitWarning, match=r"late.*\(line \d+\)"):
+        data = read(LATE[form] / 100, inputs="u", dt=dt)
+    assert data.dt == 0.01
+    assert_array_equal([data.y[:, 0], data.u[:, 0]], [COUNT, COUNT])
+    assert_allclose(read(LATE[form], stamps="exact").time, LATE[form])
+
+
+@pytest.mark.parametrize("after", [0.05, 0.25, 0.5, 0.75])
+def test_an_extra_sample_is_named_and_its_input_counts_for_the_time_that_it_holds(after):
+    frame = pd.DataFrame({"t": COUNT * 1.0, "y": COUNT * 1.0, "u": 1.0 * (COUNT > 50)})
+    frame.loc[400] = 50 + after, 999, 1
+    with pytest.warns(sf.StatefitWarning, match=rf"extra.*{50 + after} \(data row 52\)"):
+        data = sf.read(frame.sort_values("t"), "y", "u", "t")
+    assert (data.dt, data.y[:, 0].tolist()) == (1, list(COUNT))
+    assert_allclose(data.u[49:52, 0], [0, 1 - after, 1])
+
+
+@pytest.mark.parametrize("pause", [0, 0.03])
+def test_a_cycler_s_row_at_a_change_of_step_replaces_the_one_before(read, pause):
+    with pytest.warns(sf.StatefitWarning, match=r"extra.*\(line 101\)"):
+        data = read(5 * COUNT - (5 - pause) * (COUNT >= 100), inputs="u")
+    assert (data.dt, data.y[98:101, 0].tolist(), data.u[99, 0]) == (5, [98, 100, 101], 100)
+
+
+@pytest.mark.parametrize("rows", [20, 50, 400])
+def test_random_stamps_are_never_taken_for_an_even_record(rows):
+    rng = np.random.default_rng(rows)
+    for draw in [rng.exponential, lambda size: rng.uniform(0.5, 1.5, size)] * 100:
+        assert find_grid(np.cumsum(draw(size=rows))) is None
+
+
+def test_dt_puts_channels_with_their_own_stamps_on_one_grid(tmp_path):
+    rows = "0,5,", "0.2,,1", "1.1,6,", "1.5,,3", "1.9,7,", "2.1,9,", "4.2,4,"
+    (tmp_path / "log.csv").write_text("\n".join(["t,y,u", *rows]))
+    data = sf.read(tmp_path / "log.csv", "y", "u", "t", 1)
+    assert_array_equal([data.y[:, 0], data.u[:, 0]], [[5, 6, 8, np.nan, 4], [1, 2, 3, 3, 3]])
+    with pytest.warns(sf.StatefitWarning, match="starts at 0.2, when every input has a value"):
+        assert sf.read(tmp_path / "log.csv", "y", "u", "t", 0.1).time[0] == 0.2
+    assert sf.read(tmp_path / "log.csv", "y", "u", "t", 0.1, fill="hold").y[0] == 5
+
+
+CALENDARS = {
+    "working days": pd.bdate_range(end="2024-05-31", periods=200),
+    "holidays": pd.bdate_range(end="2024-05-31", periods=202).delete([20, 90]),
+    "days across a clock change": pd.date_range("2021-03-01", periods=120, tz="Europe/Rome"),
+    "days across two": pd.date_range("2021-03-01", periods=300, tz="America/Chicago"),
+    "hours across one": pd.date_range("2021-04-02", periods=99, freq="h", tz="Australia/Sydney"),
+    "months": pd.date_range("2021-01-01", periods=40, freq="MS", tz="Europe/Rome"),
+    "one offset": pd.date_range("2021-03-01", periods=99, freq="h", tz="Asia/Kolkata"),
+}
+
+
+@pytest.mark.parametrize("ending", ["csv", "parquet"])
+@pytest.mark.parametrize("form", CALENDARS)
+def test_a_file_and_pandas_agree_on_calendar_and_zone(tmp_path, form, ending):
+    index, path = CALENDARS[form].rename("day"), tmp_path / f"rate.{ending}"
+    frame = pd.DataFrame({"y": np.arange(len(index))}, index)
+    if ending == "parquet":
+        pytest.importorskip("pyarrow")
+    getattr(frame, f"to_{ending}")(path)
+    expected, cut = sf.Data(frame), str(index[30].date())
+    for data in sf.read(path, time="day"), sf.read(frame):
+        assert data.dt == expected.dt is not None
+        assert_array_equal([data.time, data.y[:, 0]], [expected.time, frame["y"]])
+        assert list(map(str, data.records[0].index)) == list(map(str, index))
+        assert len(sf.split(data, cut)[0]) == len(sf.split(frame, cut)[0])
+
+
+def test_a_skipped_local_day_is_a_gap_at_local_midnight(read):
+    days = pd.date_range("2021-03-01", periods=400, tz="Europe/Rome")
+    data = read(days, KEPT)
+    assert data.dt == 86400 and list(map(str, data.records[0].index)) == list(map(str, days))
+
+
+def test_reading_leaves_the_warning_filters_alone(read, monkeypatch):
+    """`catch_warnings` is not safe in threads: it can leave its filter behind for good."""
+    callers, original = [], warnings.catch_warnings.__enter__
+
+    def enter(self):
+        callers.append(sys._getframe(1).f_globals["__name__"])
+        return original(self)
+
+    monkeypatch.setattr(warnings.catch_warnings, "__enter__", enter)
+    for size in 10**9, 0:
+        monkeypatch.setattr(text, "LARGE_BYTES", size)
+        assert read(dates("D", "%d/%m/%Y")).dt == 86400
+    assert not [name for name in callers if name.startswith("statefit")]

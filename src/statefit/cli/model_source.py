@@ -19,12 +19,13 @@ from statefit.data.records import Data, default_names
 from statefit.errors import DataError, ModelError, warn
 from statefit.io.read import column_names
 from statefit.io.saved.archive import is_archive
-from statefit.io.tables.signals import NO_OUTPUTS
+from statefit.io.tables.channels import NO_OUTPUTS
 from statefit.io.tables.table import NoSuchColumn, Options
 from statefit.models.linear import LinearModel
 from statefit.models.parameters import Parametric, unknown_name
 
-_TIMING = ("time", "dt", "date_format")
+_TIMING = ("time", "dt", "date_format", "time_unit")
+_LAYOUT = ("by", "names", "values")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +96,7 @@ class ModelSource:
         except NoSuchColumn:
             if needs_time or not reading.get("inputs"):
                 raise
-        return read_files(files, reading | {"time": None, "dt": self.dt})
+        return read_files(files, reading | dict.fromkeys(("time", *_LAYOUT)) | {"dt": self.dt})
 
     def method(self, args: Namespace) -> Any:
         settings = stated(args, PARTICLES)
@@ -127,7 +128,8 @@ def with_time_by_name(path: str, reading: dict[str, Any]) -> dict[str, Any]:
 def provenance(fit: Any, reading: dict[str, Any], model: Any = None) -> dict[str, Any]:
     """What a `ModelSource` knows of the fitted data. Columns go by name, where they had names."""
     data = fit.data if fit else None
-    columns: dict[str, Any] = {k: reading[k] for k in ("time", "dt", "stamps") if k in reading}
+    remembered = "time", "dt", "stamps", "time_unit", *_LAYOUT
+    columns: dict[str, Any] = {k: reading[k] for k in remembered if k in reading}
     if reading.get("date_format") in ("excel", "datenum"):  # Without it, time has another unit.
         columns["date_format"] = reading["date_format"]
     for role, letter in (("output", "y"), ("input", "u")):

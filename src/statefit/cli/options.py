@@ -8,7 +8,7 @@ from typing import Any
 READING = (
     *("outputs", "inputs", "time", "dt", "fill", "stamps", "missing", "date_format", "delimiter"),
     *("decimal", "encoding", "header", "skip_rows", "skip_footer", "blank_rows", "sheet"),
-    "transpose",
+    *("transpose", "by", "names", "values", "units", "time_unit"),
 )
 STRUCTURE = ("order", "feedthrough", "stable", "initial", "offsets", "horizon", "delays")
 SEARCH = ("focus", "max_iter", "tol", "progress")
@@ -69,6 +69,13 @@ def setting(text: str) -> tuple[str, list[float]]:
     return name.strip(), numbers(value)
 
 
+def _units(text: str) -> dict[str, str]:
+    pairs = [part.rpartition("=") for part in text.split(",")]
+    if not all(name for name, _, _ in pairs):
+        raise ArgumentTypeError(f"expected NAME=UNIT, as in temp=K,heat=W, not {text!r}")
+    return {name.strip(): unit for name, _, unit in pairs}
+
+
 def _order(text: str) -> int | None:
     return None if text == "auto" else count(text)
 
@@ -90,7 +97,14 @@ def add_reading(parser: ArgumentParser) -> None:
     add("--outputs", **columns, help="the measured signals (default: those left over)")
     add("--inputs", **columns, help="the signals that drive the system")
     add("--time", **columns, help="numbers or dates, which give the sampling interval")
-    add("--dt", help="the sampling interval, or the column or variable that holds it")
+    add(
+        "--dt", help="the interval, or the column that holds it; with --time, a grid for any stamps"
+    )
+    add("--by", **columns, help="the subject or run; each becomes a record")
+    add("--names", **columns, help="of a long table, or of one with time along its header")
+    add("--values", **columns, help="of a long table")
+    add("--units", type=_units, metavar="NAME=UNIT,...", help="of channels (default: the file's)")
+    add("--time-unit", metavar="UNIT", help="of --time and --dt, such as ms, s, min or h")
 
     add = parser.add_argument_group("reading", "Most files need none of these.").add_argument
     add("--fill", choices=["hold", "linear"], help="how to fill gaps in the inputs")
@@ -109,7 +123,7 @@ def add_reading(parser: ArgumentParser) -> None:
     add("--skip-footer", type=whole, metavar="N", help="rows to leave out at the bottom")
     add("--blank-rows", choices=["skip", "gap"], help="an empty row is no sample, or a missing one")
     add("--sheet", help="of a workbook, by name or number")
-    add("--transpose", action="store_true", help="the file's matrices have a row per channel")
+    add("--transpose", action="store_true", help="the table or matrix has a row per channel")
 
 
 def add_structure(parser: ArgumentParser) -> None:

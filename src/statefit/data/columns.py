@@ -65,6 +65,8 @@ def as_columns(value: Any, what: str, any_width: bool = False) -> Array:
         if np.isnan(value.shape).any():
             raise DataError(f"{what} has an unknown length; call its compute_chunk_sizes() first")
         array = frozen(value.view()) if isinstance(value, np.ndarray) else value
+        if hasattr(value, "map_blocks"):  # Any block of a Dask array may be masked.
+            array = value.map_blocks(_unmasked, meta=np.zeros((0,) * value.ndim))
     else:
         array = frozen(_as_floats(value, what))
     if array.ndim == 1:
@@ -87,6 +89,7 @@ def _as_floats(value: Any, what: str) -> Array:
     if type(value) is np.ndarray and value.dtype.kind in "fiub":
         return np.array(value, dtype=float, order="C")
     if is_pandas(value):
+        _refuse_panel(value.index, what)
         frame = value.to_frame() if value.ndim == 1 else value
         for name, dtype in frame.dtypes.items():
             if dtype.kind in "Mmc":
@@ -112,10 +115,26 @@ def _as_floats(value: Any, what: str) -> Array:
                     f"{what} holds {kind}, {shown!r}{place}; convert it to numbers,"
                     " with NaN for a missing output"
                 )
-    floats = np.array(array, dtype=float, order="C")
-    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
-        floats[np.ma.getmaskarray(value)] = np.nan
-    return floats
+    masked = isinstance(value, np.ndarray) and hasattr(value, "mask")
+    return np.array(_unmasked(value) if masked else array, float, order="C")
+
+
+def _unmasked(block: Array) -> Array:
+    return np.ma.filled(block.astype(float, copy=False), np.nan)
+
+
+def _refuse_panel(index: Any, what: str) -> None:
+    """Several subjects under a MultiIndex would be joined end to end."""
+    varying = [n for n in range(index.nlevels) if index.nlevels > 1 and len(index.unique(n)) > 1]
+    if len(varying) > 1:
+        levels = [index.names[n] or f"level_{n}" for n in varying]
+        dated = [n for n in varying if index.levels[n].dtype.kind in "Mm"]
+        time = levels.pop(varying.index(dated[0]) if dated else -1)
+        raise DataError(
+            f"{what} has a MultiIndex, as a panel of several series does; for a record of each, use"
+            f" read(frame, outputs, inputs, time={time!r}, by={','.join(map(str, levels))!r}) or,"
+            " if the rows are one record, frame.reset_index(drop=True)"
+        )
 
 
 def _refuse_kind(kind: str, what: str) -> None:

@@ -1,10 +1,13 @@
-"""Recognising a regular grid in time stamps that jitter, are rounded or skip rows."""
+"""Time grids: recognising one in stamps that jitter or skip rows, and laying one over any."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from statefit.data import timing
+from statefit.data import timing, zones
+from statefit.data.calendars import calendar_step
 from statefit.data.units import MONTH
 from statefit.numerics.arrays import Array
 
@@ -12,76 +15,147 @@ _JITTER_RMS = 0.05
 _JITTER_PEAK = 0.25
 """How far intervals may stray, in steps, on average and at worst, and still count as regular."""
 
+_ROWS_PER_STRAY = 20
+"""An even record may have one late or extra sample, and one more for every so many rows."""
+
+_LATEST = 3
+"""An interval off the grid of up to so many steps is one late step. A longer one is a pause."""
+
 
 @dataclass(frozen=True)
 class Grid:
-    slots: Array
-    """The place of each stamp on the grid, from 0."""
+    positions: Array
+    """Where each stamp lies, in steps from the first point. Whole, if it was moved to a point."""
     step: float
     """In the stamps' units; for dates, in seconds."""
     months: int = 0
     """The months in a step, if it goes by the calendar."""
     exact: bool = False
     """Whether the stamps as written already fill the grid."""
+    local: bool = False
+    """Whether it follows the wall clock of the stamps' zone."""
+    late: Array = field(default_factory=lambda: np.zeros(0, int))
+    """The rows that were off the grid, and have a point of their own."""
+    extra: Array = field(default_factory=lambda: np.zeros(0, int))
+    """The rows whose nearest point belongs to another."""
+    anchor: int = 0
+    """A row whose stamp is right as written."""
 
-    def stamps(self, written: Array) -> Array:
-        """A stamp for every slot, the skipped ones too, of the same type as those `written`."""
+    @cached_property
+    def points(self) -> Array:
+        """The nearest point to each stamp; the earlier of two."""
+        return np.ceil(self.positions - 0.5).astype(int)
+
+    def __len__(self) -> int:
+        return int(np.ceil(self.positions[-1] - 0.5)) + 1
+
+    def with_step(self, step: float) -> "Grid":
+        """The same points, at their nominal step."""
+        return replace(
+            self, step=step, exact=self.exact and abs(step / self.step - 1) < timing.EVEN
+        )
+
+    def has_strays(self) -> bool:
+        return bool(len(self.late) or len(self.extra))
+
+    def skips(self) -> Array:
+        """The rows after which points are left empty."""
+        return np.flatnonzero(np.diff(self.points) > 1)
+
+    def part(self, start: int, stop: int) -> "Grid":
+        """The grid of these rows alone."""
+        late, extra = (r[(start <= r) & (r < stop)] - start for r in (self.late, self.extra))
+        positions = self.positions[start:stop] - self.points[start]
+        anchor = self.anchor - start if start <= self.anchor < stop else 0
+        return replace(self, positions=positions, late=late, extra=extra, anchor=anchor)
+
+    def stamps(self, written: Any) -> Any:
+        """A stamp for every point, the skipped ones too, of the same type as those `written`."""
         if self.exact:
             return written
-        every = np.arange(self.slots[-1] + 1)
+        zone, written = getattr(written, "tz", None), zones.without_zone(written, self.local)
+        every = np.arange(len(self)) - self.positions[self.anchor]
         if self.months:
             first = written[0].astype("datetime64[M]")
-            starts = first + every * np.timedelta64(self.months, "M")
+            starts = first + every.astype(int) * np.timedelta64(self.months, "M")
             ends = (starts + np.timedelta64(1, "M")).astype(written.dtype) - np.timedelta64(1, "D")
             stamps = np.minimum(starts + (written - written.astype(first.dtype)).max(), ends)
-            stamps[self.slots] = written
-            return stamps
-        if not timing.is_dated(written):
-            return written[0] + every * self.step
-        unit = "us" if (self.step * 1e6).is_integer() else "ns"
-        ticks = np.rint(every * (self.step * (1e6 if unit == "us" else 1e9)))
-        return written[0] + ticks.astype(f"timedelta64[{unit}]")
+            stamps[self.points] = written
+        elif timing.is_dated(written):
+            unit = "us" if (self.step * 1e6).is_integer() else "ns"
+            ticks = np.rint(every * (self.step * (1e6 if unit == "us" else 1e9)))
+            stamps = written[self.anchor] + ticks.astype(f"timedelta64[{unit}]")
+        else:
+            stamps = written[self.anchor] + every * self.step
+        return zones.with_zone(stamps, zone, self.local)
 
 
-def find_grid(stamps: Array, step: float | None = None) -> Grid | None:
-    """The grid that increasing stamps lie on, or None if they are truly uneven.
+def as_floats(stamps: Any, local: bool = False) -> Array:
+    """Stamps in any order as numbers. Dates count in seconds from the first."""
+    stamps = zones.without_zone(stamps, local)
+    return (stamps - stamps[0]) / np.timedelta64(1, "s") if timing.is_dated(stamps) else stamps
 
-    Given a `step`, each interval is rounded to it, and None means that two stamps share a slot.
+
+def grid_with_step(stamps: Any, step: float) -> Grid:
+    """The grid that starts at the first of these sorted stamps, none of which is moved."""
+    local = zones.goes_by_local_days(stamps, step)
+    # A wall clock runs through one hour twice in autumn.
+    times = np.maximum.accumulate(as_floats(stamps, local)) if local else as_floats(stamps)
+    positions = np.minimum((times - times[0]) / step, 1e18)
+    # Rounding must not decide the cell of a stamp that lies on a point or midway between two.
+    rounding = 4 * np.spacing(np.abs(times[[0, -1]]).max()) / step + 1e-9
+    halves = np.rint(2 * positions) / 2
+    np.copyto(positions, halves, where=np.abs(positions - halves) <= min(rounding, 0.01))
+    return Grid(positions, step, local=local)
+
+
+def find_grid(stamps: Any, pauses: bool = False) -> Grid | None:
+    """The grid that stamps lie on, or None if they are uneven or run backwards.
+
+    With `pauses`, the record may go on at any phase after a gap of any length.
     """
-    if len(stamps) < 2:
-        return Grid(np.zeros(1, int), step) if step else None
-    if step is None and (months := timing.month_counts(stamps)) is not None:
+    local = zones.goes_by_local_days(stamps)
+    stamps = zones.without_zone(stamps, local)
+    if len(stamps) < 2 or (stamps[1:] < stamps[:-1]).any():
+        return None
+    grid = _regular(stamps) if (stamps[1:] > stamps[:-1]).all() else None
+    if grid is None and len(stamps) >= _ROWS_PER_STRAY:
+        grid = _with_strays(as_floats(stamps), pauses)
+    return None if grid is None else replace(grid, local=local)
+
+
+def _regular(stamps: Array) -> Grid | None:
+    """Every stamp has a point of its own, which it misses only by jitter or rounding."""
+    if (months := timing.month_counts(stamps)) is not None:
         stride = int(np.diff(months).min())
-        if not (months % stride).any():
+        if stride and not (months % stride).any():
             return Grid(months // stride, stride * MONTH, stride)
     times = timing.as_times(stamps, len(stamps))
-    if step is None and (even := timing.common_step([times])):
-        return Grid(np.arange(len(times)), even, exact=True)
+    if step := timing.common_step([times]) or _trading_day(stamps):
+        return Grid(np.arange(len(times)), step, exact=True)
     times = times - times[0]
     intervals = np.diff(times)
-    if step is not None:
-        # Counting from the start suits jitter; counting each interval suits a clock that drifts.
-        for slots in (np.rint(times / step).astype(int), _slots(intervals, step)):
-            if np.diff(slots).min() > 0:
-                return Grid(slots, step)
-        return None
     typical = np.quantile(intervals, 0.25, method="lower")
-    single = intervals[intervals < 1.6 * typical]
-    slots = _slots(intervals, single.mean())
-    counts = np.diff(slots)
+    counts = np.rint(intervals / intervals[intervals < 1.6 * typical].mean())
     if counts.min() < 1 or np.mean(counts == 1) < 0.5:
         return None
-    slope, offset = np.polyfit(slots, times, 1)
-    strays = intervals / slope - counts
-    jitter = np.sqrt(np.mean(strays**2)) <= _JITTER_RMS and np.abs(strays).max() <= _JITTER_PEAK
+    points = np.append(0, np.cumsum(counts))
+    slope, offset = np.polyfit(points, times, 1)
+    errors = intervals / slope - counts
+    jitter = np.sqrt(np.mean(errors**2)) <= _JITTER_RMS and np.abs(errors).max() <= _JITTER_PEAK
     resolution = _resolution(intervals, slope)
-    if not jitter and np.ptp(times - offset - slope * slots) > 1.1 * resolution:
+    if not jitter and np.ptp(times - offset - slope * points) > 1.1 * resolution:
         return None
-    return Grid(slots, timing.simplest_step(slope, np.ptp(times - slope * slots) / slots[-1]))
+    return Grid(points, timing.simplest_step(slope, np.ptp(times - slope * points) / points[-1]))
 
 
-def _slots(intervals: Array, step: float) -> Array:
-    return np.concatenate([[0], np.cumsum(np.rint(intervals / step))]).astype(int)
+def _trading_day(stamps: Array) -> float | None:
+    """The step that `Data` gives these dates, if each follows the last on a calendar."""
+    if stamps.dtype.kind != "M" or np.diff(stamps[:10]).min() < np.timedelta64(1, "D"):
+        return None
+    import pandas
+
+    return calendar_step(pandas.DatetimeIndex(stamps))
 
 
 def _resolution(intervals: Array, step: float) -> float:
@@ -89,3 +163,51 @@ def _resolution(intervals: Array, step: float) -> float:
     place = 10.0 ** np.floor(np.log10(step / 2))
     ticks = intervals / place
     return place if np.abs(ticks - np.rint(ticks)).max() < 1e-3 else 0.0
+
+
+def _with_strays(times: Array, pauses: bool) -> Grid | None:
+    """An even record with a few late or extra samples, after which its clock may start anew.
+
+    The samples that lie one step from a neighbour anchor the grid. Each other one is placed from
+    the anchor before it.
+    """
+    intervals = np.diff(times)
+    typical = np.quantile(intervals, 0.5, method="lower")
+    deviations = np.abs(intervals - typical)
+    near = deviations <= _JITTER_PEAK * typical
+    if typical <= 0 or near.mean() < 0.75:
+        return None
+    # Five standard deviations of Gaussian jitter, from a quantile that the strays do not reach.
+    tolerance = np.clip(3 * np.quantile(deviations[near], 0.9) / typical, 0.02, _JITTER_PEAK)
+    single = deviations <= tolerance * typical
+    step, jitter = intervals[single].mean(), intervals[single].std()
+    if jitter > _JITTER_RMS * step:
+        return None
+    rows, anchored = np.arange(len(times)), np.append(single, False) | np.append(False, single)
+    anchors = np.union1d(np.flatnonzero(anchored), rows[[0, -1]])
+    spans, between = np.diff(times[anchors]) / step, np.diff(anchors)
+    counts = np.rint(spans)
+    # Lost rows leave whole steps. Anything else is a clock that was held up, and lost no row.
+    delayed = (np.abs(spans - counts) > tolerance) & (counts < between + _LATEST)
+    counts = np.where(delayed, np.minimum(counts, between), counts)
+    anchor_points = np.append(0, np.cumsum(counts))
+    before = np.maximum(np.searchsorted(anchors, rows) - 1, 0)
+    written = anchor_points[before] + (times - times[anchors[before]]) / step
+    points = np.rint(written)
+    points[anchors] = anchor_points
+    # As many rows as points between two anchors: each has its own, however late it came.
+    matched = np.append(counts == between, False)[before]
+    points[matched] = (anchor_points[before] + rows - anchors[before])[matched]
+    # Of the rows at one point, the last anchor wins, and otherwise the nearest.
+    errors = np.abs(written - points)
+    order = np.lexsort((np.where(anchored, -rows - 1, errors), points))
+    extra = np.sort(order[1:][np.diff(points[order]) == 0])
+    late = np.setdiff1d(np.flatnonzero(errors > tolerance), extra)
+    paused = (np.diff(points, prepend=points[0])[late] > 1).any() and not pauses
+    if paused or len(late) + len(extra) > 1 + len(times) // _ROWS_PER_STRAY:
+        return None
+    positions = np.where(np.isin(rows, np.setdiff1d(extra, anchors)), written, points)
+    positions = np.minimum.accumulate(positions[::-1])[::-1]
+    doubt = 3 * jitter / np.sqrt(single.sum()) + np.spacing(np.abs(times).max())
+    step = timing.simplest_step(step, doubt)
+    return Grid(positions, step, late=late, extra=extra, anchor=int(anchored.argmax()))

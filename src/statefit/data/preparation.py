@@ -29,7 +29,7 @@ def split(data: Any, at: Any = 0.5) -> tuple[Any, Any]:
     cuts, dt = [(record, _cut(whole, record, at)) for record in whole.records], whole.dt or 1.0
     first = whole.with_records([record.sliced(slice(cut), dt) for record, cut in cuts])
     second = whole.with_records([record.sliced(slice(cut, None), dt) for record, cut in cuts])
-    return _like(data, first), _like(data, second)
+    return in_form_of(data, first), in_form_of(data, second)
 
 
 def _cut(data: Data, record: Record, at: Any) -> int:
@@ -95,7 +95,7 @@ def detrend(data: Any, degree: int = 1, *, like: Any = None) -> Any:
             pairs = zip(record.read(), model.read(), strict=True)
             y, u = (ours - trend(theirs, model_times, degree, times) for ours, theirs in pairs)
         records.append(replace(record, y=frozen(y), u=frozen(u)))
-    return _like(data, target.with_records(records))
+    return in_form_of(data, target.with_records(records))
 
 
 def _clock(data: Data, record: Record) -> Array:
@@ -129,14 +129,14 @@ def decimate(data: Any, factor: int) -> Any:
     if whole.dt is None:
         raise DataError("decimate needs evenly spaced samples; read the file with dt= to get them")
     if factor == 1:
-        return _like(data, whole)
+        return in_form_of(data, whole)
     records = []
     for record in whole.records:
         y, u = map(frozen, decimated(record, factor))
         time = None if record.time is None else record.time[::factor]
         index = None if record.index is None else record.index[::factor]
         records.append(replace(record, y=y, u=u, time=time, index=index))
-    return _like(data, whole.with_records(records, dt=whole.dt * factor, timed=True))
+    return in_form_of(data, whole.with_records(records, dt=whole.dt * factor, timed=True))
 
 
 def fill_inputs(u: Any, method: Fill = "hold", *, time: Any = None) -> Any:
@@ -160,7 +160,7 @@ def fill_inputs(u: Any, method: Fill = "hold", *, time: Any = None) -> Any:
         if (empty := bridge_gaps(values, np.array(times, float))) >= 0:
             raise DataError(f"input {empty + 1} has no values to fill from; leave it out")
         records.append(replace(record, y=values))
-    return _like(u, signals.with_records(records))
+    return in_form_of(u, signals.with_records(records))
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:
@@ -169,7 +169,7 @@ def _whole_number(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def _like(given: Any, result: Data) -> Any:
+def in_form_of(given: Any, result: Data) -> Any:
     """The result in the form that the caller's signals came in."""
     if isinstance(given, Data):
         return result

@@ -1,32 +1,45 @@
-"""`read`: from files of measurements to `Data`."""
+"""`read`: from files and tables of measurements to `Data`."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from statefit.data.columns import is_pandas
 from statefit.data.preparation import FILLS, Fill
 from statefit.data.records import Data
 from statefit.errors import DataError
+from statefit.io.tables.channels import data_from_table
 from statefit.io.tables.formats import open_table
-from statefit.io.tables.signals import Request, data_from_table
-from statefit.io.tables.table import Options, choose, folded
+from statefit.io.tables.table import Options, Table, choose, folded
 from statefit.io.writing import FilePath
+
+if TYPE_CHECKING:
+    import pandas
+
+    Source = FilePath | pandas.DataFrame | pandas.Series
 
 Columns = str | int | Iterable[str | int] | None
 
+_ROLES = ("outputs", "inputs", "time", "by", "names", "values")
 _SAME_STEP = 1e-3
 """Files whose sampling intervals differ by less are taken to share one."""
 
 
 def read(
-    path: FilePath | Iterable[FilePath],
+    path: "Source | Iterable[Source]",
     outputs: Columns = None,
     inputs: Columns = None,
     time: Columns = None,
-    dt: float | str | None = None,
+    dt: float | str | timedelta | None = None,
     *,
+    by: Columns = None,
+    names: Columns = None,
+    values: Columns = None,
+    units: Mapping[str, str] | None = None,
+    time_unit: str | None = None,
     fill: Fill | None = None,
     stamps: Literal["grid", "split", "exact"] = "grid",
     missing: str | float | Iterable[str | float] | None = None,
@@ -41,14 +54,22 @@ def read(
     sheet: str | int | None = None,
     transpose: bool = False,
 ) -> Data:
-    """Read a text table, workbook, Parquet, .npy, .npz or .mat file; a list is several records.
+    """Read a text table, workbook, Parquet, .npy, .npz or .mat file, or a DataFrame.
+
+    A list of them is several records.
 
     Args:
         outputs, inputs: Columns by name or by number from 1: `"temp"`, `2`, `"2-4"`, `"a,b"` or a
             list. Without `outputs`, they are the one column left over or, given `inputs`, all.
         time: A column of numbers or dates, or two that hold the date and the time of day.
         dt: The sampling interval, or the name of a column or variable that holds it. With `time`,
-            the step of the grid that the stamps are moved to. Dates count in seconds.
+            the step of a grid that any stamps are put on, as by `resample`. Dates count in seconds.
+        by: The columns that tell subjects or runs apart, each of which becomes a record, in order
+            of appearance. `[]` says that the rows are one record, whatever they look like.
+        names, values: In a long table, the column that names each row's channel, and the one that
+            holds its value. With `names` alone, time runs along the header.
+        units, time_unit: The units of channels, by name, and of `time` and `dt`, such as "ms". They
+            replace those that the file states, and change no number.
         fill: How to fill gaps in inputs, "hold" or "linear". By default they are an error.
         stamps: Where stamps lie on a grid, skipped rows become gaps ("grid") or end a record
             ("split"). With "exact", stamps are kept as they are written.
@@ -60,36 +81,57 @@ def read(
         skip_rows, skip_footer: How many lines to leave out at the top, and rows at the bottom.
         blank_rows: Whether an empty row is no sample ("skip") or a missing one ("gap").
         sheet: The sheet of a workbook, by name or by number from 1.
-        transpose: Whether the matrices of a .npy, .npz or .mat file have a row for each channel.
+        transpose: Whether the table, or each matrix of the file, has a row for each channel.
     """
     _check_option("fill", fill, None, *FILLS)
     _check_option("stamps", stamps, "grid", "split", "exact")
     _check_option("blank_rows", blank_rows, None, "skip", "gap")
     if stamps == "exact" and time is not None and dt is not None:
         raise DataError("stamps='exact' takes the sampling from the time column; leave out dt")
-    words = tuple(map(str, _listed(missing)))
-    options = _checked(
-        Options(delimiter, decimal, encoding, header, skip_rows, skip_footer, sheet, transpose)
+    roles: Any = map(_columns, (outputs, inputs, time, by, names, values))
+    options = Options(
+        **dict(zip(_ROLES, roles, strict=True)),
+        dt=dt,
+        time_unit=time_unit,
+        fill=fill,
+        stamps=stamps,
+        missing=tuple(map(str, _listed(missing))),
+        date_format=date_format,
+        delimiter=delimiter,
+        decimal=decimal,
+        encoding=encoding,
+        header=header,
+        skip_rows=skip_rows,
+        skip_footer=skip_footer,
+        blank_rows=blank_rows,
+        sheet=sheet,
+        transpose=transpose,
     )
-    outputs, inputs, time = (x if x is None else _listed(x) for x in (outputs, inputs, time))
-    request = Request(outputs, inputs, time, dt, fill, stamps, blank_rows, date_format, words)
-    paths = _listed(path)
-    if not paths or not all(isinstance(item, str | os.PathLike) for item in paths):
-        raise DataError("give the path of a file, or a list of paths; for arrays, use Data")
-    parts = []
-    for item in paths:
+    single = is_pandas(path) or isinstance(path, str | os.PathLike)
+    sources = [path] if single else _listed(path)
+    if not sources or not all(is_pandas(x) or isinstance(x, str | os.PathLike) for x in sources):
+        raise DataError("give the path of a file, a DataFrame or a list; for arrays, use Data")
+    labels = [f"table {n}" if is_pandas(x) else os.fspath(x) for n, x in enumerate(sources, 1)]
+    parts, options = [], _checked(options)
+    for source, label in zip(sources, labels, strict=True):
         try:
-            parts.append(data_from_table(open_table(Path(item).expanduser(), options), request))
+            parts.append(data_from_table(_table(source, options), options).with_units(units))
         except DataError as error:
-            raise type(error)(f"{os.fspath(item)}: {error}") from None
-    if isinstance(path, str | os.PathLike):
-        return parts[0]
-    return _joined(parts, paths, stamps == "exact")
+            raise type(error)(f"{label}: {error}") from None
+    return parts[0] if single else _joined(parts, labels, stamps == "exact")
+
+
+def _table(source: Any, options: Options) -> Table:
+    if is_pandas(source):
+        from statefit.io.tables.frames import table_from_frame
+
+        return table_from_frame(source, options)
+    return open_table(Path(source).expanduser(), options)
 
 
 def column_names(path: FilePath, columns: Columns, options: Options) -> list[str | None]:
     """What a file calls these columns."""
-    table = open_table(Path(path).expanduser(), _checked(options))
+    table = _table(path, _checked(options))
     return [choice.name for choice in choose(table, columns)]
 
 
@@ -104,7 +146,7 @@ def _checked(options: Options) -> Options:
     )
 
 
-def _joined(parts: list[Data], paths: list[FilePath], stamps_exact: bool) -> Data:
+def _joined(parts: list[Data], paths: list[str], stamps_exact: bool) -> Data:
     first = parts[0]
     dt = first.dt if all(part.dt for part in parts) else None
     names = first.output_names + first.input_names
@@ -116,11 +158,23 @@ def _joined(parts: list[Data], paths: list[FilePath], stamps_exact: bool) -> Dat
                 f"{path} gives the channels {theirs}, but {paths[0]} gives {names}; choose the"
                 " same columns in each, by name if their order differs"
             )
+        for name, other in zip(names, theirs, strict=True):
+            if len({first.units.get(name), part.units.get(other)} - {None}) > 1:
+                raise DataError(
+                    f"{path} has {other!r} in {part.units[other]}, but {paths[0]} has it in"
+                    f" {first.units[name]}; convert one or, if these are the same, state the units="
+                )
+        if len({first.time_unit, part.time_unit} - {None}) > 1:
+            raise DataError(
+                f"{path} counts time in {part.time_unit}, but {paths[0]} in {first.time_unit};"
+                " convert one or, if these are the same, state the time_unit="
+            )
         if part.dt and first.dt and abs(part.dt / first.dt - 1) > _SAME_STEP:
             if not stamps_exact:
                 raise DataError(
                     f"{path} has dt={part.dt:g}, but {paths[0]} has dt={first.dt:g}; for a"
-                    " continuous-time model, keep each file's times with stamps='exact'"
+                    " continuous-time model, keep each file's times with stamps='exact', or put all"
+                    " on one grid with time= and dt="
                 )
             dt = None
         records += [
@@ -132,6 +186,11 @@ def _joined(parts: list[Data], paths: list[FilePath], stamps_exact: bool) -> Dat
         times = [part.times(record) for part in parts for record in part.records]
         records = [replace(r, time=time) for r, time in zip(records, times, strict=True)]
     return first.with_records(records, dt=dt, several=True)
+
+
+def _columns(given: Columns) -> list[Any] | None:
+    """An empty name is no column, which is how the command line says `[]`."""
+    return None if given is None else [column for column in _listed(given) if column != ""]
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,8 +1,10 @@
 """From cells as people write them to numbers."""
 
+import datetime
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, Literal
 
 import numpy as np
@@ -28,6 +30,9 @@ MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _DATE = re.compile(
     r"\d{1,4}([-/.])\w{1,9}\1\d{1,4}|\d+:\d\d|\d{4}[-/ ]?[qm]?\d\d?$|\d{8}t\d"
     rf"|(\w+,? |\d+-)?({MONTHS})[a-z]*[-., ]+\d"
+)
+_QUANTITY = re.compile(
+    r"\s*([-+]?\d[\d.,]*(?:[eE][-+]?\d+)?) ?((?:[°%]|[^\W\d_])[^\s\d.,]{0,4})\s*"
 )
 
 Kind = Literal["blank", "missing", "value", "text"]
@@ -56,19 +61,49 @@ def number(cell: Any, decimal: str) -> float | None:
         return None
 
 
+def quantity(cell: Any) -> tuple[Any, str | None]:
+    """A cell such as 26.88C as its number and its unit; any other as it is."""
+    match = _QUANTITY.fullmatch(cell) if isinstance(cell, str) else None
+    return (match[1], match[2]) if match else (cell, None)
+
+
+def text(cell: Any) -> str:
+    if isinstance(cell, datetime.timedelta):  # Excel's [h]:mm:ss
+        return f"{cell.days} days {(datetime.datetime.min + cell % datetime.timedelta(1)).time()}"
+    if isinstance(cell, datetime.date):
+        return cell.isoformat()
+    return cell.strip() if isinstance(cell, str) else str(cell).removesuffix(".0")
+
+
 def kind(cell: Any) -> Kind:
     """Numbers and dates are values; text is what headers and titles are made of."""
     if not isinstance(cell, str):
         return "value"
-    text = cell.strip().lower()
-    if text in MISSING:
-        return "missing" if text else "blank"
-    known = number(text, ".") is not None or number(text, ",") is not None or _DATE.match(text)
-    return "value" if known else "text"
+    word = cell.strip().lower()
+    if word in MISSING:
+        return "missing" if word else "blank"
+    if number(word, ".") is not None or number(word, ",") is not None or _DATE.match(word):
+        return "value"
+    # 10cm is as likely the name of a probe.
+    return "value" if quantity(word)[1] and set(word) & set(".,°%") else "text"
+
+
+def is_date(cell: Any) -> bool:
+    dated = isinstance(cell, str) and _DATE.match(cell.lower()) and number(cell, ".") is None
+    return bool(dated) or isinstance(cell, datetime.date | np.datetime64)
+
+
+def is_time_axis(row: Sequence[Any]) -> bool:
+    """Whether a row has labels, and then dates or numbers that increase as samples would not."""
+    stamps = list(takewhile(lambda cell: kind(cell or "") == "value", map(text, row[::-1])))
+    times = np.array([number(cell, ".") for cell in stamps], float)
+    rising = (np.diff(times) < 0).all() and (len(times) > 7 or (times == np.rint(times)).all())
+    return 3 <= len(stamps) < len(row) and (rising or all(map(is_date, stamps)))
 
 
 def decimal_mark(cells: Sequence[Any]) -> str | None:
     """The mark that these cells settle on. 1,5 and 0.25 each settle it; 1,234 does not."""
+    cells = [quantity(cell)[0] for cell in cells]
     marks = [
         mark
         for mark, other in (".,", ",.")
@@ -93,7 +128,21 @@ def as_numbers(
             cells = ["" if str(cell).strip().lower() in words else cell for cell in cells]
         values = _from_text(cells, decimal, place)
     codes = [code for word in missing if (code := number(word, ".")) is not None]
+    if dtype_kind == "f":  # In single precision, -999.9 is another number.
+        codes = [
+            cells.dtype.type(code)
+            for code in codes
+            if np.can_cast(np.min_scalar_type(code), cells.dtype)
+        ]
     return np.where(np.isin(values, codes), np.nan, values) if codes else values
+
+
+def _without_unit(cells: list[Any], place: Callable[[int], str]) -> list[Any]:
+    unit = quantity(next((cell for cell in cells if kind(cell) == "value"), cells[0]))[1]
+    for row, cell in enumerate(cells if unit else ()):
+        if quantity(cell)[1] != unit and kind(quantity(cell)[0]) == "value" and cell == cell:
+            raise DataError(f"{place(row)} holds {cell!r} among values in {unit}; use one unit")
+    return [quantity(cell)[0] for cell in cells] if unit else cells
 
 
 def _from_text(cells: Any, decimal: str | None, place: Callable[[int], str]) -> Array:
@@ -101,6 +150,7 @@ def _from_text(cells: Any, decimal: str | None, place: Callable[[int], str]) -> 
     if decimal != ",":
         with suppress(TypeError, ValueError):
             return np.array([np.nan if cell == "" else float(cell) for cell in cells], float)
+    cells = _without_unit(cells, place)
     readings = [[number(cell, mark) for cell in cells] for mark in decimal or ".,"]
     whole = [np.array(reading, float) for reading in readings if None not in reading]
     if not whole:

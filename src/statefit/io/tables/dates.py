@@ -1,8 +1,6 @@
 """From the cells of a time column to numbers or dates."""
 
-import datetime
 import re
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
@@ -10,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from statefit.data import zones
 from statefit.errors import DataError
 from statefit.io.tables import cells
+from statefit.io.tables.table import Choice, Options, Table
 from statefit.numerics.arrays import Array
 
 _DIGIT_FORMATS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
@@ -19,6 +19,8 @@ _CLOCK = re.compile(r"(\d+ days? )?\d+:\d\d:\d\d([.,]\d+)?")
 _DAY_AND_MONTH = re.compile(r"\d\d?([-/.])\d\d?\1(\d{4}|\d\d)\b")
 _DURATION = re.compile(r"-?[\d.]+(e[+-]?\d+)? ?(ms|s|sec|min|h|hr|days?)")
 _MONTH_AND_YEAR = re.compile(r"[a-z]{3}([- ])\d\d", re.IGNORECASE)
+_QUARTER = re.compile(r"(?=.*(\d{4}))(?=.*Q([1-4])).{6,7}", re.IGNORECASE)
+_OFFSET = re.compile(r"(?:Z|UTC|GMT|([+-])(\d\d):?(\d\d)?)$")
 _SERIAL_1970 = {"excel": 25_569, "datenum": 719_529}
 _OTHER_CLOCKS = ("", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p")
 _DAY = np.timedelta64(1, "D")
@@ -26,33 +28,42 @@ _DAY = np.timedelta64(1, "D")
 Place = Callable[[int], str]
 
 
-def as_stamps(parts: list[Any], decimal: str | None, form: str | None, place: Place) -> Array:
-    """Floats, datetime64 or timedelta64 from one column, or from a date beside a time of day."""
-    column = parts[0]
+def stamps_of(table: Table, time: list[Choice], options: Options, rows: Array) -> Any:
+    """Numbers, dates or durations from these rows of a column, or of a date and a time of day."""
+    parts = [table.columns[choice.position].load() for choice in time]
+    parts = [part if len(part) == len(rows) else part[rows] for part in parts]
+    column, decimal, form = parts[0], table.decimal, options.date_format
     if len(parts) > 1:
-        column = [" ".join(map(_text, row)) for row in zip(*parts, strict=True)]
+        column = np.array([" ".join(map(cells.text, x)) for x in zip(*parts, strict=True)], object)
+
+    def place(row: int) -> str:
+        return table.cell(time[0].position, rows[row])
+
     numeric = cells.number(column[0], decimal or ".") is not None
-    if isinstance(column, np.ndarray) and column.dtype.kind in "Mm":
-        stamps = np.array(column)
+    if column.dtype.kind in "Mm":
+        stamps = column
     elif numeric and form in _SERIAL_1970:
         stamps = _serial_dates(cells.as_numbers(column, decimal, (), place), form, place)
     elif numeric and form is None:
         stamps = _numbers_or_digit_dates(column, decimal, place)
     else:
-        texts = list(map(_text, column)) if isinstance(column, list | np.ndarray) else column
-        stamps = _from_text(texts, None if form in _SERIAL_1970 else form, place)
-    absent = np.flatnonzero(~np.isfinite(stamps))
-    if len(absent):
-        raise DataError(f"{place(absent[0])} has no time; fill it in, or remove the row")
+        texts = list(map(cells.text, column)) if isinstance(column, np.ndarray) else column
+        stamps = _in_zone(_from_text(texts, None if form in _SERIAL_1970 else form, place), texts)
+    for row in np.flatnonzero(~np.isfinite(zones.without_zone(stamps))):
+        raise DataError(f"{place(row)} has no time; fill it in, or remove the row")
     return stamps
 
 
-def _text(cell: Any) -> str:
-    if isinstance(cell, str):
-        return cell.strip()
-    if isinstance(cell, datetime.date):
-        return cell.isoformat()
-    return str(cell).removesuffix(".0")
+def _in_zone(utc: Array, texts: Any) -> Any:
+    """Dates that end in offsets keep their clock."""
+    if utc.dtype.kind != "M" or ":" not in texts[0][:-3] or not _OFFSET.search(texts[0]):
+        return utc
+    import pandas
+
+    codes, endings = pandas.Series(texts).str[-6:].factorize()
+    parts = [m.groups("0") if (m := _OFFSET.search(ending)) else "000" for ending in endings]
+    offsets = np.array([int(sign + h) * 3600 + int(sign + m) * 60 for sign, h, m in parts])
+    return zones.with_zone(utc, zones.zone_of_offsets(utc, offsets[codes]))
 
 
 def _serial_dates(days: Array, form: str, place: Place) -> Array:
@@ -69,13 +80,13 @@ def _serial_dates(days: Array, form: str, place: Place) -> Array:
 def _numbers_or_digit_dates(column: Any, decimal: str | None, place: Place) -> Array:
     """Read as numbers, 20240131 and 20240201 would lie 70 samples apart."""
     numbers = cells.as_numbers(column, decimal, (), place)
-    digits = _text(numbers[0])
+    digits = cells.text(numbers[0])
     form = _DIGIT_FORMATS.get(len(digits))
     if not form or digits[:2] not in ("18", "19", "20") or (numbers != np.rint(numbers)).any():
         return numbers
     if len(digits) in (6, 10) and np.diff(numbers).max(initial=0) < 70:
         return numbers  # Just as likely a counter, or seconds since 1970.
-    dates = _parsed([_text(number) for number in numbers], form)
+    dates = _parsed([cells.text(number) for number in numbers], form)
     return numbers if np.isnat(dates).any() else dates
 
 
@@ -88,15 +99,21 @@ def _from_text(texts: list[str], form: str | None, place: Place) -> Array:
 
         durations = pandas.to_timedelta([t.replace(",", ".") for t in texts], errors="coerce")
         readings = [_past_midnight(durations.to_numpy()) if ":" in first else durations.to_numpy()]
-    elif re.fullmatch(r"\d+:\d\d([.,]\d+)?", first):
+    elif match := re.fullmatch(r"\d+:\d\d(?:([.,])\d+)?", first):
+        fraction = f"{match[1]}%f" if match[1] else ""
         raise DataError(
             f"{place(0)} holds {first!r}, which may be hours or minutes; say which with"
-            " date_format='%H:%M', '%M:%S' or '%M:%S.%f'"
+            f" date_format='%H:%M{fraction}' or date_format='%M:%S{fraction}'"
         )
+    elif _QUARTER.fullmatch(first):
+        months = (
+            f"{q[1]}-{3 * int(q[2]) - 2}" if q else "" for q in map(_QUARTER.fullmatch, texts)
+        )
+        readings = [_parsed(list(months), "%Y-%m")]
     elif re.match(r"\d{4}-\d\d", first):
         readings = [_iso_dates(texts)]
     elif match := _DAY_AND_MONTH.match(first):
-        readings = _both_orders(texts, match)
+        forms, readings = _both_orders(texts, match)
     elif (match := _MONTH_AND_YEAR.fullmatch(first)) and _months_differ(texts):
         readings = [_in_last_century(_parsed(texts, f"%b{match[1]}%y"))]
     elif match:
@@ -117,7 +134,7 @@ def _from_text(texts: list[str], form: str | None, place: Place) -> Array:
         row = int((whole[0] != whole[-1]).argmax())
         raise DataError(
             f"{place(row)} holds {texts[row]!r}, and no date shows whether the day or the month"
-            " comes first; say which, as in date_format='%d/%m/%Y' or '%m/%d/%Y'"
+            f" comes first; say which with date_format={forms[0]!r} or date_format={forms[1]!r}"
         )
     return whole[0]
 
@@ -148,8 +165,8 @@ def _in_last_century(dates: Array) -> Array:
     )
 
 
-def _both_orders(texts: list[str], match: re.Match[str]) -> list[Array]:
-    """The dates read day first and month first. With points between, the day is always first."""
+def _both_orders(texts: list[str], match: re.Match[str]) -> tuple[list[str], list[Array]]:
+    """The formats and dates, day first and month first. With points, the day is always first."""
     from pandas.tseries.api import guess_datetime_format
 
     mark, year = match[1], "%Y" if len(match[2]) == 4 else "%y"
@@ -167,14 +184,16 @@ def _both_orders(texts: list[str], match: re.Match[str]) -> list[Array]:
             if len(unread) > 0 and not np.isnat(_parsed([texts[unread[0]]], form)[0]):
                 dates[unread] = _parsed([texts[row] for row in unread], form)
         readings.append(_in_last_century(dates) if year == "%y" else dates)
-    return readings
+    return [mark.join([*order, year]) + clock for order in orders], readings
 
 
 def _iso_dates(texts: Any) -> Array:
     if getattr(getattr(texts, "dtype", None), "storage", None) == "pyarrow":
-        # Arrow's parser takes only the strictest form, without a zone, but makes no Python strings.
+        import pyarrow  # Its parser takes only the strictest form, but makes no Python strings.
+
         with suppress(ValueError):
-            return texts.__arrow_array__().cast("timestamp[us]").to_numpy()
+            zone = "UTC" if len(texts[0]) > 10 and _OFFSET.search(texts[0]) else None
+            return texts.__arrow_array__().cast(pyarrow.timestamp("us", zone)).to_numpy()
     return _parsed(texts, "ISO8601")
 
 
@@ -183,8 +202,7 @@ def _parsed(texts: list[str], form: str) -> Array:
     import pandas
 
     try:
-        with warnings.catch_warnings(action="ignore"):
-            dates = pandas.to_datetime(texts, format=form, errors="coerce", utc=True, cache=False)
+        dates = pandas.to_datetime(texts, format=form, errors="coerce", utc=True, cache=False)
     except ValueError as error:
         raise DataError(f"date_format={form!r} cannot be used: {error}") from None
     unit = "ns" if dates.unit == "ns" else "us"

@@ -10,8 +10,8 @@ from statefit.io.tables.table import Options, Table
 READERS = {
     **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "spreadsheet"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    **dict.fromkeys([".npy", ".npz"], "arrays"),
-    ".mat": "matlab",
+    **dict.fromkeys([".npy", ".npz"], "numpy_files"),
+    ".mat": "mat_files",
 }
 
 

@@ -1,9 +1,9 @@
-"""Parquet files, read whole or, when large, a column or a stretch at a time."""
+"""Parquet files, read whole or, when large, a range of rows at a time."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,36 +12,33 @@ import numpy as np
 from statefit.data import stored
 from statefit.errors import DataError
 from statefit.extras import require
-from statefit.io.tables.table import Column, Options, Table
+from statefit.io.tables.frames import cells_of
+from statefit.io.tables.table import Options, Table
+from statefit.io.tables.table_detection import named_column
 from statefit.numerics.arrays import Array
 
 
 def read_table(path: Path, options: Options) -> Table:
     with _opened(path) as file:
         schema, rows = file.schema_arrow, file.metadata.num_rows
-        if 8 * rows * len(schema) <= stored.LARGE_BYTES:
-            loaders = (column.to_numpy for column in file.read().columns)
-            return Table(list(map(Column, schema.names, loaders)))
-    types = require("pyarrow.types", "files", "reading Parquet")
-    columns = [Column(name, partial(_column, path, name)) for name in schema.names]
+    if not rows:
+        raise DataError("it has no rows; export it again")
+    columns = [named_column(name, cache(partial(_column, path, name))) for name in schema.names]
+    if 8 * rows * len(schema) <= stored.LARGE_BYTES:
+        return Table(columns)
 
-    def on_disk(positions: list[int]) -> stored.StoredColumns | None:
+    def on_disk(positions: list[int], dates: bool = False) -> stored.StoredColumns | None:
         fields = [schema.field(position) for position in positions]
-        tests = types.is_floating, types.is_integer, types.is_boolean
-        if not all(any(test(field.type) for test in tests) for field in fields):
+        kinds = "timestamp" if dates else ("float", "double", "half", "int", "uint", "bool")
+        if not all(str(field.type).startswith(kinds) for field in fields):
             return None
-        source = _Stretches(path.resolve(), [field.name for field in fields])
+        names = [field.name for field in fields]
+        with _opened(path) as file:
+            epoch = next(file.iter_batches(1, columns=names))[0].to_numpy(False)[0]
+        source = _RowReader(path.resolve(), names, epoch if dates else None)
         return stored.StoredColumns(source, range(rows), len(fields))
 
-    def dates_on_disk(position: int) -> stored.StoredColumns | None:
-        field = schema.field(position)
-        if not types.is_timestamp(field.type):
-            return None
-        with _opened(path) as file:
-            first = next(file.iter_batches(1, columns=[field.name]))[0].to_numpy(False)[0]
-        return stored.StoredColumns(_Stretches(path.resolve(), [field.name], first), range(rows), 1)
-
-    return Table(columns, stored=on_disk, stored_dates=dates_on_disk)
+    return Table(columns, stored=on_disk, stored_dates=lambda n: on_disk([n], dates=True))
 
 
 def _open(path: Path) -> Any:
@@ -61,10 +58,10 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def _column(path: Path, name: str) -> Array:
     with _opened(path) as file:
-        return file.read([name]).column(0).to_numpy()
+        return cells_of(file.read([name]).to_pandas(ignore_metadata=True).iloc[:, 0])
 
 
-class _Stretches:
+class _RowReader:
     """Rows of some columns. Parquet decodes only forwards, so a pass resumes where it stopped."""
 
     def __init__(self, path: Path, names: list[str], epoch: Any = None) -> None:
@@ -76,7 +73,7 @@ class _Stretches:
         self._group_starts: Array | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Stretches, (self._path, self._names, self._epoch)
+        return _RowReader, (self._path, self._names, self._epoch)
 
     def __call__(self, start: int, stop: int) -> Array:
         with self._lock:

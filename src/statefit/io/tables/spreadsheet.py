@@ -6,8 +6,8 @@ from typing import Any
 from statefit.errors import DataError
 from statefit.extras import require
 from statefit.io.tables import cells
-from statefit.io.tables.layout import HEAD, Row, find_layout, table_from_rows
 from statefit.io.tables.table import Options, Table, folded
+from statefit.io.tables.table_detection import HEAD, Row, find_layout, table_from_rows
 
 
 def read_table(path: Path, options: Options) -> Table:

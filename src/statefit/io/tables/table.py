@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
+from statefit.data.preparation import Fill
 from statefit.errors import DataError
 
 _NUMBERS = re.compile(r"(\d+)(?:\s*[-:]\s*(\d+))?")
@@ -18,55 +19,93 @@ class NoSuchColumn(DataError):
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `read` that say how a file is written."""
+    """The arguments of `read`, with each choice of columns as a list."""
 
+    outputs: list[Any] | None = None
+    inputs: list[Any] | None = None
+    time: list[Any] | None = None
+    by: list[Any] | None = None
+    names: list[Any] | None = None
+    values: list[Any] | None = None
+    dt: Any = None
+    time_unit: str | None = None
+    fill: Fill | None = None
+    stamps: str = "grid"
+    missing: tuple[str, ...] = ()
+    date_format: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
     header: int | None = None
     skip_rows: int = 0
     skip_footer: int = 0
+    blank_rows: str | None = None
     sheet: str | int | None = None
     transpose: bool = False
+
+    def may_choose(self, variable: str) -> bool:
+        """Whether a variable has to be loaded. Numbers and left-over outputs count them all."""
+        roles = self.outputs or [1], self.inputs or [], self.time or [], self.by or []
+        text = folded(",".join(str(item) for role in roles for item in role))
+        named = rf"(^|,) ?{re.escape(folded(variable))} ?($|[,.\[{{(])"
+        counted = re.search(r"(^|,) ?\d", re.sub(r"\[.*?\]", "", text))
+        return bool(counted or self.names or re.search(named, f"{text},{folded(str(self.dt))}"))
 
 
 @dataclass(frozen=True)
 class Column:
     name: str | None
     load: Callable[[], Any]
-    """The cells as the file holds them: numbers, dates or text."""
+    """An array of the cells as the file holds them: numbers, dates or text."""
     aliases: tuple[str, ...] = ()
     """Its entries in further header rows."""
     variable: str | None = None
     """The matrix that it is a column of."""
+    unit: str | None = None
 
 
 @dataclass(frozen=True)
 class Table:
     columns: Sequence[Column]
     constants: dict[str, float] = field(default_factory=dict)
-    lines: Any = None
-    """Indexed by a row, the line of the file that it stands on."""
+    lines: Callable[[int], int] | None = None
+    """The line of the file that a row stands on."""
     blank: Sequence[int] = ()
-    """The rows, between others, that have no entry at all."""
+    """The rows, between others, that hold no sample."""
     decimal: str | None = None
     hint: str = ""
     """What else the file holds, for when a column is not found."""
     comma_doubt: str = ""
     """The error to give unless the second column is asked for: it may be the first's decimals."""
+    interval: tuple[float, str | None] | None = None
+    """The sampling interval that the header states, and its unit."""
+    roles: dict[str, Any] = field(default_factory=dict)
+    """The choices of columns that the file itself makes."""
+    rectangular: bool = True
+    """False for variables that merely share a file."""
     stored: Callable[[list[int]], Any] | None = None
     """For a large file: the given columns as an array that stays on disk."""
     stored_dates: Callable[[int], Any] | None = None
     """The same for a column of dates, as seconds from the first."""
 
+    def derived(self, columns: Sequence[Column], rows: Any) -> "Table":
+        """Other columns, whose rows come from these rows."""
+        lines = self.lines
+        return Table(columns, lines=lines and (lambda row: lines(rows[row])), decimal=self.decimal)
+
     def place(self, row: int) -> str:
-        return f"data row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
+        return f"data row {row + 1}" if self.lines is None else f"line {self.lines(row)}"
+
+    def cell(self, position: int, row: int) -> str:
+        return f"{self.label(position)}, {self.place(row)},"
 
     def label(self, position: int) -> str:
         name = self.columns[position].name
         return f"column {name!r}" if name else f"column {position + 1}"
 
     def listing(self) -> str:
+        if not self.columns:
+            return f"no signal has a chosen name{self.hint}"
         if not any(column.name for column in self.columns):
             return f"its columns have no names, and number {len(self.columns)}{self.hint}"
         names = [f"{n} {column.name or ''!r}" for n, column in enumerate(self.columns, 1)]
@@ -74,8 +113,7 @@ class Table:
         return f"its columns are {', '.join(shown)}{self.hint}"
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     position: int
     name: str | None
 
@@ -121,7 +159,7 @@ def _named(table: Table, text: str) -> list[Choice]:
         lambda column: loose in map(folded, column.aliases),
     ):
         found = [n for n, column in enumerate(table.columns) if matches(column)]
-        if len(found) == 1:
+        if len(found) == 1 and table.columns[found[0]].variable != text:
             return [Choice(found[0], text)]
         variables = {table.columns[n].variable for n in found}
         if len(variables) == 1 and None not in variables:

@@ -6,68 +6,69 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
 
 import chardet
 
 from statefit.errors import DataError
 from statefit.io.tables.cells import MONTHS
-from statefit.io.tables.layout import HEAD, Layout, Row, find_layout, table_from_rows
 from statefit.io.tables.table import Options, Table
+from statefit.io.tables.table_detection import HEAD, Layout, Row, find_layout, table_from_rows
 
-BULK_BYTES = 1_000_000
+COMPRESSED = (".gz", ".bz2", ".xz", ".zip", ".zst")
+LARGE_BYTES = 1_000_000
 """Above this size pandas' parser repays the time that importing it takes; once it has been
 imported, above a fiftieth of this."""
 
+_SAMPLE_BYTES = 1_000_000
 # Numbers with a few letters give no evidence between code pages: given all, detectors pick Big5.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 _COMMENT = re.compile(r"\s*(#(?!N/?A|NV|[A-Z/0]+[!?])|%|//|```|sep=.$)[#%\s]*")
 _COMMA_NUMBER = r"-?(\d+(\.\d{3})*(,\d+)?(e[+-]\d+)?|\d{1,3}(,\d{3})+\.\d+)"
 _COMMA_NUMBERS = re.compile(rf"\s*(({_COMMA_NUMBER}|nan?)(\s+|$))+", re.IGNORECASE)
 _WORD = re.compile(r'"([^"]*)"|(\S+(?: [\[(][^\s\])]*[\])](?<=[^\d\s].))?)')
+_CLOCK_THEN_NUMBER = re.compile(r"\d:\d\d([.,]\d+)? +-?\d+\.\d\S*, ")
 _INNER_SPACE = re.compile(r"(?<=[^\s,;|]) +[^\s,;|]")
 _SPACED_DATE = re.compile(rf"(\d )?({MONTHS})[a-z]* |(?<=\d) (?=\d\d?:\d\d|[ap]m\b)", re.IGNORECASE)
 
 
 def read_table(path: Path, options: Options) -> Table:
-    least = BULK_BYTES // 50 if "pandas" in sys.modules else BULK_BYTES
-    large = path.stat().st_size > least and not options.skip_footer
-    return (_read_in_bulk(path, options) if large else None) or _read_by_line(path, options)
+    compressed = path.suffix.lower() in COMPRESSED
+    least = LARGE_BYTES // 50 if "pandas" in sys.modules else LARGE_BYTES
+    content = _decompressed(path) if compressed else None if path.is_file() else path.read_bytes()
+    with path.open("rb") if content is None else io.BytesIO(content) as file:
+        text = _text(file, options.encoding)
+        head = list(islice(text, options.skip_rows + HEAD))
+        if options.header is None and (names := _labview_names(head)):
+            options = replace(options, header=names)
+        head = head[options.skip_rows :]
+        delimiter = options.delimiter or _delimiter(head)
+        rows = list(_rows(head, delimiter, options.skip_rows))
+        layout = find_layout(rows, options, delimiter)
+        guessed_comma = delimiter == "," and not options.delimiter
+        doubt = _check_commas(head, layout, options) if guessed_comma else ""
+        table = None
+        large = (len(content) if content else path.stat().st_size) > least
+        if large and not options.skip_footer and not (delimiter == " " and ", " in head[-1]):
+            from statefit.io.tables.large_text import table_by_pandas
+
+            table = table_by_pandas(content or path, text.encoding, delimiter, layout, rows)
+        if table is None:
+            rows += _rows(text, delimiter, options.skip_rows + HEAD)
+            table = table_from_rows(rows, layout, options)
+    return replace(table, comma_doubt=doubt)
 
 
-def _read_by_line(path: Path, options: Options) -> Table:
-    lines = _text(path.read_bytes(), options.encoding)
-    head = _Head(list(islice(lines, options.skip_rows + HEAD)), options)
-    rows = head.rows + list(_rows(lines, head.delimiter, options.skip_rows + HEAD))
-    return replace(table_from_rows(rows, head.layout, options), comma_doubt=head.comma_doubt)
+def _decompressed(path: Path) -> bytes:
+    from pandas.io.common import get_handle
 
-
-def _read_in_bulk(path: Path, options: Options) -> Table | None:
-    """None where the file needs a closer look."""
-    from statefit.io.tables.bulk import table_by_pandas
-
-    with path.open("rb") as file:
-        start = b"".join(islice(file, options.skip_rows + HEAD + 1))
-    text = _text(start, options.encoding)
-    head = _Head(list(islice(text, options.skip_rows + HEAD)), options)
-    table = table_by_pandas(path, text.encoding, head.delimiter, head.layout, head.rows)
-    return table and replace(table, comma_doubt=head.comma_doubt)
-
-
-class _Head:
-    """What the first lines say of how a file is written."""
-
-    def __init__(self, lines: list[str], options: Options) -> None:
-        if options.header is None and (names := _labview_names(lines)) > options.skip_rows:
-            options = replace(options, skip_rows=names - 1, header=names)
-        lines = lines[options.skip_rows :]
-        self.delimiter = options.delimiter or _delimiter(lines)
-        self.rows = list(_rows(lines, self.delimiter, options.skip_rows))
-        self.layout = find_layout(self.rows, options, self.delimiter)
-        guessed_comma = self.delimiter == "," and not options.delimiter
-        self.comma_doubt = _check_commas(lines, self.layout, options) if guessed_comma else ""
+    try:
+        with get_handle(path, "rb", compression="infer", is_text=False) as opened:
+            return bytes(opened.handle.read())
+    except Exception as error:  # Each format has errors of its own.
+        raise DataError(f"it cannot be decompressed ({error}); unpack the table") from None
 
 
 def _labview_names(lines: list[str]) -> int:
@@ -77,16 +78,20 @@ def _labview_names(lines: list[str]) -> int:
     return next((n for n, line in enumerate(lines, 1) if line.startswith("X_Value")), 0)
 
 
-def _text(raw: bytes, encoding: str | None) -> io.TextIOWrapper:
-    detect = partial(chardet.detect, max_bytes=len(raw) or 1, include_encodings=_ENCODINGS)
-    encoding = encoding or detect(raw)["encoding"]
+def _text(file: BinaryIO, encoding: str | None) -> io.TextIOWrapper:
+    start = file.read(_SAMPLE_BYTES)
+    file.seek(0)
+    encoding = (
+        encoding
+        or chardet.detect(start, include_encodings=_ENCODINGS, max_bytes=_SAMPLE_BYTES)["encoding"]
+    )
     if encoding is None:
         raise DataError(
             "it is not a text table; other formats go by their endings: .xlsx, .xls, .ods,"
             " .parquet, .npy, .npz and .mat"
         )
     try:
-        return io.TextIOWrapper(io.BytesIO(raw), encoding, errors="replace")
+        return io.TextIOWrapper(file, encoding.replace("ascii", "utf-8"), errors="replace")
     except LookupError:
         raise DataError(f"encoding={encoding!r} is unknown; name one such as 'cp1251'") from None
 
@@ -95,6 +100,8 @@ def _delimiter(head: list[str]) -> str:
     sample = [line.strip(" \n") for line in head if line.strip() and not _COMMENT.match(line)]
     # The later half is clear of titles.
     text = "\n".join(sample[len(sample) // 2 :][-30:])
+    if _CLOCK_THEN_NUMBER.search(text):  # Spaces part the stamp from values that commas part.
+        return " "
     candidates = [mark for mark in ",;\t|" if mark in text]
     if " " in text and _INNER_SPACE.search(_SPACED_DATE.sub("0", text) if candidates else text):
         candidates.append(" ")
@@ -116,7 +123,7 @@ def _rows(lines: Iterable[str], delimiter: str, skipped: int) -> Iterator[Row]:
         if not line.strip():
             fields = line.split(delimiter) if delimiter == "\t" and "\t" in line else []
         elif delimiter == " ":
-            fields = _words(line.partition(" #")[0])
+            fields = _words(line.partition(" #")[0].replace(", ", " "))
         elif '"' in line:
             fields = next(csv.reader([line], delimiter=delimiter or "\0", skipinitialspace=True))
         else:

@@ -3,11 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from itertools import chain, zip_longest
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import chain, pairwise, zip_longest
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from statefit.data.units import time_symbol
 from statefit.errors import DataError
 from statefit.io.tables import cells
 from statefit.io.tables.table import Column, Options, Table
@@ -18,6 +21,16 @@ HEAD = 400
 _SAMPLED_ROWS, _SAMPLED_CELLS = 40, 400
 
 _UNIT = re.compile(r"[\[(].*[\])]|[-°%µ].*|\w{1,3}/\w{1,3}|deg ?[cf]?|sec|ms|k[gw]|k?pa|bar|rpm")
+_SYMBOL = re.compile(rf"{_UNIT.pattern}|[mk]?[agjmnsvw]|k|k?hz|(volt|amp|second)s?")
+_NAME_AND_UNIT = re.compile(r"(.+?) ?[\[(]([^\d\])][^\])]*)[\])]")
+_INTERVAL = re.compile(
+    r"\b(?:delta[_ ]?[xt]|[xt]? ?inc(?:r|rement)?|dt"
+    r"|sampl\w*[_ ](?:interval|period|(rate|freq\w*)))\b"
+    r"[ \t:=]*(?:[\[(](\S+)[\])])?[ \t:=]*(\d*[.,]?\d+(?:e[+-]?\d+)?)"
+    r"[ \t]*([^\s\d]*)[\d\t.,e+-]*$",
+    re.IGNORECASE | re.MULTILINE,
+)
+_HERTZ = {"hz": 1, "khz": 1e3, "sa/s": 1, "s/s": 1}
 _FLAWED = re.compile(r".*\d\W\d.*|#.+|\W+\d+\W*|\d+\W+")
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average)\b")
 
@@ -37,14 +50,27 @@ class Layout:
     """The columns up to the last that has a name or an entry."""
     names: list[str]
     other_headers: list[list[str]]
+    units: list[str | None]
     valued: list[int]
     """The columns that hold numbers or dates."""
-    decimal: str | None
-    hint: str
+    table: Table
+    """All that the first rows say, without the columns."""
 
-    def column(self, position: int, load: Any) -> Column:
-        aliases = tuple(header[position] for header in self.other_headers if header[position])
-        return Column(self.names[position] or None, load, aliases)
+    def filled(self, loaders: list[Callable[[], Any]], **rest: Any) -> Table:
+        columns = []
+        for n, load in enumerate(loaders):
+            aliases = [header[n] for header in self.other_headers if header[n]]
+            column = named_column(self.names[n], cache(load), self.units[n])
+            columns.append(replace(column, aliases=(*aliases, *column.aliases)))
+        return replace(self.table, columns=columns, **rest)
+
+
+def named_column(name: str, load: Callable[[], Any], unit: str | None = None) -> Column:
+    """A name such as "temp (K)" or "ms" states the unit, and the first may be chosen as "temp"."""
+    if match := _NAME_AND_UNIT.fullmatch(name):
+        return Column(name, load, (match[1],), unit=match[2])
+    implied = name.lower() in ("ms", "millis", "s", "sec", "seconds", "hours", "days", "year")
+    return Column(name or None, load, unit=unit or (name if implied else None))
 
 
 def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> Layout:
@@ -64,14 +90,21 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
     valued = [n for n, count in enumerate(counts) if count["value"] > count["text"]]
     first = _first_data_row(rows, valued, width, options)
     above = [row for row in head if row.line < first.line]
+    interval = _stated_interval(above)
+    if interval and options.header is None:  # It may stand to the right of the names.
+        cut = max(map(_used, sample))
+        above = [Row(row.line, row.cells[:cut], row.comment) for row in above]
     short = _lacks_one_name(above, width)
     if short and (0 not in valued or all(row.labelled for row in sample)):
         above[-1] = Row(above[-1].line, ["", *above[-1].cells])  # R leaves its row names unnamed.
     headers = _headers(above, valued, width, options)
+    across = options.transpose or options.names or cells.is_time_axis(first.cells[: _used(first)])
+    if across and not headers and options.header is None and cells.kind(first.cells[0]) != "value":
+        return find_layout(head, replace(options, header=first.line), delimiter)
     used = max(map(_used, chain(sample, headers[:1])))
     # A stated header may name last columns that most rows leave out, such as LabVIEW's comments.
     named = max(width, _used(headers[0])) if options.header else width
-    texts = [[_name(cell) for cell in [*row.cells, *[""] * named][:named]] for row in headers]
+    texts = [[cells.text(cell) for cell in [*row.cells, *[""] * named][:named]] for row in headers]
     decimal = options.decimal or cells.decimal_mark([c for row in sample for c in row.cells])
     if not decimal and delimiter == ";":
         decimal = _semicolon_decimal([row for row in rows if row.line >= first.line])
@@ -85,7 +118,27 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
     names = texts[0] if texts else [""] * width
     # Blank rows right below a header may be samples, like blank rows anywhere else.
     line = above[-1].line + 1 if headers and not headers[0].comment else first.line
-    return Layout(line, min(used, width), names, texts[1:], valued, decimal, hint)
+    units = [cells.quantity(cell)[1] for cell in [*sample[-1].cells, *[""] * named]]
+    for row in reversed([row for row in above if headers and row.line > headers[0].line]):
+        if any(_SYMBOL.fullmatch(cells.text(cell).lower()) for cell in row.cells):
+            stated = [cells.text(cell).strip("[]()-") for cell in row.cells]
+            units = [one or other for one, other in zip_longest(stated, units)]
+    table = Table([], decimal=decimal, hint=hint, interval=interval)
+    return Layout(line, min(used, width), names, texts[1:], units, valued, table)
+
+
+def _stated_interval(above: list[Row]) -> tuple[float, str | None] | None:
+    """The interval or rate that stands beside or below its name, if there is just one."""
+    lines = [row.cells for row in above]
+    lines += [pair for a, b in pairwise(above[-2:]) for pair in zip(a.cells, b.cells, strict=False)]
+    found: set[tuple[float, str | None]] = set()
+    for match in _INTERVAL.finditer("\n".join("\t".join(map(cells.text, x)) for x in lines)):
+        value, unit = float(match[3].replace(",", ".")), match[2] or match[4]
+        if match[1] and value and unit and unit.lower() in _HERTZ:
+            found.add((1 / (value * _HERTZ[unit.lower()]), "s"))
+        elif not match[1] and value and (not unit or time_symbol(unit)):
+            found.add((value, unit or None))
+    return found.pop() if len(found) == 1 else None
 
 
 def _lacks_one_name(above: list[Row], width: int) -> bool:
@@ -138,7 +191,7 @@ def _first_data_row(rows: list[Row], valued: list[int], width: int, options: Opt
         raise _doubt(rows[begin - 1])
     if begin and _fills(rows[begin - 1], valued, width):
         return rows[begin]
-    counting = [_name(cell) for cell in rows[start].cells[:width]]
+    counting = [cells.text(cell) for cell in rows[start].cells[:width]]
     if width > 1 and counting == ["", *map(str, range(width - 1))]:
         return rows[min(start + 1, len(rows) - 1)]  # The header of an unnamed pandas table.
     doubtful = [row for row in rows[begin:start] if "text" in entries(row)]
@@ -151,7 +204,7 @@ def _first_data_row(rows: list[Row], valued: list[int], width: int, options: Opt
 
 def _spoilt(row: Row, width: int) -> bool:
     """Whether a row without values holds damaged numbers. It would otherwise pass for units."""
-    texts = [_name(cell) for cell in row.cells[: _used(row)]]
+    texts = [cells.text(cell) for cell in row.cells[: _used(row)]]
     return all(map(_FLAWED.fullmatch, [" ".join(texts)] if width == 1 else texts))
 
 
@@ -194,7 +247,7 @@ def _headers(above: list[Row], valued: list[int], width: int, options: Options) 
         ]
 
     def likeness(row: Row) -> tuple[bool, int, bool]:
-        names = [_name(cell).lower() for cell in row.cells if _name(cell)]
+        names = [cells.text(cell).lower() for cell in row.cells if cells.text(cell)]
         sentence = row is not full[-1] and len(names) == 1 and " " in names[0]
         return not sentence and not any(map(_UNIT.fullmatch, names)), len(set(names)), not sentence
 
@@ -210,29 +263,27 @@ def table_from_rows(rows: list[Row], layout: Layout, options: Options) -> Table:
         last = body.pop() if body else None
     if last is None:
         raise DataError(f"skip_footer={options.skip_footer} leaves no rows")
-    check_last_row(last.cells, lambda: last.line, layout)
-    body.append(last)
-    width = layout.width
+    width, blank = layout.width, []
     # An empty line is a row only where a missing value would look the same.
-    body = [row for row in body if row.cells or width == 1]
-    blank = []
+    body = [row for row in [*body, last] if row.cells or width == 1]
     for n, row in enumerate(body):
         if len(row.cells) == width and row.cells[-1] != "":
             continue
         used = _used(row)
-        if not used:
-            if width > 1 or not row.cells:
-                blank.append(n)
+        ragged = len(row.cells) < width or (used > width and len(row.cells) > len(layout.names))
+        # A status message is text, after a time stamp at most.
+        if not used or (ragged and "text" in _kinds(row)[-1:] and "value" not in _kinds(row)[1:]):
+            blank += [n] if width > 1 or used or not row.cells else []
             body[n] = Row(row.line, [""] * width)
-        elif len(row.cells) < width or (used > width and len(row.cells) > len(layout.names)):
+        elif ragged:
             raise DataError(
                 f"line {row.line} has {len(row.cells)} fields where the table has {width}; mend"
                 " the line, or state the delimiter=" + (" or skip_footer=1" if row is last else "")
             )
+    check_last_row(body[-1].cells, lambda: last.line, layout)
     width = max(width, *(_used(row) for row in body if len(row.cells) > width), 0)
-    columns = [layout.column(n, partial(_cells, body, n)) for n in range(width)]
-    lines = [row.line for row in body]
-    return Table(columns, lines=lines, blank=blank, decimal=layout.decimal, hint=layout.hint)
+    loaders: list[Any] = [partial(_cells, body, n) for n in range(width)]
+    return layout.filled(loaders, lines=lambda row: body[row].line, blank=blank)
 
 
 def check_last_row(row: Sequence[Any], line: Callable[[], int], layout: Layout) -> None:
@@ -246,8 +297,8 @@ def check_last_row(row: Sequence[Any], line: Callable[[], int], layout: Layout) 
             )
 
 
-def _cells(body: list[Row], position: int) -> list[Any]:
-    return [row.cells[position] if position < len(row.cells) else "" for row in body]
+def _cells(body: list[Row], n: int) -> Any:
+    return np.array([row.cells[n] if n < len(row.cells) else "" for row in body], object)
 
 
 def _kinds(row: Row) -> list[str]:
@@ -260,7 +311,3 @@ def _used(row: Row) -> int:
     while count and not str(row.cells[count - 1]).strip():
         count -= 1
     return count
-
-
-def _name(cell: Any) -> str:
-    return f"{cell:g}" if isinstance(cell, float) else str(cell).strip()

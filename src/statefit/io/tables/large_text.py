@@ -1,0 +1,98 @@
+"""The rows of a large text table, parsed by pandas once its layout is known."""
+
+import io
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas
+
+from statefit.io.tables import cells
+from statefit.io.tables.frames import cells_of
+from statefit.io.tables.table import Table
+from statefit.io.tables.table_detection import Layout, Row, check_last_row
+
+# Earlier versions round the last digit wrongly by default, and later ones have no such option.
+_OLD_PANDAS = tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1)
+_ROUNDING = {"float_precision": "round_trip"} if _OLD_PANDAS else {}
+
+
+def table_by_pandas(
+    source: Path | bytes, encoding: str, delimiter: str, layout: Layout, head: list[Row]
+) -> Table | None:
+    """The table that reading by line would give, or None if its rows are irregular."""
+    decimal, width = layout.table.decimal or ".", layout.width
+    if delimiter == decimal:
+        return None
+    opened = (
+        partial(io.BytesIO, source) if isinstance(source, bytes) else partial(source.open, "rb")
+    )
+    rows = [row.cells for row in head if row.line >= layout.first_line][-1 - 1000 // width :]
+    # Two of the options slow pandas down, so they are set only if the first rows call for them.
+    seen = {cell for row in rows for cell in row}
+    parse = partial(
+        pandas.read_csv,
+        compression=None,
+        sep={" ": r"\s+", "": ";"}.get(delimiter, delimiter),
+        header=None,
+        skiprows=layout.first_line - 1,
+        decimal=decimal,
+        encoding=encoding,
+        na_values={cell.strip() for cell in seen if cells.kind(cell) == "missing"} or None,
+        skipinitialspace=any(cell.startswith(" ") for cell in seen),
+        skip_blank_lines=width > 1,
+        **_ROUNDING,
+    )
+    # Left to guess the types piece by piece, pandas warns wherever the pieces differ.
+    numeric = [
+        n
+        for n in layout.valued
+        if all(cells.number(x[n], decimal) is not None for x in rows if x[n:])
+    ]
+    types = {n: float if n in numeric else str for n in range(max(map(len, rows), default=0))}
+    for settings in {"dtype": types}, {"low_memory": False}:
+        with suppress(ValueError):
+            frame = parse(opened() if isinstance(source, bytes) else source, **settings)
+            break
+    else:
+        return None
+    columns = [column for _, column in frame.items()]
+    if len(columns) < width or any(column.notna().any() for column in columns[width:]):
+        return None
+    if _hides_lines(opened, columns, delimiter, layout):
+        return None
+
+    def line(row: int) -> int:
+        with io.TextIOWrapper(opened(), encoding, errors="replace") as file:
+            body = islice(enumerate(file, 1), layout.first_line - 1, None)
+            kept = (number for number, text in body if text.strip() or width == 1)
+            return next(islice(kept, row, None), layout.first_line + row)
+
+    check_last_row([column.array[-1] for column in columns], lambda: line(len(frame) - 1), layout)
+    return layout.filled([partial(cells_of, column) for column in columns[:width]], lines=line)
+
+
+def _hides_lines(opened: Any, columns: list[Any], delimiter: str, layout: Layout) -> bool:
+    """Whether pandas may have taken comments for rows, padded short rows or joined lines."""
+    first = columns[0]
+    if first.dtype.kind == "O" and first.astype(str).str.startswith(("#", "%", "//", "`")).any():
+        return True
+    padded = columns[layout.width - 1].hasnans
+    blank = first.hasnans and np.all([column.isna() for column in columns], axis=0).any()
+    # A quoted line break can only be in a column of text.
+    worded = any(column.dtype.kind == "O" for column in columns)
+    if blank or (padded and delimiter in ("", " ")) or not (padded or worded):
+        return padded
+    breaks = marks = quoted = 0
+    with opened() as file:
+        list(islice(file, layout.first_line - 1))
+        for block in iter(partial(file.read, 1 << 18), b""):
+            codes = np.frombuffer(block, np.uint8)
+            breaks += np.count_nonzero(codes == 10) if worded else 0
+            marks += np.count_nonzero(codes == ord(delimiter)) if padded else 0
+            quoted |= b'"' in block
+    joined = quoted and breaks > len(first)
+    return joined or (padded and marks != len(first) * (len(columns) - 1))

@@ -1,0 +1,203 @@
+"""Tables that hold several series: long tables, panels, and time along the header."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from statefit.data.grid import as_floats
+from statefit.errors import DataError
+from statefit.io.tables import cells
+from statefit.io.tables.dates import stamps_of
+from statefit.io.tables.table import Choice, Column, Options, Table, choose, folded
+from statefit.numerics.arrays import Array
+
+_CLOCK = re.compile(r"(t|ms|s|secs?|seconds|millis|year|day|week)\b.*|.*(time|date).*")
+_CALENDAR = re.compile(r"mo\b|.*(month|quarter|qtr|season|period|day|dow\b|hour|min|sec).*")
+_VALUES = ("value", "_value", "state", "reading")
+_OVERLAP = 0.1
+"""Rows that go back over earlier times are strays below this share, and further series above."""
+
+
+def widened(table: Table, options: Options) -> tuple[Table, Options]:
+    """The table with a row for each time and a column for each channel, and how to read that."""
+    if not table.rectangular:
+        return table, options
+    names = [column.name for column in table.columns]
+    across = options.transpose or (options.names and not options.values)
+    if across or (options.header is None and not options.time and _runs_across(table, names)):
+        if not across and not options.by:
+            raise DataError(
+                f"time runs along its header, up to {names[-1]}; to read each row as a channel,"
+                f" pass names={names[0] or '1'!r} and choose the outputs among that column's"
+                f" entries, or for a record of each, by={names[0] or '1'!r}"
+            )
+        table, options = _melted(table, options)
+    if options.values and not options.names:
+        raise DataError("values= goes with names=, the column that names each row's channel")
+    keys = choose(table, [*(options.by or []), *(options.names or [])])
+    # A large file stays on disk unless it is to be rearranged.
+    if options.by != [] and (keys or not table.stored):
+        rows = np.delete(np.arange(len(table.columns[0].load())), list(table.blank))
+        for stride in {1, 1 + len(rows) // 1000}:
+            _refuse_joined(table, keys, options, rows[::stride][:1000])
+    if not options.names:
+        return table, options
+    time, values = choose(table, options.time) or _clocks(table), choose(table, options.values)
+    if len(values) != 1 or not time or (len(time) > 1 and not options.time):
+        raise DataError(
+            f"a long table needs its time= and one column of values=; {table.listing()}"
+        )
+    return _pivoted(table, options, time, values[0].position)
+
+
+def group_rows(table: Table, by: list[Choice], rows: Array) -> list[Array] | None:
+    """Which of the rows each record has, in order of first appearance."""
+    if not by:
+        return None
+    return list(_groups(table, by, rows).indices.values())
+
+
+def _groups(table: Table, keys: list[Choice], rows: Array) -> Any:
+    import pandas
+
+    labels = pandas.DataFrame({n: table.columns[n].load()[rows] for n, _ in keys})
+    for row, column in np.argwhere((labels.isna() | (labels == "")).to_numpy())[:1]:
+        raise DataError(f"{table.cell(labels.columns[column], rows[row])} is empty; fill it in")
+    return labels.groupby(labels.groupby(list(labels), sort=False).ngroup())
+
+
+def _runs_across(table: Table, names: list[Any]) -> bool:
+    return cells.is_time_axis(names) and cells.kind(table.columns[0].load()[0]) == "text"
+
+
+def _melted(table: Table, options: Options) -> tuple[Table, Options]:
+    """The long table with a row for each cell under a time."""
+    kinds = [cells.kind(column.name or "") for column in table.columns]
+    first = max((n + 1 for n, kind in enumerate(kinds) if kind != "value"), default=0)
+    labels, dated = table.columns[:first], table.columns[first:]
+    if not labels or len(dated) < 2:
+        raise DataError(
+            "no times follow a column of names in its header; for a long table, pass both names="
+            f" and values=; {table.listing()}"
+        )
+    values = np.array([np.asarray(column.load(), object) for column in dated]).T
+    rows = np.repeat(np.delete(np.arange(len(values)), list(table.blank)), len(dated))
+    values = np.delete(values, list(table.blank), axis=0)
+    stamps = np.tile(np.array([column.name for column in dated], object), len(values))
+    columns = [replace(column, load=column.load()[rows].copy) for column in labels]
+    columns += [Column("time", stamps.copy), Column("value", values.ravel)]
+    names = options.names or (None if options.by else [1])
+    roles: Any = (
+        {"names": names, "values": [first + 2]}
+        if names
+        else {"outputs": options.outputs or [first + 2]}
+    )
+    options = replace(options, time=[first + 1], **roles)
+    return table.derived(columns, rows), options
+
+
+def _pivoted(table: Table, options: Options, time: list[Choice], values: int) -> Any:
+    import pandas
+
+    entries = table.columns[values].load()
+    rows = np.flatnonzero(~pandas.isna(entries) & (np.asarray(entries, object) != ""))
+    stamps, names = stamps_of(table, time, options, rows), choose(table, options.names)
+    by, channels = choose(table, options.by), _groups(table, names, rows)
+    keys = pandas.DataFrame({"record": 0, "time": as_floats(stamps), "name": channels.ngroup()})
+    keys["record"] = _groups(table, by, rows).ngroup() if by else 0
+    # Two values of a channel at one time stay two rows, as they would be in a wide table.
+    keys["repeat"] = keys.groupby(list(keys)).cumcount()
+    wide_rows = keys.groupby(["record", "time", "repeat"]).ngroup().to_numpy()
+    firsts = np.unique(wide_rows, return_index=True)[1]
+
+    def channel(members: Array) -> Array:
+        signal, own = np.full(len(firsts), np.nan), rows[members]
+        signal[wide_rows[members]] = cells.as_numbers(
+            entries[own], table.decimal, options.missing, lambda row: table.cell(values, own[row])
+        )
+        return signal
+
+    columns, labels = [], [table.columns[n].load() for n, _ in names]
+    for members in channels.indices.values():
+        name = " ".join(cells.text(label[rows[members[0]]]) for label in labels)
+        unit = cells.quantity(entries[rows[members[0]]])[1] or table.columns[values].unit
+        columns.append(Column(name, partial(channel, members), unit=unit))
+    numbers = list(range(len(columns) + 1, len(columns) + len(by) + 2))
+    columns += [
+        replace(c, load=c.load()[rows[firsts]].copy) for c in (table.columns[n] for n, _ in by)
+    ]
+    columns.append(replace(table.columns[time[0].position], load=stamps[firsts].copy))
+    options = replace(options, by=numbers[:-1], time=numbers[-1:], date_format=None)
+    return table.derived(columns, rows[firsts]), options
+
+
+def _clocks(table: Table) -> list[Choice]:
+    return [
+        Choice(n, column.name)
+        for n, column in enumerate(table.columns)
+        if _CLOCK.fullmatch(folded(column.name)) or cells.is_date(column.load()[0])
+    ]
+
+
+def _refuse_joined(table: Table, keys: list[Choice], options: Options, rows: Array) -> None:
+    """Refuse series that would be joined end to end or mixed, judging by these rows.
+
+    The sign is that time goes back over itself, but not among the rows that share some label. Where
+    channels take turns at times of their own, it is that the values jump whenever the label does.
+    """
+    time = choose(table, options.time)
+    clocks = time or _clocks(table)
+    others = [n for n in range(len(table.columns)) if n not in dict(clocks + keys)]
+    others = [n for n in others if not cells.is_date(table.columns[n].load()[0])]
+    others = [n for n in others if not _CALENDAR.match(folded(table.columns[n].name))]
+    known, found = _groups(table, keys, rows).ngroup().to_numpy() if keys else 0 * rows, []
+    for clock in ([time] if time else [[choice] for choice in clocks]) if others else ():
+        with suppress(DataError):
+            found.append(as_floats(stamps_of(table, clock, options, rows)))
+    if not found:
+        return
+    times = min(found, key=lambda times: _overlap(times, known))
+    overlap, entries = _overlap(times, known), {n: table.columns[n].load() for n in others}
+    measured = [n for n in others if cells.kind(entries[n][rows[len(rows) // 2]]) != "text"]
+    measured.sort(key=lambda n: folded(table.columns[n].name) in _VALUES)
+    for key in others if overlap >= _OVERLAP or (len(measured) == 1 and not options.names) else ():
+        labels, codes = np.unique(np.asarray(entries[key][rows], str), return_inverse=True)
+        groups, rest = known * len(labels) + codes, [n for n in measured if n != key]
+        if overlap >= _OVERLAP:
+            apart = _overlap(times, groups) <= _OVERLAP * overlap
+        else:
+            apart = bool(rest) and _take_turns(entries[rest[0]][rows], groups)
+        if apart and 1 < len(labels) <= len(rows) / 2:
+            name, value = (table.columns[n].name or str(n + 1) for n in (key, [key, *rest][-1]))
+            by = ",".join([*map(str, options.by or []), name])
+            advice = [
+                f"if they are subjects or runs (a panel), pass by={by!r} for a record of each"
+            ]
+            if rest and not options.names and (len(rest) == 1 or key not in measured):
+                long = f"names={name!r} and values={value!r}, and choose the outputs among them"
+                advice.insert(key in measured, f"if they are channels (a long table), pass {long}")
+            raise DataError(
+                f"it holds several series, which {table.label(key)} tells apart"
+                f" ({', '.join(labels[:3])}{', ...' * (len(labels) > 3)}); {'; '.join(advice)}; if"
+                " the rows do make one record, pass by=''"
+            )
+
+
+def _overlap(times: Array, groups: Array) -> float:
+    """The share of rows that do not move time on within their group, oldest first or newest."""
+    order = np.argsort(groups, kind="stable")
+    ranks, offsets = np.unique(times, return_inverse=True)[1][order], groups[order] * len(times)
+    reached = (np.maximum.accumulate(offsets + sign * ranks) for sign in (1, -1))
+    return min(np.count_nonzero(np.diff(latest) == 0) for latest in reached) / len(times)
+
+
+def _take_turns(entries: Any, groups: Array) -> bool:
+    values = np.array([cells.number(cell, ".") for cell in entries], float)
+    values, groups = values[np.isfinite(values)], groups[np.isfinite(values)]
+    order = np.argsort(groups, kind="stable")
+    jumps, own = (np.abs(np.diff(x)).sum() for x in (values, values[order]))
+    return np.count_nonzero(np.diff(groups)) >= _OVERLAP * len(groups) and jumps > 3 * own

@@ -1,0 +1,139 @@
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import statefit as sf
+
+RNG = np.random.default_rng(0)
+HOURS = pd.date_range("2021-03-15", periods=30, freq="h", name="when")
+WIDE = pd.DataFrame(RNG.normal(size=(30, 2)).round(3) + [0, 20], HOURS, ["heat", "temp"])
+LONG = WIDE.melt(var_name="sensor", value_name="state", ignore_index=False).reset_index()
+PANEL = pd.DataFrame({"id": np.repeat([7, 3, 5], 10), "t": np.tile(np.arange(10), 3)})
+PANEL[["u", "y"]] = WIDE.to_numpy()
+
+
+@pytest.fixture(params=["csv", "csv.gz", "xlsx", "parquet", "frame"])
+def saved(request, tmp_path):
+    def saved(frame):
+        path = tmp_path / f"table.{request.param}"
+        if request.param == "xlsx":
+            pytest.importorskip("python_calamine"), pytest.importorskip("openpyxl")
+            frame.to_excel(path, index=False)
+        elif request.param == "parquet":
+            pytest.importorskip("pyarrow")
+            frame.to_parquet(path, index=False)
+        else:
+            frame.to_csv(path, index=False)
+        return frame if request.param == "frame" else path
+
+    return saved
+
+
+@pytest.mark.parametrize("order", ["sensor", "when", "newest", "state"])
+def test_a_long_table_equals_the_wide_one(saved, order):
+    rows = LONG[::-1] if order == "newest" else LONG.sort_values(order, kind="stable")
+    source = saved(rows)
+    data = sf.read(source, "temp", "heat", "when", names="sensor", values="state")
+    assert data.dt == 3600 and data.records[0].index.equals(HOURS)
+    assert_array_equal(np.hstack([data.u, data.y]), WIDE)
+    if order != "state":
+        for sampling in {"time": "when"}, {"dt": 3600}, {"time": "when", "dt": 3600}:
+            with pytest.raises(sf.DataError, match="names='sensor' and values='state'"):
+                sf.read(source, "state", **sampling)
+
+
+def test_other_sensors_do_not_disturb_the_chosen_ones(saved):
+    door = pd.DataFrame(
+        {"when": HOURS[:9] + pd.Timedelta("30min"), "sensor": "door", "state": "on"}
+    )
+    source = saved(pd.concat([LONG.astype({"state": str}), door]))
+    data = sf.read(source, "temp", names="sensor", values="state")
+    assert (data.dt, data.y[:, 0].tolist()) == (3600, WIDE["temp"].tolist())
+
+
+def test_sensors_that_take_turns_are_not_mixed(saved):
+    late = LONG["when"] + pd.to_timedelta(LONG["sensor"].eq("temp") * 10, "min")
+    source = saved(LONG.assign(when=late).sort_values("when"))
+    with pytest.raises(sf.DataError, match="long table"):
+        sf.read(source, "state", time="when")
+    data = sf.read(source, "temp", "heat", "when", 3600, names="sensor", values="state")
+    assert_array_equal(np.hstack([data.u, data.y]), WIDE)
+
+
+@pytest.mark.parametrize("by_time", [False, True])
+def test_a_panel_has_a_record_for_each_subject(saved, by_time):
+    source = saved(PANEL.sort_values("t", kind="stable") if by_time else PANEL)
+    for sampling in {"time": "t"}, {"dt": 1}:
+        data = sf.read(source, "y", "u", by="id", **sampling)
+        assert (data.dt, len(data.records)) == (1, 3)
+        assert_array_equal(np.hstack([np.vstack(data.u), np.vstack(data.y)]), WIDE)
+        with pytest.raises(sf.DataError, match=r"a panel\), pass by='id'"):
+            sf.read(source, "y", "u", **sampling)
+
+
+def test_a_long_table_of_several_subjects(saved):
+    source = saved(PANEL.melt(["id", "t"], var_name="signal"))
+    options = {"names": "signal", "values": "value"}
+    assert_array_equal(np.vstack(sf.read(source, "u,y", None, "t", by="id", **options).y), WIDE)
+    for dt in None, 1:
+        with pytest.raises(sf.DataError, match="by='id'"):
+            sf.read(source, "u,y", None, "t", dt, **options)
+    with pytest.raises(sf.DataError, match="names='signal' and values='value'"):
+        sf.read(source, "value", None, "t", by="id")
+
+
+def test_subjects_keep_their_own_times_unless_all_share_a_grid():
+    times = np.r_[np.arange(10), np.geomspace(1, 9, 10), np.delete(np.arange(11), 4)]
+    data = sf.read(PANEL.assign(t=times), "y", "u", "t", by="id")
+    assert data.dt is None
+    assert_allclose(np.concatenate(data.time), times)
+
+
+def test_a_multiindex_is_never_joined_end_to_end():
+    panel = PANEL.assign(t=PANEL["t"] ** 2).set_index(["id", "t"])
+    with pytest.raises(sf.DataError, match=r"read\(frame, outputs, inputs, time='t', by='id'\)"):
+        sf.Data(panel["y"])
+    for frame in panel, panel.swaplevel():
+        data = sf.read(frame, "y", "u", by="id")
+        assert_array_equal(data.time, [np.arange(10) ** 2] * 3)
+        assert_array_equal(np.vstack(data.y)[:, 0], WIDE["temp"])
+    with pytest.raises(sf.DataError, match="by='id'"):
+        sf.read(panel, "y")
+
+
+def test_time_may_run_along_the_header(saved):
+    across = pd.DataFrame(WIDE.to_numpy().T, columns=list(map(str, range(1990, 2020))))
+    source = saved(
+        pd.concat([pd.DataFrame({"Name": WIDE.columns, "Code": [*"HT"]}), across], axis=1)
+    )
+    for outputs in 3, "temp":
+        with pytest.raises(sf.DataError, match=r"time runs along its header.*names='Name'"):
+            sf.read(source, outputs)
+    for *roles, options in ("temp", "heat", {"transpose": True}), ("T", "H", {"names": "Code"}):
+        data = sf.read(source, *roles, **options)
+        assert (data.dt, data.time[0]) == (1, 1990)
+        assert_array_equal(np.hstack([data.u, data.y]), WIDE)
+    assert_array_equal(np.hstack(sf.read(source, by="Name").y), WIDE)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"year": np.repeat([1, 2, 3], 10), "month": np.tile(np.arange(10), 3)},
+        {"date": np.repeat(["2021-01-01", "2021-01-02", "2021-01-03"], 10), "hour": PANEL["t"]},
+        {"test time": np.arange(30), "step": PANEL["id"], "step time": PANEL["t"]},
+        {"t": np.arange(30), "state": ["idle", "busy"] * 15},
+    ],
+)
+def test_one_record_with_labels_is_not_taken_for_several(labels):
+    assert len(sf.read(pd.DataFrame(labels).assign(y=PANEL["y"]), "y", dt=1).records) == 1
+
+
+def test_numbered_channels_go_by_name(tmp_path):
+    (path := tmp_path / "scope.csv").write_text("x-axis,1,2\nsecond,V,V\n0,5,7\n1e-3,6,8\n")
+    for roles in ("2", "1", "x-axis"), (3, 2, 1):
+        data = sf.read(path, *roles)
+        assert (data.u[0, 0], data.y[0, 0], data.dt, data.time_unit) == (5, 7, 1e-3, "s")
+    with pytest.raises(sf.DataError, match="channels are numbered"):
+        sf.read(path, inputs=1)
