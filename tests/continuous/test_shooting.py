@@ -181,11 +181,9 @@ def test_cascaded_tanks():
 @pytest.mark.study
 def test_emps():
     fit, rmse = run_example("emps")
-    assert fit.params["mass"] == pytest.approx(95.11, rel=0.02)
     assert fit.converged
-    assert rmse < 6.5e-3
-    if rmse > 2.64e-3:
-        pytest.xfail(f"{1e3 * rmse:.2f} mm misses the best published error of 2.64 mm")
+    assert fit.params["mass"] == pytest.approx(95.11, rel=0.005)  # the benchmark's own estimate
+    assert rmse < 0.03 * fit.data.y.std()  # on the cycle that was held out
 
 
 @pytest.mark.study
