@@ -4,7 +4,10 @@ The filter is a sinc under a Kaiser window (Oppenheim and Schafer, Discrete-Time
 section 7.5), applied about its centre so that it has no phase.
 """
 
+from functools import lru_cache
+
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.polynomial.legendre import legvander
 
 from statefit.data.records import Record
@@ -18,54 +21,77 @@ _CUTOFF, _KAISER_BETA = 0.85, 7.4
 _CHUNK_VALUES = 1 << 18
 
 
-def trend(values: Array, times: Array, degree: int, at: Array | None = None) -> Array:
-    """Each channel's least-squares polynomial, around its gaps, at `times` or `at` other times."""
-    gaps = np.isnan(values)
-    if gaps.any():
-        at = times if at is None else at
-        columns = [
-            trend(channel[known], times[known], degree, at) if known.any() else np.zeros(len(at))
-            for channel, known in zip(values.T, ~gaps.T, strict=True)
-        ]
-        return np.column_stack(columns)
-    if len(times) <= degree:
-        raise DataError(
-            f"a trend of degree {degree} needs {degree + 1} samples, but a channel has only"
-            f" {len(times)}; lower the degree"
-        )
-    from scipy.linalg import qr, solve_triangular
+class Trend:
+    """Least-squares polynomials over some times, by the QR factors of Legendre's."""
 
-    centre, radius = (times[-1] + times[0]) / 2, (times[-1] - times[0]) / 2 or 1.0
-    Q, R = qr(legvander((times - centre) / radius, degree), True, None, "economic", False, False)
-    if at is None:
-        return Q @ (Q.T @ values)
-    return legvander((at - centre) / radius, degree) @ solve_triangular(R, Q.T @ values)
+    def __init__(self, times: Array, degree: int) -> None:
+        from scipy.linalg import qr
+
+        if len(times) <= degree:
+            raise DataError(
+                f"a trend of degree {degree} needs {degree + 1} samples, but a channel has only"
+                f" {len(times)}; lower the degree"
+            )
+        self._times, self._degree = times, degree
+        self._Q, self._R = qr(self._basis(times), True, mode="economic", check_finite=False)
+
+    def of(self, values: Array, at: Array | None = None) -> Array:
+        """That of each channel, fitted around its gaps, at these times or `at` others."""
+        gaps = np.isnan(values)
+        if not gaps.any():
+            weights = self._Q.T @ values
+            if at is None:
+                return self._Q @ weights
+            return self._basis(at) @ np.linalg.solve(self._R, weights)
+        at = self._times if at is None else at
+        trends = np.zeros((values.shape[1], len(at)))
+        for trend, channel, known in zip(trends, values.T, ~gaps.T, strict=True):
+            if known.any():
+                trend[:] = Trend(self._times[known], self._degree).of(channel[known], at)
+        return trends.T
+
+    def _basis(self, at: Array) -> Array:
+        first, last = self._times[0], self._times[-1]
+        return legvander((at - (first + last) / 2) / ((last - first) / 2 or 1.0), self._degree)
 
 
 def decimated(record: Record, factor: int) -> tuple[Array, Array]:
     """Every `factor`-th filtered sample of the outputs and the inputs, read in chunks."""
-    from scipy.signal import firwin, upfirdn
-
-    taps = firwin(2 * _REACH * factor + 1, _CUTOFF / factor, window=("kaiser", _KAISER_BETA))
     p, m, count = record.y.shape[1], record.u.shape[1], -(-len(record) // factor)
     y, u = np.empty((count, p)), np.empty((count, m))
-    size = max(_CHUNK_VALUES // ((p + m) * factor), 32 * _REACH)
+    size = max(_CHUNK_VALUES // ((p + m) * max(factor, 2 * _REACH)), 8 * _REACH)
     for first in range(0, count, size):
         last = min(first + size, count)
         start, stop = (first - _REACH) * factor, (last + _REACH) * factor
         begin = max(start, 0)
         outputs, inputs = record.read(begin, stop)
         gaps = np.isnan(outputs)
-        signals = np.vstack(
-            [(_bridged(record, outputs, begin) if gaps.any() else outputs).T, inputs.T]
-        )
-        # An odd reflection keeps the level and slope at each end, which stops it ringing.
-        ends = (0, 0), (begin - start, stop - begin - len(outputs))
-        signals = np.pad(signals, ends, "reflect", reflect_type="odd")
-        kept = upfirdn(taps, signals, down=factor)[:, 2 * _REACH :][:, : last - first].T
+        signals = np.empty((p + m, len(outputs)))
+        signals[:p] = (_bridged(record, outputs, begin) if gaps.any() else outputs).T
+        signals[p:] = inputs.T
+        if len(outputs) < stop - start:
+            # An odd reflection keeps the level and slope at each end, which stops it ringing.
+            ends = (0, 0), (begin - start, stop - begin - len(outputs))
+            signals = np.pad(signals, ends, "reflect", reflect_type="odd")
+        kept = _polyphase(signals, factor).T
         missing = gaps[first * factor - begin :: factor][: last - first]
         y[first:last], u[first:last] = np.where(missing, np.nan, kept[:, :p]), kept[:, p:]
     return y, u
+
+
+def _polyphase(signals: Array, factor: int) -> Array:
+    """The whole windows of `scipy.signal.upfirdn`, which takes up to ten times as long."""
+    products = _taps(factor) @ signals.reshape(len(signals), -1, factor).mT
+    return np.einsum("ctkt->ck", sliding_window_view(products, 2 * _REACH + 1, axis=2))
+
+
+@lru_cache(4)
+def _taps(factor: int) -> Array:
+    """In rows of `factor`."""
+    from scipy.signal import firwin
+
+    taps = firwin(2 * _REACH * factor + 1, _CUTOFF / factor, window=("kaiser", _KAISER_BETA))
+    return np.pad(taps, (0, factor - 1)).reshape(-1, factor)
 
 
 def _bridged(record: Record, y: Array, first: int) -> Array:

@@ -4,13 +4,14 @@ Each function takes `Data`, an array, a pandas object or a list of records, and 
 """
 
 from dataclasses import replace
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
 
 from statefit.data import calendars, columns, timing
-from statefit.data.filtering import decimated, trend
+from statefit.data.filtering import Trend, decimated
 from statefit.data.records import Data, Record, as_data
 from statefit.errors import DataError
 from statefit.numerics.arrays import Array, frozen
@@ -80,11 +81,11 @@ def detrend(data: Any, degree: int = 1, *, like: Any = None) -> Any:
         raise DataError("like= must have the same channels as the data")
     if len(source.records) not in (1, len(target.records)):
         raise DataError("like= must have one record, or one for each record of the data")
-    records = []
+    records, even = [], lru_cache(1)(lambda samples: Trend(np.arange(float(samples)), degree))
     for number, record in enumerate(target.records):
         if like is None:
-            times = _clock(target, record)
-            y, u = (values - trend(values, times, degree) for values in record.read())
+            trend = even(len(record)) if target.dt else Trend(target.times(record), degree)
+            y, u = (np.subtract(values, trend.of(values), order="C") for values in record.read())
         else:
             model = source.records[number % len(source.records)]
             times, model_times = _clock(target, record), _clock(source, model)
@@ -92,8 +93,8 @@ def detrend(data: Any, degree: int = 1, *, like: Any = None) -> Any:
                 times = times - times[0] + model_times[0] + lag
             elif degree and not isinstance(data, Data):
                 raise DataError("continuing a trend needs times; split a Data, or pass degree=0")
-            pairs = zip(record.read(), model.read(), strict=True)
-            y, u = (ours - trend(theirs, model_times, degree, times) for ours, theirs in pairs)
+            trend, pairs = Trend(model_times, degree), zip(record.read(), model.read(), strict=True)
+            y, u = (np.subtract(ours, trend.of(theirs, times), order="C") for ours, theirs in pairs)
         records.append(replace(record, y=frozen(y), u=frozen(u)))
     return in_form_of(data, target.with_records(records))
 

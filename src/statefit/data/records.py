@@ -148,7 +148,11 @@ class Data:
             step = calendars.shared_step([r.index for r in records]) or timing.common_step(stamps)
         else:
             step = 1.0 if dt is None else timing.checked_dt(dt)
-            records = records if dt is None else _placed_by_dates(records, step)
+            records = (
+                records
+                if dt is None or records[0].index is None
+                else _placed_by_dates(records, step)
+            )
         timed = dt is not None or bool(stamps)
         if time_unit is not None and not timed:
             raise DataError("time_unit needs dt= or time=, whose unit it is")
