@@ -77,6 +77,13 @@ def test_arrow_dates_keep_their_zone():
     assert list(map(str, data.records[0].index)) == list(map(str, index))
 
 
+@pytest.mark.parametrize("days", [slice(0, 5), slice(4, 6), slice(18, 23)])
+def test_a_few_working_days_suit_a_model_of_working_days(days):
+    model, few = MODEL.fitted_to(sf.Data(series(TRADING))), series(TRADING[days])
+    assert sf.loglik(model, few) == sf.loglik(MODEL, few.to_numpy())
+    assert sf.Data([series(TRADING), few]).dt == model.dt
+
+
 def test_a_long_gap_is_no_holiday():
     assert sf.Data(series(pd.bdate_range("2020", periods=900).delete(range(40, 70)))).dt is None
 

@@ -15,8 +15,10 @@ from statefit.cli.earlier_tables import is_earlier_table, remember_table
 from statefit.cli.model_source import ModelSource
 from statefit.cli.output import Output
 from statefit.cli.parser import UsageError
+from statefit.data.metadata import Metadata
 from statefit.data.records import Data, Record, default_names
-from statefit.data.timing import checked_dt, is_dated
+from statefit.data.timing import checked_dt, is_dated, seconds_between
+from statefit.data.units import quantity
 from statefit.errors import DataError, warn
 from statefit.io.writing import replacing
 from statefit.states.results import PerRecord
@@ -68,6 +70,7 @@ def simulate(args: Namespace, output: Output) -> None:
     outputs = source.outputs or default_names("y", first.n_outputs)
     names = [*first.input_names, *outputs, *default_names("x", count)]
     values = [np.hstack([run.data.records[0].read()[1], run.y, run.x[:, :count]]) for run in runs]
+    output.add("", time_unit=first.time_unit, units=first.units)
     _emit(Table(names, [_times(run.data)[0] for run in runs], values), args, output)
 
 
@@ -87,7 +90,7 @@ def forecast(args: Namespace, output: Output) -> None:
                 _check_start(*pair, data.dt or 1.0)
     lower, upper = zip(*(part.interval(args.level) for part in found), strict=True)
     kinds = {"": found.mean, "_std": found.std, "_lower": lower, "_upper": upper}
-    output.add("", level=args.level)
+    output.add("", level=args.level, time_unit=data.time_unit, units=data.units)
     _emit(_interleaved(data.output_names, time, kinds), args, output)
 
 
@@ -116,9 +119,16 @@ def _future(source: ModelSource, data: Data, args: Namespace) -> Data:
     future = replace(source, dt=data.dt).schedule(args.future, reading, needs_time=not data.dt)
     if args.steps and args.steps > min(map(len, future.records)):
         raise DataError(f"--steps {args.steps} is more than the rows of the --future file")
-    stamped = [record for record in future.records if record.time is not None]
-    if data.dt and any(len(r) > 1 for r in stamped) and abs((future.dt or 0) / data.dt - 1) > 0.01:
-        raise DataError(f"the rows of the --future file must be {data.dt:g} apart, like the data")
+    stamped = any(record.time is not None and len(record) > 1 for record in future.records)
+    if data.dt and stamped:
+        try:
+            Metadata(data.dt, time_unit=data.time_unit).check_interval(future)
+            even = future.dt is not None
+        except DataError:
+            even = False
+        if not even:
+            step = quantity(data.dt, data.time_unit)
+            raise DataError(f"the rows of the --future file must be {step} apart, like the data")
     return future[: args.steps]
 
 
@@ -131,8 +141,8 @@ def _continued(data: Data, record: Record, ahead: Any) -> Any:
 
 def _check_start(expected: Any, given: Any, dt: float) -> None:
     if is_dated(expected) == is_dated(given):
-        gap = given[0] - expected[0]
-        if abs(gap.total_seconds() if is_dated(given) else gap) > dt / 2:
+        gap = seconds_between(expected[0], given[0]) if is_dated(given) else given[0] - expected[0]
+        if abs(gap) > dt / 2:
             warn(f"the --future file starts at {given[0]}, but is applied from {expected[0]}")
 
 

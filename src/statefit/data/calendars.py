@@ -32,20 +32,29 @@ def calendar_step(index: Any) -> float | None:
     if (intervals % DAY).any() or intervals.min() <= 0:
         return None
     days = local.astype("datetime64[D]")
-    holidays = np.busday_count(days[:-1], days[1:]) - 1
     weekends = (days[-1] - days[0]).astype(int) > np.busday_count(days[0], days[-1])
-    few = holidays.sum() <= 1 + _HOLIDAY_SHARE * len(days) and holidays.max() <= _LONGEST_HOLIDAY
-    return WORKING_DAY if np.is_busday(days).all() and weekends and few else None
+    return WORKING_DAY if weekends and are_working_days(index) else None
+
+
+def are_working_days(index: Any) -> bool:
+    """Whether these dates are successive weekdays, but for a few holidays."""
+    index = as_dates(index)
+    if getattr(getattr(index, "dtype", None), "kind", "") != "M":
+        return False
+    days = index.tz_localize(None).to_numpy().astype("datetime64[D]")
+    holidays = np.busday_count(days[:-1], days[1:]) - 1
+    few = holidays.sum() <= 1 + _HOLIDAY_SHARE * len(days)
+    brief = ((holidays >= 0) & (holidays <= _LONGEST_HOLIDAY)).all()
+    return bool(few and brief and np.is_busday(days).all())
 
 
 def shared_step(indexes: list[Any]) -> float | None:
-    """The calendar step of several records. One within a week suits working days too."""
+    """The calendar step of several records. Some may be too short to show their weekends."""
     dates = [as_dates(index) for index in indexes if index is None or len(index) > 1]
-    steps = [calendar_step(one) for one in dates]
-    if WORKING_DAY in steps:
-        pairs = zip(steps, dates, strict=True)
-        steps = [step for step, one in pairs if step != DAY or one.day_of_week.max() > 4]
-    return steps[0] if len(set(steps)) == 1 else None
+    steps = {calendar_step(one) for one in dates}
+    if len(steps) > 1 and WORKING_DAY in steps and all(map(are_working_days, dates)):
+        return WORKING_DAY
+    return steps.pop() if len(steps) == 1 else None
 
 
 def steps_between(start: Any, end: Any, step: float) -> float:

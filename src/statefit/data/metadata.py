@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from statefit.data import timing, units
+from statefit.data import calendars, timing, units
 from statefit.data.columns import check_order
 from statefit.data.records import Data, Record, default_names
 from statefit.errors import DataError, ModelError
@@ -92,7 +92,11 @@ class Metadata:
         """For a model in discrete time, which holds at one interval only."""
         if not data.timed or data.dt is None or self.has_interval(data.dt, data.time_unit):
             return
-        if data.n_samples > len(data.records):  # A lone stamp has no interval.
+        # A lone stamp has no interval, and a few working days do not show theirs.
+        working = self.dt == calendars.WORKING_DAY and all(
+            calendars.are_working_days(record.index) for record in data.records
+        )
+        if data.n_samples > len(data.records) and not working:
             ours = units.quantity(self.dt or 1.0, self.time_unit)
             raise DataError(
                 f"the model has dt={ours} but the data have"

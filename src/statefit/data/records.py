@@ -168,8 +168,8 @@ class Data:
     def with_records(self, records: Sequence[Record], **changes: Any) -> "Data":
         """The same sampling around other, already checked records."""
         new = object.__new__(Data)
-        kept = {"dt": self.dt, "timed": self.timed, "several": self.several or len(records) > 1}
-        kept |= {"time_unit": self.time_unit, "units": self.units}
+        kept: dict[str, Any] = {"dt": self.dt, "timed": self.timed, "time_unit": self.time_unit}
+        kept |= {"units": self.units, "several": self.several or len(records) > 1}
         vars(new).update(kept | changes, records=_on_one_clock(records))
         return new
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from statefit.data import columns
+from statefit.data.metadata import HasMetadata
 from statefit.data.records import Data, default_names
 from statefit.data.summary import summarise
 from statefit.data.timing import as_dates, is_dated
@@ -50,12 +51,13 @@ def simulate(
     else:
         from statefit.states.nonlinear_simulation import simulate_records as run
     runs, found = run(model, data, _starts(x0, len(data.records)), generator), []
+    metadata = cast(HasMetadata, model).metadata
     for record, (y, x) in zip(data.records, runs, strict=True):
         names = getattr(model, "output_names", None) or default_names("y", y.shape[1])
         if isinstance(u, Data) and y.shape[1] == data.n_outputs:
             names = data.output_names
         made = replace(record, y=frozen(y), output_names=names)
-        signals = model.metadata.labelling(data.with_records([made], several=False))
+        signals = metadata.labelling(data.with_records([made], several=False))
         found.append(Simulation(y, frozen(x), signals))
     return gather(data, found)
 

@@ -113,15 +113,15 @@ def from_mat(path: FilePath, dt: float | None = None, **options: Any) -> Any:
         found |= _explicit(found)
     plain = LinearModel(**{name: found.get(name) for name in "ABCD"})
     interval = as_matrix(found["Ts"], "Ts", 1, 1).item()
-    fields = {name: found.get(_RENAMED.get(name, name)) for name in _MATRICES[4:]}
-    fields = {name: value for name, value in fields.items() if value is not None}
+    theirs = {name: _RENAMED.get(name, name) for name in _MATRICES[4:]}
+    fields = {name: found[variable] for name, variable in theirs.items() if variable in found}
     if "P0" in fields and fields["P0"].dtype.kind == "U":
         fields["P0"] = fields["P0"].item()
     if "diffuse" in fields:
         fields["diffuse"] = fields["diffuse"].astype(int).ravel().tolist()
     fields |= _labels(found, plain)
     if not interval and "InterSample" in found:
-        holds = {theirs: ours for ours, theirs in _HOLDS.items()}
+        holds = {word: hold for hold, word in _HOLDS.items()}
         stated = set(_texts(found["InterSample"]))
         if "hold" not in options and (len(stated) > 1 or not stated <= set(holds)):
             raise ModelError(f"{path} has InterSample {sorted(stated)}; choose one with hold=")

@@ -141,7 +141,7 @@ def as_model(
     if noise:
         factor = columns[:, m : m + extra - bool(offsets)]
         fields |= _noise(factor @ factor.T, n)
-    innovations: dict[str, Array] = {}
+    innovations: dict[str, Any] = {}
     if K is not None or innovation_cov is not None:
         if (continuous and dt is None) or noise or innovation_cov is None:
             raise ModelError(

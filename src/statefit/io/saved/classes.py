@@ -20,7 +20,7 @@ _known: dict[str, type] = {"Record": Record}
 
 def saved_class(name: str) -> type | None:
     """A field's class is known once the class that has the field was asked for."""
-    if name not in _known and name in statefit.__all__:
+    if name not in _known and name in dir(statefit):
         public = getattr(statefit, name)
         if isinstance(public, type) and (issubclass(public, Fit) or hasattr(public, "smooth")):
             _register(public)
