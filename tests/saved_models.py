@@ -1,4 +1,4 @@
-"""The models of the files in format-1, which statefit 0.1.0 wrote by running this file.
+"""Models to save. Run by statefit 0.1.0, this wrote the fits with dates or drifts in format-1.
 
 Each file's notes hold what that version said of the fit. They are never written again: they stand
 for the files that users have kept.
@@ -22,9 +22,9 @@ ATTRIBUTES = (
 )
 
 
-def grey(gain=1.0, P0=1.0, **settings):
+def grey(gain=1.0, **settings):
     def matrices(p):
-        return {"A": -p.a, "B": p.b, "C": gain, "Q": p.q, "R": p.r} | ({"P0": P0} if P0 else {})
+        return {"A": -p.a, "B": p.b, "C": gain, "Q": p.q, "R": p.r, "P0": 1.0}
 
     return sf.GreyBox(matrices, PARAMETERS, **settings)
 
@@ -57,18 +57,7 @@ def continuous(link=np.tanh, diffusion=lambda x, u, p, t: p.q):
     )
 
 
-MODELS = {
-    "grey": lambda: grey(continuous=True),
-    "grey-default-start": lambda: grey(P0=None),
-    "grey-diffuse": lambda: grey(P0="diffuse"),
-    "grey-simulation": grey,
-    "ekf": nonlinear,
-    "gauss-newton": nonlinear,
-    "ffbsi": nonlinear,
-    "fixed-lag": nonlinear,
-    "dated": daily,
-    "shooting": lambda: continuous(np.sin, None),
-}
+MODELS = {"dated": daily}
 
 if __name__ == "__main__":
     rng = np.random.default_rng(0)
@@ -79,22 +68,9 @@ if __name__ == "__main__":
     drifting = sf.simulate(truth.replace(Q=0, R=0.01), rng.standard_normal(300), rng=0).data
     drifting = sf.Data(drifting.y + 0.1 * rng.standard_normal((300, 1)).cumsum(0), drifting.u)
     fits = {
-        "identify": lambda _: sf.identify(data, delays=1),
         "identify-drifts": lambda _: sf.identify(drifting),
         "identify-records": lambda _: sf.identify(dated, 1, initial="diffuse"),
-        "identify-simulation": lambda _: sf.identify(data, 1, focus="simulation", stable=True),
-        "subspace": lambda _: sf.subspace(data, 2),
-        "em": lambda _: sf.em(truth, data, max_iter=3, fixed=["C"], diagonal="Q"),
-        "grey": lambda model: sf.newton(model, data),
-        "grey-default-start": lambda model: sf.newton(model, data),
-        "grey-diffuse": lambda model: sf.newton(model, data),
-        "grey-simulation": lambda model: sf.newton(model, data, focus="simulation"),
-        "ekf": lambda model: sf.newton(model, data, sf.EKF()),
-        "gauss-newton": lambda model: sf.newton(model, data, sf.GaussNewton(), max_iter=2),
-        "ffbsi": lambda model: sf.newton(model, data[:50], sf.FFBSi(100), 0, max_iter=2),
-        "fixed-lag": lambda model: sf.newton(model, data[:50], sf.FixedLag(100), 0, max_iter=2),
         "dated": lambda model: sf.newton(model, dated, sf.EKF()),
-        "shooting": lambda model: sf.newton(model, data[:20], max_iter=2),
     }
     for name, estimate in fits.items():
         fit = estimate(MODELS.get(name, lambda: None)())

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import statefit as sf
+from statefit.data import stored
 
 MODEL = sf.LinearModel(0.5, C=1, Q=1, R=1)
 HOURS = pd.date_range("2024-03-01", periods=240, freq="h")
@@ -151,3 +152,21 @@ def test_a_differential_equation_counts_from_the_origin():
     fit = sf.newton(model, [SERIES[:40], SERIES[60:100]], sf.EKF())
     assert fit.params["a"] == pytest.approx(3, abs=0.1)
     assert sf.compare(fit, SERIES[126:170]).fit_percent[0] > 85
+
+
+def test_the_online_filter_counts_from_the_origin():
+    online = sf.OnlineFilter(daily(86400).with_params(a=3).fitted_to(sf.Data(SERIES)))
+    assert_allclose(online.update(SERIES[30:40]).predicted[:, 0], CYCLE[30:40], atol=0.01)
+    assert_allclose(online.step(0.0, time=HOURS[42]).predicted, CYCLE[42], atol=0.01)
+    assert_allclose(online.forecast(2).mean[:, 0], CYCLE[43:45], atol=0.01)
+
+
+def test_records_that_stay_on_disk_have_an_origin(tmp_path, monkeypatch):
+    monkeypatch.setattr(stored, "LARGE_BYTES", 0)
+    local, paths = SERIES.tz_localize("Asia/Tokyo"), [tmp_path / "a.pq", tmp_path / "b.pq"]
+    for part, path in zip((local[:100], local[108:]), paths, strict=True):
+        part.rename_axis("when").reset_index().to_parquet(path)
+    data = sf.read(paths, outputs="T", time="when")
+    assert data.stored and data.origin == local.index[0]
+    assert data.time[1][0] == 108 * 3600
+    assert len(sf.split(list(data.each())[1], "2024-03-06")[0]) == 12

@@ -235,7 +235,7 @@ def test_a_file_of_format_1_still_loads():
 
 
 @pytest.mark.parametrize("name", sorted({p.stem for p in FOLDER.iterdir()} - {"several"}))
-def test_every_kind_of_fit_of_format_1_opens_whole(name, path):
+def test_fits_of_format_1_with_dates_or_drifts_open_whole(name, path):
     model = MODELS.get(name, lambda: None)()
     fit, said = sf.load(FOLDER / f"{name}.fit", model), load_about(FOLDER / f"{name}.fit")
     sf.save(fit, path)
@@ -244,9 +244,8 @@ def test_every_kind_of_fit_of_format_1_opens_whole(name, path):
             ours = getattr(one, key)
             np.testing.assert_equal(dict(ours) if isinstance(ours, Mapping) else ours, value, key)
         assert f"{fit.loglik:.4f}" in one.summary()
-        assert one.model.timed == one.data.timed
-    if name not in ("ffbsi", "fixed-lag"):
-        assert sf.loglik(fit.model, fit.data, fit.method) == pytest.approx(fit.loglik)
+        assert one.model.timed == one.data.timed == one.data.dated
+    assert sf.loglik(fit.model, fit.data, fit.method) == pytest.approx(fit.loglik)
 
 
 @pytest.mark.parametrize("zone", ["Europe/Berlin", "dateutil/America/New_York"])

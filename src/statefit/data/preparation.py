@@ -111,7 +111,7 @@ def _lag(data: Data, record: Record, source: Data, other: Record) -> float | Non
     """From the start of `other` to that of `record` on the time of `_clock`, if both have dates."""
     if record.origin is None or other.origin is None:
         return None
-    if data.dated and data.dt == calendars.WORKING_DAY:
+    if data.dt == calendars.WORKING_DAY and record.index is not None and other.index is not None:
         dates, first = timing.as_dates(other.index), timing.as_dates(record.index)[0]
         nearest = min(dates.searchsorted(first), len(dates) - 1)  # Its holidays are no steps.
         return (nearest + calendars.steps_between(dates[nearest], first, data.dt)) * data.dt

@@ -6,7 +6,14 @@ import numpy as np
 
 from statefit.data import columns
 from statefit.data.records import default_names
-from statefit.data.timing import checked_dt
+from statefit.data.timing import (
+    as_dates,
+    as_origin,
+    as_times,
+    checked_dt,
+    is_dated,
+    seconds_between,
+)
 from statefit.errors import DataError
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array
@@ -31,9 +38,10 @@ class OnlineFilter:
     """A filter that takes one sample with `step`, or a block with `update`, in constant memory.
 
     The results are those of `filter` and `predict` on everything so far. NaN is a missing output.
-    Samples are `dt` apart unless they come with a `time`. A model that fits x0 to each record
-    starts diffuse here. A nonlinear model is filtered by `EKF()`, or by `method=UKF()`, as is a fit
-    by that method. A call that fails leaves the filter as it was.
+    Samples are `dt` apart unless they come with a `time`; dates count from the model's `origin`.
+    A model that fits x0 to each record starts diffuse here. A nonlinear model is filtered by
+    `EKF()`, or by `method=UKF()`, as is a fit by that method. A call that fails leaves the filter
+    as it was.
     """
 
     def __init__(
@@ -44,6 +52,7 @@ class OnlineFilter:
         self.model, self.samples, self.loglik = model, 0, 0.0
         self._dt = checked_dt(getattr(model, "dt", 1.0) or 1.0 if dt is None else dt)
         self._time, self._sizes = -np.inf, (0, 0)
+        self._origin = getattr(model, "origin", None)
         self._stream: Stream
         if is_linear(model):
             self._stream = KalmanStream(model)
@@ -79,6 +88,9 @@ class OnlineFilter:
     def update(self, y: Any, u: Any = None, *, time: Any = None) -> Update:
         """A block of samples, with time on axis 0."""
         columns.check_order(getattr(self.model, "output_names", None), columns.column_names(y))
+        in_seconds = self._origin is not None and getattr(self.model, "time_unit", None) == "s"
+        if time is None and in_seconds and columns.is_pandas(y) and is_dated(as_dates(y.index)):
+            time = y.index
         y = np.asarray(columns.as_columns(y, "y", any_width=True), float)
         u, times = self._schedule(len(y), u, time)
         if self.samples and y.shape[1] != self._sizes[0]:
@@ -116,6 +128,10 @@ class OnlineFilter:
             columns.check_values(u, default_names("u", u.shape[1]), "input", self.samples, "")
         if time is None:
             return u, (self._time + self._dt if self.samples else 0.0) + self._dt * np.arange(count)
+        if is_dated(dates := as_dates(time)):
+            first = as_origin(next(iter(dates)))
+            self._origin = first if self._origin is None else self._origin
+            time = as_times(dates, len(dates)) + seconds_between(self._origin, first)
         times = np.array(time, float).ravel()
         if len(times) != count or not (np.diff(times, prepend=self._time) > 0).all():
             raise DataError(f"give {count} increasing times, all later than the last sample's")

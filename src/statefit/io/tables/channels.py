@@ -143,17 +143,18 @@ def _on_disk(table: Table, roles: _Roles, dt: float | None, options: Options) ->
     y, u = (table.stored([c.position for c in role]) if role else None for role in roles[:2])
     if y is None or (roles.inputs and u is None) or len(roles.time) > 1:
         return None
-    start, unit = 0.0, None
+    start, origin = 0.0, None
     if roles.time:
         time = table.stored([roles.time[0].position])
         if time is None and table.stored_dates:
-            time, unit = table.stored_dates(roles.time[0].position), "s"
+            time, origin = table.stored_dates(roles.time[0].position)
         step = None if time is None else timing.stored_step(time)
         if time is None or step is None or abs((dt or step) - step) > timing.EVEN * step:
             return None
         dt, start = dt or step, float(np.asarray(time[:1]).item())
     data = roles.data([y], None if u is None else [u], dt)
-    record = replace(data.records[0], start=start)
+    record = replace(data.records[0], start=start, origin=origin)
+    unit = None if origin is None else "s"
     return data.with_records([record], several=options.stamps == "split", time_unit=unit)
 
 

@@ -38,7 +38,14 @@ def read_table(path: Path, options: Options) -> Table:
         source = _RowReader(path.resolve(), names, epoch if dates else None)
         return stored.StoredColumns(source, range(rows), len(fields))
 
-    return Table(columns, stored=on_disk, stored_dates=lambda n: on_disk([n], dates=True))
+    def dates(position: int) -> tuple[stored.StoredColumns | None, Any]:
+        if (seconds := on_disk([position], dates=True)) is None:
+            return None, None
+        with _opened(path) as file:
+            first = next(file.iter_batches(1, columns=[schema.names[position]]))
+        return seconds, first[0].to_pandas().iloc[0]
+
+    return Table(columns, stored=on_disk, stored_dates=dates)
 
 
 def _open(path: Path) -> Any:

@@ -85,8 +85,8 @@ class Table:
     """False for variables that merely share a file."""
     stored: Callable[[list[int]], Any] | None = None
     """For a large file: the given columns as an array that stays on disk."""
-    stored_dates: Callable[[int], Any] | None = None
-    """The same for a column of dates, as seconds from the first."""
+    stored_dates: Callable[[int], tuple[Any, Any]] | None = None
+    """The same for a column of dates, as seconds from the first; and that date."""
 
     def derived(self, columns: Sequence[Column], rows: Any) -> "Table":
         """Other columns, whose rows come from these rows."""
