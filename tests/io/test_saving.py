@@ -108,7 +108,7 @@ def test_a_round_trip_is_exact(path, make, model):
         pd.RangeIndex(3, 11, 2),
         pd.Index([0.5, 1, 2, 4]),
         pd.Index([*"abcd"]),
-        pd.MultiIndex.from_product([["a", "b"], [1, 2]], names=["run", None]),
+        pd.MultiIndex.from_product([["a"], [1, 2, 3, 4]], names=["run", None]),
     ],
 )
 def test_data_keep_their_index(path, index):
