@@ -153,10 +153,10 @@ def test_the_optimisers_shortcut_equals_the_general_filter(P0, uneven):
     for moved in (model, model.with_params(k=30.0, r=1e-3), model):
         matrices, pull_back = moved.matrices_at(moved.parameters.theta, data)
         found = adjoint.gradient(matrices, data)
-        value, gradient = objective(moved.parameters.theta)
-        assert value == pytest.approx(found.loglik, rel=1e-12)
+        point = objective(moved.parameters.theta)
+        assert point.value == pytest.approx(found.loglik, rel=1e-12)
         expected = pull_back(found.theta, found.noise_cov, found.x0, found.P0)
-        np.testing.assert_allclose(gradient, expected, rtol=1e-9)
+        np.testing.assert_allclose(point.gradient, expected, rtol=1e-9)
 
 
 def test_correlated_noise_and_many_outputs_have_the_right_score():

@@ -8,10 +8,8 @@ from numpy.testing import assert_allclose
 
 import statefit as sf
 from benchmarks.kok import exact_fit, ssm1, ssm2
-from statefit.fitting.climb import Climb
-from statefit.fitting.surface import Surface
-from statefit.models.parameters import Parameters
-from statefit.optimise.progress import SILENT
+from statefit.errors import silenced
+from statefit.optimise.objective import Evaluated
 
 METHODS = [sf.EKF(), sf.UKF(), sf.GaussNewton()]
 each_method = pytest.mark.parametrize("method", METHODS, ids=lambda m: type(m).__name__)
@@ -233,10 +231,13 @@ def test_gauss_newton_refuses_a_state_that_only_scales_the_noise(level):
 def test_a_rough_likelihood_gives_no_standard_errors(gradient_noise):
     """A chaotic filter's gradient varies wildly over distances that hardly change its value."""
 
-    def likelihood(theta):
-        miss = theta - 1
-        return -0.5 * miss @ miss, -miss - gradient_noise * np.tanh(1e6 * miss)
+    class Rough(sf.EKF):
+        def objective(self, model, data):
+            return lambda a: Evaluated(
+                -0.5 * (a - 1) @ (a - 1), 1 - a - gradient_noise * np.tanh(1e6 * (a - 1))
+            )
 
-    climb = Climb(Surface.of(Parameters({"a": 1.0}), likelihood), 50, 1e-4, SILENT)
-    climb.run(curvature_wanted=True)
-    assert climb.converged == (climb.directions is not None) == (not gradient_noise)
+    with silenced():
+        fit = sf.newton(autoregression({"a": 1.0}, noise=lambda p: 0.5), AR_DATA, Rough())
+    assert fit.converged == np.isfinite(fit.stderr["a"]) == (not gradient_noise)
+    assert ("rough" in fit.message) == bool(gradient_noise)

@@ -8,7 +8,7 @@ from scipy import stats
 
 import statefit as sf
 from benchmarks.kok import exact_fit, exact_loglik, ssm1, ssm2
-from statefit.fitting.stochastic import checked
+from statefit.fitting.named import default_fit, likelihood_comparison
 
 RETURNS = Path(__file__).parents[3] / "shared" / "data" / "SvData.csv"
 
@@ -133,17 +133,17 @@ def test_the_default_keeps_the_ekf_only_where_it_is_right():
 def test_scores_judge_the_ekf_as_likelihoods_do(monkeypatch, bend, verdict):
     model = latent(lambda x, p: sf.Normal(x + bend * np.sin(2 * x), 0.6))
     y = sf.simulate(model, 300, rng=0).y
-    monkeypatch.setattr(checked, "_LEVEL", np.inf)
+    monkeypatch.setattr(likelihood_comparison, "_LEVEL", np.inf)
     assert verdict in sf.newton(model, y).notes[0]
     for name in "_MANY_REPEATS", "_MUCH_WORK", "_DEARER", "_rises_by_values":
-        monkeypatch.setattr(checked, name, 0)
+        monkeypatch.setattr(likelihood_comparison, name, 0)
     assert verdict in sf.newton(model, y).notes[0]
 
 
 def test_a_default_fit_that_settles_for_less_says_so(monkeypatch):
-    monkeypatch.setattr(checked, "_FIT_WORK", 0)
-    monkeypatch.setattr(checked, "_RUNS_EACH", 8)
-    monkeypatch.setattr(checked, "TOLERANCE", 1e-5)
+    monkeypatch.setattr(default_fit, "_FIT_WORK", 0)
+    monkeypatch.setattr(default_fit, "_RUNS_EACH", 8)
+    monkeypatch.setattr(default_fit, "TOLERANCE", 1e-5)
     y = sf.simulate(volatility(), 150, rng=0).y
     with pytest.warns(sf.StatefitWarning, match="to save time"):
         fit = sf.newton(volatility(), y)

@@ -1,7 +1,6 @@
 """The best fit at a chosen value of one quantity: the step that a profile repeats."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -9,14 +8,15 @@ import numpy as np
 from statefit.analysis.delta_method import Spread, by_parameters, typical_sizes
 from statefit.analysis.refitting import data_of, refit
 from statefit.errors import ModelError, NumericalError
-from statefit.fitting.climb import Climb
+from statefit.fitting.fit import Fit
+from statefit.fitting.named.deterministic_fit import deterministic_fit
+from statefit.fitting.named.given_method import on_suitable_steps
+from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit
-from statefit.fitting.surface import Surface
 from statefit.models.constraints import Bounded, Fixed
 from statefit.models.differences import differentiate
 from statefit.numerics.arrays import Array, Seed
-from statefit.optimise.progress import SILENT
-from statefit.optimise.result import INTERRUPTED
+from statefit.optimise.objective import Evaluated
 
 _FAR = 20.0
 """On a logarithmic scale, a quantity that has moved this far has reached its bound."""
@@ -60,11 +60,11 @@ class Slice:
         raise NotImplementedError
 
 
-def _check(converged: bool, message: str) -> None:
-    if message == INTERRUPTED:
+def _check(found: Fit) -> None:
+    if found.interrupted:
         raise KeyboardInterrupt
-    if not converged:
-        raise NumericalError(message)
+    if not found.converged:
+        raise NumericalError(found.message)
 
 
 class Held(Slice):
@@ -78,7 +78,7 @@ class Held(Slice):
     def best_at(self, place: float, start: Any, step: float) -> tuple[float, float, Any]:
         held = start.with_params(**{self._name: Fixed(self.quantity(place))})
         found = refit(self.fit, held, data_of(self.fit), self._seed)
-        _check(found.converged, found.message)
+        _check(found)
         return place, found.loglik, found.model
 
 
@@ -113,22 +113,20 @@ class Penalised(Slice):
 
     def best_at(self, place: float, start: Any, step: float) -> tuple[float, float, Any]:
         parameters, data = start.parameters, data_of(self.fit)
-        likelihood = self.fit.method.objective(start, data)
         target, width = self.quantity(place), 0.2 * step * self.slope(place)
 
-        def penalised(theta: Array) -> tuple[float, Array]:
-            value, gradient = likelihood(theta)
+        def penalty(theta: Array) -> Evaluated:
             try:
                 miss = (self._function(theta) - target) / width
                 slopes = differentiate(self._function, parameters, theta, self._typical)
             except (ArithmeticError, ValueError) as error:
                 raise NumericalError(f"the function failed: {error}") from error
-            return value - 0.5 * miss**2, gradient - miss / width * slopes
+            return Evaluated(-0.5 * miss**2, -miss / width * slopes)
 
-        method = SimpleNamespace(objective=lambda model, data: penalised)
-        climb = Climb(Surface(start, data, method), 200, 1e-6, SILENT)
-        climb.run(curvature_wanted=False)
-        _check(climb.converged, climb.message)
-        theta = parameters.constrain(climb.path[-1])[0]
-        model = start.with_parameters(parameters.with_theta(theta))
-        return self.place_of(float(self._function(theta))), likelihood(theta)[0], model
+        problem = Problem(
+            data, penalty=penalty, max_iter=200, tol=1e-6, stderr=False, progress=False
+        )
+        found = on_suitable_steps(deterministic_fit, start, self.fit.method, problem)
+        _check(found)
+        reached = float(self._function(found.model.parameters.theta))
+        return self.place_of(reached), found.loglik, found.model

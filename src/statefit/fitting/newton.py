@@ -1,35 +1,103 @@
-"""`newton`, for every kind of model."""
+"""`newton`: maximum likelihood for every kind of model. docs/architecture.md follows a fit."""
 
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from statefit.data.records import as_data
+import numpy as np
+
+from statefit.data.records import Data, as_data
+from statefit.data.summary import observed_values
+from statefit.errors import DataError, ModelError, warn
 from statefit.fitting.fit import Fit
 from statefit.fitting.leading_gaps import from_first_measurement, starts_diffuse
+from statefit.fitting.named.nyquist import below_nyquist
+from statefit.fitting.named.problem import Problem
+from statefit.fitting.parametric_fit import ParametricFit
+from statefit.fitting.starting_values import Starts, best_of, starting_models
+from statefit.fitting.uncertainty import doubts
 from statefit.models.linear import LinearModel
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Seed
-from statefit.states.protocols import Method
+from statefit.states.kalman.method import Kalman
+from statefit.states.protocols import Method, Source, model_and_method
 from statefit.states.verbs import check_method
 
 
 def newton(
-    model: Any, data: Any, method: Method | None = None, rng: Seed = None, **options: Any
+    model: Source,
+    data: Any,
+    method: Method | None = None,
+    rng: Seed = None,
+    *,
+    starts: Starts = 1,
+    executor: Executor | None = None,
+    **options: Any,
 ) -> Fit:
-    """Maximise the likelihood by Newton's method, starting from `model`.
+    """Maximise the likelihood by Newton's method, starting from `model`, or from a fit's.
+
+    `starts` is a number of starts, the model's own and random ones around it, or a list of further
+    ones such as `[{"a": 2.0}]`. They run on `executor`, if given.
 
     Every model takes `max_iter`, `tol` (the gain in log-likelihood that is not worth another step),
     `focus` and `progress`. A `LinearModel` has all its entries free, and also takes `initial`,
-    `feedthrough`, `offsets`, `stable`, `fixed`, `diagonal`, `correlated`, `local` and `executor`;
-    see `em` and `identify`. Other models have their named parameters free.
+    `feedthrough`, `offsets`, `stable`, `fixed`, `diagonal`, `correlated` and `local`; see `em` and
+    `identify`. Other models have their named parameters free, and `stderr=False` saves time.
     """
+    if isinstance(model, Fit) and method in (None, model.method):
+        options = {**model.options, **options}
+    start, method = model_and_method(model, method)
+    check_method(start, method)
     data = as_data(data)
-    check_method(model, method)
-    P0 = model.matrices(data).P0 if is_linear(model) else None
+    P0 = start.matrices(data).P0 if is_linear(start) else None
     data, left_out = from_first_measurement(data, starts_diffuse(P0, options.get("initial")))
-    if isinstance(model, LinearModel):
-        from statefit.fitting.linear.refine import refine
+    models = starting_models(start, starts, rng, options.get("fixed"))
+    if len(models) > 1 and isinstance(rng, np.random.Generator):
+        rng = int(rng.integers(2**63))  # the order in which the starts run must not matter
+    black_box = isinstance(start, LinearModel)
+    solve = partial(_fit_black_box if black_box else _fit_named, data=data, method=method, rng=rng)
+    if len(models) == 1:
+        fit = solve(start, **options, **({"executor": executor} if black_box else {}))
+    else:
+        quiet = partial(solve, **options | {"progress": False})
+        fit = best_of(quiet, models, data, executor, options.get("progress"))
+        for warning in fit.warnings:
+            warn(warning)
+    return fit.noting(left_out)
 
-        return refine(model, data, **options).noting(left_out)
-    from statefit.fitting.parametric import fit_parameters
 
-    return fit_parameters(model, data, method, rng=rng, **options).noting(left_out)
+def _fit_black_box(
+    model: LinearModel, data: Data, method: Method | None, rng: Seed, **options: Any
+) -> Fit:
+    from statefit.fitting.linear.refine import refine
+
+    fit = refine(model, data, **options)
+    return fit if method is None else replace(fit, method=method)
+
+
+def _fit_named(
+    model: Any,
+    data: Data,
+    method: Method | None,
+    rng: Seed,
+    focus: str = "prediction",
+    **options: Any,
+) -> ParametricFit:
+    problem = Problem.of(data, method, rng, options)
+    if not observed_values(data):
+        raise DataError("every output is missing, so there is nothing to fit")
+    method = method or (Kalman() if is_linear(model) else None)
+    if focus == "prediction":
+        from statefit.fitting.named.likelihood_focus import fit_likelihood as fit_focus
+    elif focus == "simulation":
+        from statefit.fitting.named.simulation_focus import fit_simulation as fit_focus
+    else:
+        raise ModelError(f'focus must be "prediction" or "simulation", not {focus!r}')
+    solve = partial(fit_focus, method=method, problem=problem)
+    fit = below_nyquist(solve(model), data, None if problem.max_iter == 0 else solve)
+    failure = [] if fit.converged else [f"the fit did not converge: {fit.message}"]
+    warnings = (*failure, *fit.warnings, *doubts(fit.uncertainty, fit.model.parameters))
+    for warning in warnings:
+        warn(warning)
+    return replace(fit, warnings=warnings)

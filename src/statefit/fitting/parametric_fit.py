@@ -1,10 +1,10 @@
 """`ParametricFit`: a `Fit` with named estimates and their standard errors."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -48,6 +48,11 @@ class ParametricFit(Fit):
     @property
     def on_bound(self) -> tuple[str, ...]:
         return self.uncertainty.on_bound
+
+    def after(self, earlier: Mapping[str, Array]) -> Self:
+        """With a history that begins with an earlier stage's."""
+        paths = {name: np.concatenate([earlier[name], path]) for name, path in self.history.items()}
+        return replace(self, _history={name: frozen(path) for name, path in paths.items()})
 
     def wald_limits(self, level: float = 0.95) -> tuple[Array, Array]:
         """Confidence limits of all entries, symmetric on the scale that removes their bounds."""

@@ -34,6 +34,16 @@ class Uncertainty:
         stderr = np.where(parameters.fixed, 0.0, np.nan)
         return Uncertainty(np.outer(stderr, stderr), np.zeros((0, len(stderr))), stderr)
 
+    def beside(self, other: "Uncertainty") -> "Uncertainty":
+        """For two independent estimates, each of which held the other's parameters."""
+        return Uncertainty(
+            frozen(self.cov + other.cov),
+            np.vstack([self.flat, other.flat]),
+            frozen(self.stderr + other.stderr),
+            self.confounded + other.confounded,
+            self.on_bound + other.on_bound,
+        )
+
 
 class Directions:
     """A curvature in `z`, split into the directions that it determines and those that are flat."""
@@ -73,20 +83,17 @@ class Directions:
         linked = np.abs(shares.T @ shares) > _INVOLVED**2
         stderr[linked.diagonal()] = stderr[bound] = np.nan
         named = np.isin(np.arange(len(labels)), parameters.entries) & linked.diagonal()
-        groups = tuple(tuple(labels[group].tolist()) for group in _groups(linked, named))
+        found = _groups(linked, named) if named.any() else []
+        groups = tuple(tuple(labels[group].tolist()) for group in found)
         return Uncertainty(frozen(cov), flat, frozen(stderr), groups, tuple(labels[bound].tolist()))
 
 
-def _groups(linked: Array, left: Array) -> list[Array]:
-    """The connected sets among the entries that `left` marks."""
-    groups = []
-    while left.any():
-        group = np.arange(len(left)) == left.argmax()
-        while ((grown := linked[group].any(axis=0) & left) != group).any():
-            group = grown
-        groups.append(group)
-        left = left & ~group
-    return groups
+def _groups(linked: Array, among: Array) -> list[Array]:
+    """The positions in each connected set, of the entries that `among` marks."""
+    from scipy.sparse.csgraph import connected_components
+
+    count, group = connected_components(linked[np.ix_(among, among)])
+    return [np.flatnonzero(among)[group == k] for k in range(count)]
 
 
 def doubts(uncertainty: Uncertainty, parameters: Parameters) -> list[str]:

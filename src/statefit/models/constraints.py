@@ -70,6 +70,17 @@ class Free:
         """The flattened value at coordinates `z`, and its Jacobian."""
         return z, np.eye(len(z))
 
+    @property
+    def held(self) -> Array:
+        """For each entry of the flattened value, whether a fit leaves it alone."""
+        return np.full(self.value.size, not len(self.entries))
+
+    def holding(self, held: Array) -> "Free":
+        """With these entries of the flattened value held as well."""
+        if (held := held | self.held).all():
+            return Fixed(self.value)
+        return PartlyFixed(self, held) if held.any() else self
+
 
 class Fixed(Free):
     """A parameter that keeps its value in a fit. Changing it does not recompile the model."""
@@ -145,6 +156,33 @@ class Bounded(Free):
         return value, np.diag(slope)
 
 
+class PartlyFixed(Bounded):
+    """An array of which one stage of a fit holds some entries."""
+
+    _held: Array
+
+    def __init__(self, declared: Free, held: Array) -> None:
+        super().__init__(declared.value, declared.low, declared.high)
+        vars(self)["_held"] = held
+
+    @property
+    def held(self) -> Array:
+        return self._held
+
+    @property
+    def entries(self) -> Array:
+        return np.flatnonzero(~self._held)
+
+    def coordinates(self) -> Array:
+        return super().coordinates()[~self._held]
+
+    def constrain(self, z: Array) -> tuple[Array, Array]:
+        whole = np.zeros(self.value.size)
+        whole[~self._held] = z
+        value, jacobian = super().constrain(whole)
+        return np.where(self._held, self.value.ravel(), value), jacobian[:, ~self._held]
+
+
 class Covariance(Free):
     """A symmetric positive definite matrix.
 
@@ -172,6 +210,10 @@ class Covariance(Free):
     @property
     def entries(self) -> Array:
         return np.flatnonzero(np.tri(len(self.value)))
+
+    def holding(self, held: Array) -> Free:
+        """Its entries move together, so it is held only if all of them are."""
+        return Fixed(self.value) if held.all() else self
 
     def coordinates(self) -> Array:
         chol = np.linalg.cholesky(self.value)

@@ -7,7 +7,7 @@ the free parameters: optimisers move it, and every `z` maps to a `theta` within 
 
 import difflib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -114,8 +114,7 @@ class Parameters(Mapping[str, Free]):
     @functools.cached_property
     def fixed(self) -> Array:
         """For each entry of `theta`, whether it is held."""
-        held = self.pack([isinstance(one, Fixed)] * one.value.size for one in self.values())
-        return frozen(held > 0)
+        return frozen(self.pack(one.held for one in self.values()) > 0)
 
     @property
     def logarithmic(self) -> Array:
@@ -127,17 +126,31 @@ class Parameters(Mapping[str, Free]):
         """The `z` of the current values."""
         return self.pack(one.coordinates() for one in self.values())
 
-    def constrain(self, z: Array) -> tuple[Array, Array]:
-        """The `theta` at `z`, and d theta / d z with shape (size, n_free)."""
+    def transform(self, z: Array) -> tuple[Array, Callable[[Array], Array]]:
+        """The `theta` at `z`, and the map from gradients by it, on the last axis, to those by `z`.
+
+        The gradient by a fixed entry may be infinite, as for a variance held at zero.
+        """
         entries, positive, others = self._kinds
-        theta, jacobian = self.theta.copy(), np.zeros((self.size, self.n_free))
-        grown = clipped_exp(z)
-        theta[entries] = np.where(positive, grown, z)
-        jacobian[entries, np.arange(len(z))] = np.where(positive, grown, 1.0)
+        theta, grown, blocks = self.theta.copy(), clipped_exp(z), []
+        theta[entries], slopes = np.where(positive, grown, z), np.where(positive, grown, 1.0)
         for name in others:
             rows, columns = self.slices[name], self.free_slices[name]
-            theta[rows], jacobian[rows, columns] = self._declared[name].constrain(z[columns])
-        return theta, jacobian
+            theta[rows], block = self._declared[name].constrain(z[columns])
+            blocks.append((rows, columns, block))
+
+        def pull_back(gradient: Array) -> Array:
+            found = gradient[..., entries] * slopes
+            for rows, columns, block in blocks:
+                found[..., columns] = gradient[..., rows] @ block
+            return found
+
+        return theta, pull_back
+
+    def constrain(self, z: Array) -> tuple[Array, Array]:
+        """The `theta` at `z`, and d theta / d z with shape (size, n_free)."""
+        theta, pull_back = self.transform(z)
+        return theta, pull_back(np.eye(self.size))
 
     @functools.cached_property
     def _kinds(self) -> tuple[Array, Array, list[str]]:
@@ -180,6 +193,12 @@ class Parameters(Mapping[str, Free]):
                 raise ModelError(f"parameter {name!r}: {error}") from None
             declared[name] = given if isinstance(given, Free) else checked
         return Parameters(declared)
+
+    def holding(self, held: Array) -> "Parameters":
+        """With the entries of `theta` that `held` marks fixed as well."""
+        return Parameters(
+            {name: one.holding(held[self.slices[name]]) for name, one in self.items()}
+        )
 
     def with_theta(self, theta: Array) -> "Parameters":
         return self.with_values(self.named(theta))

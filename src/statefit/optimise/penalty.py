@@ -32,7 +32,7 @@ class PenalisedPoint(Point):
     def curvature(self, exact: bool = False, redundant: bool = False) -> Curvature | None:
         if (base := self.base.curvature(exact, redundant)) is None:
             return None
-        information, hessian = curvature_of(self._penalty, self._x, self.added, exact)
+        information, hessian = self.added_curvature
         local = base.coordinates.local
         return Curvature(
             base.information + local(local(information).T),
@@ -40,12 +40,10 @@ class PenalisedPoint(Point):
             base.coordinates,
         )
 
-
-def curvature_of(
-    penalty: Objective, x: Array, point: Point, exact: bool = False
-) -> tuple[Array, Array]:
-    """A positive version of a penalty's curvature over the entries of x, and the best known one."""
-    if (given := point.curvature(exact)) is not None:
-        return given.information, given.information if given.exact is None else given.exact
-    found = differenced(partial(gradient_at, penalty), x, point.gradient)
-    return made_positive(found)[0], found
+    @cached_property
+    def added_curvature(self) -> tuple[Array, Array]:
+        """The penalty's, over the entries of x: a positive version, and the best known one."""
+        if (given := self.added.curvature(exact=True)) is not None:
+            return given.information, given.information if given.exact is None else given.exact
+        found = differenced(partial(gradient_at, self._penalty), self._x, self.added.gradient)
+        return made_positive(found)[0], found

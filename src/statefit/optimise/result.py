@@ -59,6 +59,8 @@ class Optimum(Stopped):
     values: list[float]
     curvature: Array | None = None
     """The last curvature used, made positive. Pass it to `differenced` for standard errors."""
+    on_bound: Array | None = None
+    """Where bounds were looked for, the entries of x that ended on one."""
 
     @property
     def x(self) -> Array:
@@ -71,6 +73,18 @@ class Optimum(Stopped):
     @property
     def iterations(self) -> int:
         return len(self.path) - 1
+
+    def after(self, earlier: "Optimum") -> Self:
+        """With a path that begins with that of an earlier stage."""
+        kept = earlier.iterations + (not (earlier.x == self.path[0]).all())
+        path, values = earlier.path[:kept] + self.path, earlier.values[:kept] + self.values
+        return replace(self, path=path, values=values)
+
+    def moved(self, x: Array, point: Point) -> Self:
+        """With another last point, which is as good, and counts as no further step."""
+        kept = max(self.iterations, 1)
+        path, values = [*self.path[:kept], x], [*self.values[:kept], point.value]
+        return replace(self, point=point, path=path, values=values)
 
 
 class Interruption:

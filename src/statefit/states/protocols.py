@@ -1,11 +1,12 @@
 """What a method of inference offers, and what makes a fit stand for its model."""
 
+from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 from statefit.data.records import Data
 from statefit.errors import ModelError
 from statefit.models.protocols import Model, is_model
-from statefit.numerics.arrays import Seed
+from statefit.numerics.arrays import Array, Seed
 from statefit.states.results import Prediction, States
 
 
@@ -34,6 +35,23 @@ class MonteCarlo(Protocol):
 
     @property
     def particles(self) -> int: ...
+
+
+@runtime_checkable
+class FitsStarts(Protocol):
+    """A method that may estimate each record's first state."""
+
+    def initial_states(self, model: Any, data: Data) -> Array | None: ...
+
+
+@runtime_checkable
+class ScoresBySmoothing(Protocol):
+    """A method whose score, by Fisher's identity, is not the gradient of its likelihood."""
+
+    def score_terms(self, model: Any, data: Data) -> Callable[[Array], Any]: ...
+
+    @property
+    def unconverged(self) -> str: ...
 
 
 @runtime_checkable

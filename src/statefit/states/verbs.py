@@ -37,7 +37,7 @@ def choose_method(model: Any, data: Data, method: Method | None, rng: Seed) -> M
     check_method(model, method)
     if is_linear(model):
         return method or _KALMAN
-    from statefit.states.nonlinear_method import method_for
+    from statefit.states.method_selection import method_for
 
     return method_for(model, data, method, rng)
 

@@ -10,15 +10,13 @@ from statefit.errors import ModelError
 from statefit.models.nonlinear import NonlinearModel
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.optimise.objective import Evaluated, Objective, Point
 from statefit.states.continuous.step_selection import gridded
 from statefit.states.gaussian.filter_smoother import FilterSmoother
 from statefit.states.gaussian.linearisation import Linearisation, Taylor
 from statefit.states.gaussian.square_root_filter import Smoothed
 from statefit.states.gaussian.stacked_records import batches
 from statefit.states.results import Prediction, States
-
-Likelihood = Callable[[Array], tuple[float, Array]]
-"""From `theta` to the log-likelihood and its gradient."""
 
 
 def traced_for(model: Any, data: Data) -> TracedModel:
@@ -42,7 +40,7 @@ class GaussianMethod:
     def linearisation(self) -> Linearisation:
         return Taylor()
 
-    def objective(self, model: Any, data: Data) -> Likelihood:
+    def objective(self, model: Any, data: Data) -> Objective:
         """The log-likelihood and the score as a function of `theta`, prepared for many calls."""
         model = gridded(model, data)
         traced = traced_for(model, data)
@@ -51,12 +49,12 @@ class GaussianMethod:
             for batch in batches(model, data)
         ]
 
-        def likelihood(theta: Array) -> tuple[float, Array]:
+        def likelihood(theta: Array) -> Point:
             loglik, gradient = sweeps[0].forward(theta), sweeps[0].gradient_terms()[0]
             for sweep in sweeps[1:]:
                 loglik += sweep.forward(theta)
                 gradient += sweep.gradient_terms()[0]
-            return loglik, gradient
+            return Evaluated(loglik, gradient)
 
         return likelihood
 
@@ -71,8 +69,8 @@ class GaussianMethod:
         self, model: Any, data: Data, rng: Seed = None
     ) -> tuple[float, dict[str, Any]]:
         """Both from one pass."""
-        loglik, gradient = self.objective(model, data)(model.parameters.theta)
-        return loglik, model.parameters.named_gradient(gradient)
+        point = self.objective(model, data)(model.parameters.theta)
+        return point.value, model.parameters.named_gradient(point.gradient)
 
     def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
         return self.loglik_and_score(model, data)[1]

@@ -14,6 +14,7 @@ from statefit.models.matrices import Matrices
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.lapack import one_blas_thread
+from statefit.optimise.objective import Evaluated, Objective, Point
 from statefit.states.kalman import (
     adjoint,
     filtering,
@@ -45,21 +46,22 @@ class Kalman:
             with _calm_blas(data):
                 found = adjoint.gradient(model.matrices(data), data)
             return found.loglik, _by_matrix(model, found)
-        value, gradient = self.objective(model, data)(model.parameters.theta)
-        return value, model.parameters.named_gradient(gradient)
+        point = self.objective(model, data)(model.parameters.theta)
+        return point.value, model.parameters.named_gradient(point.gradient)
 
-    def objective(self, model: Any, data: Data) -> Callable[[Array], tuple[float, Array]]:
+    def objective(self, model: Any, data: Data) -> Objective:
         """For a model with named parameters: the log-likelihood and its gradient, from `theta`."""
         ready, groups = plan.prepare(_matrices(model, data), data, model.independent)
         again = preallocated.Rerun(ready, groups[0]) if preallocated.suits(ready, groups) else None
 
-        def evaluate(theta: Array) -> tuple[float, Array]:
+        def evaluate(theta: Array) -> Point:
             try:
                 matrices, pull_back = model.matrices_at(theta, data)
                 if again and (quick := again(matrices)):
-                    return quick[0], pull_back(*quick[1:])
+                    return Evaluated(quick[0], pull_back(*quick[1:]))
                 found = adjoint.gradient(matrices, data, model.independent)
-                return found.loglik, pull_back(found.theta, found.noise_cov, found.x0, found.P0)
+                gradient = pull_back(found.theta, found.noise_cov, found.x0, found.P0)
+                return Evaluated(found.loglik, gradient)
             except ModelError as error:
                 # The start was checked above, so a step has left the region where the model exists.
                 raise NumericalError(str(error)) from error

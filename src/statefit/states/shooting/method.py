@@ -17,6 +17,7 @@ from statefit.models.distributions import Normal, Transformed
 from statefit.models.nonlinear import NonlinearModel, centre_of
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.optimise.objective import Objective
 from statefit.states.continuous.step_selection import along, from_start
 from statefit.states.gaussian.ekf import EKF
 from statefit.states.gaussian.gaussian_method import traced_for
@@ -26,10 +27,10 @@ from statefit.states.particle.particle_method import Loglik
 from statefit.states.particle.score_terms import Varied
 from statefit.states.results import Prediction, States
 from statefit.states.shooting.profiled import (
-    Likelihood,
     Profiled,
     diverges,
     first_starts,
+    likelihood,
     log_volumes,
 )
 from statefit.states.shooting.segments import (
@@ -46,7 +47,7 @@ def _obstacle(traced: TracedModel, varied: Varied) -> str | None:
     if depends_on(step.from_noise(noise), noise):
         return 'this model has process noise; to ignore it in a fit, use focus="simulation"'
     if not traced.initial.gaussian_noise:
-        return "the initial law must be Normal, LogNormal or a Transformed Normal"
+        return "the initial distribution must be Normal, LogNormal or a Transformed Normal"
     output = varied.simplified(traced.observation, traced.theta)
     if output.log_density(symbols("y", output.size)) is None:
         return "the observation has no density; give every output noise of its own"
@@ -61,9 +62,9 @@ def can_shoot(model: Any, data: Data) -> bool:
 class Shooting:
     """Simulate each record from the first state that suits it best.
 
-    With `initial="law"`, the first state is integrated out under the model's initial law, by
-    Laplace's approximation. With "estimated" it is a parameter of each record, wherever that law
-    leaves it uncertain, and the law is only the first guess.
+    With `initial="law"`, the first state is integrated out under the model's `initial`
+    distribution, by Laplace's approximation. With "estimated" it is a parameter of each record,
+    wherever that distribution leaves it uncertain, and the distribution is only the first guess.
     """
 
     initial: str = "law"
@@ -115,17 +116,17 @@ class Shooting:
         segments, v = self._starts(model, data)
         return Loglik(self._logliks(segments, model.parameters.theta, v).sum(), self)
 
-    def objective(self, model: Any, data: Data) -> Likelihood:
+    def objective(self, model: Any, data: Data) -> Objective:
         """The log-likelihood and the score as a function of `theta`, prepared for many calls."""
         segments, v = self._starts(model, data)
         integrated = self.prior and segments.traced.program(uncertain_states) > 0
         explicit = model.on(Grid(False, {})) if isinstance(model, ContinuousModel) else model
         kinked = explicit.traced_for(data).program(_has_kinks)
-        return Likelihood(Profiled(segments, model.parameters, [v]), integrated, kinked)
+        return likelihood(Profiled(segments, model.parameters, [v]), integrated, kinked)
 
     def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
         parameters = model.parameters
-        return parameters.named_gradient(self.objective(model, data)(parameters.theta)[1])
+        return parameters.named_gradient(self.objective(model, data)(parameters.theta).gradient)
 
     def _linearised(self, model: Any, data: Data) -> tuple["_Linearised", Array]:
         model = self.gridded(model, data)

@@ -1,12 +1,13 @@
 """The likelihood as a function of the parameters alone, with the starts fitted at each value."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from statefit.errors import NumericalError
 from statefit.models.parameters import Parameters
 from statefit.numerics.arrays import Array
+from statefit.optimise.objective import Evaluated, Objective, Point
 from statefit.states.shooting.segments import (
     Segments,
     Shots,
@@ -22,7 +23,7 @@ EXACT = 1e-11
 def diverges() -> NumericalError:
     return NumericalError(
         "the simulation overflows or leaves the domain of the model's functions, or it cannot give"
-        " these outputs. Start with parameters and an initial law closer to the data; an unstable"
+        " these outputs. Start with parameters and a first state closer to the data; an unstable"
         " or chaotic system needs process noise"
     )
 
@@ -35,7 +36,7 @@ def first_starts(whole: Segments, theta: Array) -> Array:
     while length < whole.longest:
         guesses.append(whole.heads(length).fit_starts(theta, guesses[-1:] + guesses[:1], 1e-7)[0])
         length *= 4
-    # A head may be too short to judge a start, so the law's own centre competes to the end.
+    # A head may be too short to judge a start, so the prior's own centre competes to the end.
     rivals = [whole.fit_starts(theta, some, 1e-3)[0] for some in (guesses, guesses[:1])]
     return whole.fit_starts(theta, rivals, EXACT)[0]
 
@@ -85,6 +86,17 @@ class Profiled:
             self.best = found
         return found
 
+    def __call__(self, theta: Array) -> Point:
+        return self.point(self.at(theta), informed=True)
+
+    def point(self, found: Profile, informed: bool) -> Point:
+        """Over all of `theta`; if `informed`, with Fisher's information."""
+        size = len(found.theta)
+        gradient, information = np.zeros(size), np.zeros((size, size))
+        gradient[self.free] = found.gradient
+        information[np.ix_(self.free, self.free)] = found.information
+        return Evaluated(found.value, gradient, information if informed else None)
+
     def volume_gradient(self, at: Profile) -> Array:
         """Of the sum of `log_volumes`, by central differences, as the modes move with theta."""
         r, theta, free = self.segments.size, at.theta, self.free
@@ -109,23 +121,16 @@ class Profiled:
         return changes[:, 0, r:].sum(axis=0) + np.einsum("ki,kij->j", changes[:, 0, :r], slopes)
 
 
-class Likelihood:
-    """From `theta` to the log-likelihood and its gradient; `integrated` adds `log_volumes`."""
+def likelihood(profiled: Profiled, integrated: bool, kinked: bool) -> Objective:
+    """`integrated` adds `log_volumes`. If `kinked`, differences of the gradient are useless."""
 
-    def __init__(self, profiled: Profiled, integrated: bool, kinked: bool) -> None:
-        self._profiled, self._integrated, self._kinked = profiled, integrated, kinked
-        self.information: Array | None = None
-        """Fisher's, at the last `theta`, if kinks make differences of the gradient useless."""
-
-    def __call__(self, theta: Array) -> tuple[float, Array]:
-        profiled, gradient = self._profiled, np.zeros(len(theta))
+    def at(theta: Array) -> Point:
         with np.errstate(all="ignore"):
             found = profiled.at(theta)
-            value, gradient[profiled.free] = found.value, found.gradient
-            if self._integrated:
-                value += log_volumes(found.shots, profiled.segments.size).sum()
-                gradient[profiled.free] += profiled.volume_gradient(found)
-        if self._kinked:
-            self.information = np.zeros((len(theta), len(theta)))
-            self.information[np.ix_(profiled.free, profiled.free)] = found.information
-        return float(value), gradient
+            if integrated:
+                value = found.value + log_volumes(found.shots, profiled.segments.size).sum()
+                gradient = found.gradient + profiled.volume_gradient(found)
+                found = replace(found, value=float(value), gradient=gradient)
+        return profiled.point(found, kinked)
+
+    return at

@@ -1,7 +1,7 @@
-"""Simulating stretches of the records, each from a start of its own, with exact sensitivities.
+"""Simulating segments of the records, each from a start of its own, with exact sensitivities.
 
 A start is a vector `v`. At the beginning of a record it is the standard normal noise of the initial
-law; anywhere else it is the state itself.
+distribution; anywhere else it is the state itself.
 """
 
 import copy
@@ -31,7 +31,7 @@ _FADED = 1e-100
 
 
 def uncertain_states(traced: TracedModel) -> int:
-    """How many entries of the first state the initial law leaves uncertain."""
+    """How many entries of the first state the initial distribution leaves uncertain."""
     noise = symbols("noise", traced.initial.noise_size)
     return sum(depends_on(entry, noise) for entry in traced.initial.from_normal(noise))
 
@@ -129,7 +129,7 @@ def _shoot(
 
 @dataclass(frozen=True, eq=False)
 class Shots:
-    """For each stretch, the log-likelihood and its derivatives by the start and by theta."""
+    """For each segment, the log-likelihood and its derivatives by the start and by theta."""
 
     value: Array
     """Minus infinity where the simulation fails."""
@@ -144,9 +144,9 @@ class Shots:
 
 
 class Segments:
-    """The records cut into stretches of about `length` samples; by default, not cut.
+    """The records cut into segments of about `length` samples; by default, not cut.
 
-    With `prior`, the initial law's density counts for the stretches that begin a record.
+    With `prior`, the initial distribution's density counts for the segments that begin a record.
     """
 
     def __init__(self, model: Any, data: Data, prior: bool, length: int | None = None) -> None:
@@ -156,7 +156,7 @@ class Segments:
         self.y, self.known = (np.concatenate(part) for part in zip(*rows, strict=True))
         spans, offset = [], 0
         self.samples: list[Array] = []
-        """For each record, the samples at which its stretches begin."""
+        """For each record, the samples at which its segments begin."""
         for record, (y, _) in zip(data.records, rows, strict=True):
             positions, span = model.positions(record), min(length or len(record), len(record))
             pieces = len(record) // span
@@ -172,7 +172,7 @@ class Segments:
         """How many entries of a start can move the states."""
 
     def heads(self, length: int) -> "Segments":
-        """The same stretches, each ending when it has seen this many samples."""
+        """The same segments, each ending when it has seen this many samples."""
         seen = np.flatnonzero(~np.isnan(self.y).all(axis=1))
         last = np.minimum(np.searchsorted(seen, self.spans[:, 0]) + length - 1, len(seen))
         return self._ending(np.minimum(np.append(seen, len(self.y))[last] + 1, self.spans[:, 1]))
@@ -186,7 +186,7 @@ class Segments:
         return code.start(v, self.first[:, None], theta)[0]
 
     def states(self, theta: Array, v: Array) -> Array:
-        """The state at the beginning of each stretch."""
+        """The state at the beginning of each segment."""
         code = self.traced.program(_Code, self._sensitive, ())
         return self._started(code, theta, v)[:, : self.traced.n_states]
 
@@ -198,7 +198,7 @@ class Segments:
     def shoot(
         self, theta: Array, v: Array, free: tuple[int, ...] = (), brief: bool = False
     ) -> Shots:
-        """If `brief`, a stretch ends when it has forgotten its start, and its value is partial."""
+        """If `brief`, a segment ends when it has forgotten its start, and its value is partial."""
         code, r = self.traced.program(_Code, self._sensitive, free), self.size
         (d, terms), states = code.sizes, self._started(code, theta, v)
         sums, information = np.zeros((len(v), 1 + d)), np.zeros((len(v), d, d))
@@ -215,7 +215,7 @@ class Segments:
         return Shots(np.where(failed, -np.inf, sums[:, 0]), sums[:, 1:], information, states)
 
     def fit_starts(self, theta: Array, guesses: list[Array], tol: float) -> tuple[Array, Shots]:
-        """From the best of its guesses, each start climbs by Levenberg and Marquardt's steps."""
+        """From the best of its guesses, each start takes Levenberg-Marquardt steps, all at once."""
         v, best = guesses[0], self.shoot(theta, guesses[0])
         for guess in guesses[1:]:
             new = self.shoot(theta, guess)
@@ -240,7 +240,7 @@ class Segments:
 
 
 def solved(information: Array, sides: Array, damping: Any = 0.0) -> Array:
-    """Solves for each stretch; a direction that its data do not see stays where it is."""
+    """Solves for each segment; a direction that its data do not see stays where it is."""
     diagonal = information.diagonal(0, 1, 2)
     scale = (1 / np.sqrt(np.where(diagonal > 0, diagonal, np.inf)))[:, :, None]
     ridge = np.reshape(damping + 1e-12, (-1, 1, 1)) * np.eye(information.shape[1])

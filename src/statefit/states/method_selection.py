@@ -5,16 +5,20 @@ the model's form makes it exact, or where a particle filter finds the same likel
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from statefit.compiler.dependence import depends_on, is_affine
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError, warn
+from statefit.models.continuous import ContinuousModel
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Seed
+from statefit.states.continuous.continuous_discrete import ContinuousDiscrete
+from statefit.states.continuous.step_selection import gridded
 from statefit.states.gaussian.ekf import EKF
 from statefit.states.particle.filter import ParticleFilter
 from statefit.states.particle.lookahead import MOST_STATES
@@ -22,6 +26,7 @@ from statefit.states.particle.particle_method import Loglik, noisy_for
 from statefit.states.particle.score_terms import Varied, is_deterministic
 from statefit.states.particle.step import Step
 from statefit.states.results import Prediction, States
+from statefit.states.shooting.method import Shooting, can_shoot
 
 _FEWEST, _MOST = 500, 20_000
 _MOST_PARTICLE_STEPS = 2e7
@@ -87,33 +92,77 @@ def particle_check(
         method = replace(method, particles=count)
 
 
-def particles_find_more(model: Any, data: Data, loglik: float) -> bool:
-    """Whether Laplace's approximation, which gave `loglik`, has missed a mode of the first state.
+def shooting_misses(model: Any, data: Data) -> bool:
+    """Whether particles show that Laplace's approximation has missed a mode of the first state.
 
     Without process noise a filter soon loses the state, so a lower value proves nothing. But as
     it is unbiased, it exceeds the truth by `_SURPLUS` with a probability below `exp(-_SURPLUS)`.
+    Only short records in discrete time are cheap to ask about.
     """
-    if data.n_samples * _FEWEST > _MOST_PARTICLE_STEPS or gaussian_is_exact(model, data):
+    if isinstance(model, ContinuousModel) or data.n_samples * _FEWEST > _MOST_PARTICLE_STEPS:
+        return False
+    if gaussian_is_exact(model, data):
         return False
     method = ParticleFilter(_FEWEST, "bootstrap")
     try:
         value, _ = method.likelihood(method.plans(model, data), model.parameters.theta, 0)
+        return value > Shooting().loglik(model, data) + _SURPLUS
     except (ModelError, NumericalError):
         return False
-    return value > loglik + _SURPLUS
 
 
 def unchecked(reason: object) -> str:
     return f"this is the EKF's approximation, and particles could not check it: {reason}"
 
 
-def untrusted(value: Loglik, doubts: list[str], gaussian: float) -> str:
-    """Says that the particle filter is too rough to settle the matter."""
-    cause = doubts[0] if doubts else f"its Monte Carlo error is {value.error:.2g}"
-    return (
-        f"neither method can be trusted here: the EKF's log-likelihood is {gaussian:.2f} and the"
-        f" particle filter's {value:.2f}, but {cause}. Try ParticleFilter(particles=100_000)"
-    )
+class Selection(NamedTuple):
+    method: EKF | ParticleFilter
+    loglik: Loglik
+    """By particles."""
+    reason: str = ""
+    warning: str = ""
+
+
+def select(
+    model: Any,
+    data: Data,
+    gaussian: float,
+    error: float,
+    differs: Callable[[ParticleFilter, Loglik], str],
+    credible: Callable[[float], bool] = lambda value: True,
+    pinned: bool = False,
+) -> Selection:
+    """Between the EKF, whose log-likelihood is `gaussian` or NaN, and particles of this `error`.
+
+    Where particles can be trusted, `differs` says how the EKF departs from them, if it does. A
+    filter that has lost the state understates the likelihood, so the EKF then stays unless its
+    value is lower, or not `credible` beside theirs.
+    """
+    try:
+        method, value, doubts = particle_check(model, data, error, pinned)
+    except ModelError as problem:
+        if not math.isfinite(gaussian):
+            raise
+        return Selection(EKF(), Loglik(math.nan), warning=unchecked(problem))
+    noisy = noisy_for(data, value.error)
+    if not math.isfinite(gaussian):
+        warning = (
+            f"no Gaussian method applies, and the log-likelihood from {method.particles:,}"
+            f" particles has an error of {value.error:.2g}; try more, with ParticleFilter"
+        )
+        return Selection(method, value, warning=warning if noisy and not doubts else "")
+    if noisy or doubts:
+        cause = doubts[0] if doubts else f"its Monte Carlo error is {value.error:.2g}"
+        warning = (
+            f"neither method can be trusted here: the EKF's log-likelihood is {gaussian:.2f} and"
+            f" the particle filter's {value:.2f}, but {cause}. Try"
+            " ParticleFilter(particles=100_000)"
+        )
+        stays = gaussian > value - 3 * value.error - _NEGLIGIBLE and credible(value)
+        return Selection(EKF() if stays else method, value, "could not be confirmed", warning)
+    if reason := differs(method, value):
+        return Selection(method, value, reason)
+    return Selection(EKF(), value, f"{method.particles:,} particles confirm the EKF's fit")
 
 
 @dataclass(frozen=True)
@@ -146,31 +195,28 @@ def _seeded(rng: Seed) -> Seed:
     return 0 if rng is None else rng
 
 
-def default_method(model: Any, data: Data, rng: Seed) -> Chosen:
+def _default_method(model: Any, data: Data) -> Chosen:
     if gaussian_is_exact(model, data):
         return Chosen(EKF())
     try:
         gaussian = EKF().loglik(model, data) if gaussian_applies(model, data) else math.nan
     except NumericalError:
         gaussian = math.nan
-    try:
-        method, value, doubts = particle_check(model, data, _GOOD_ERROR, pinned=True)
-    except ModelError as error:
-        if not math.isfinite(gaussian):
-            raise
-        warn(unchecked(error))
-        return Chosen(EKF())
-    rough = noisy_for(data, value.error) or bool(doubts)
-    if not math.isfinite(gaussian):
-        if rough and not doubts:
-            warn(
-                f"no Gaussian method applies, and the log-likelihood from {method.particles:,}"
-                f" particles has an error of {value.error:.2g}; try more, with ParticleFilter"
-            )
-        return Chosen(method)
-    if rough:
-        warn(untrusted(value, doubts, gaussian))
-    # A filter that has lost the state understates the likelihood.
-    agrees = abs(gaussian - value) < _NEGLIGIBLE + (3 if rough else 1) * value.error
-    lost = rough and gaussian > value
-    return Chosen(EKF() if lost or (agrees and value.error > 0) else method)
+
+    def differs(method: ParticleFilter, value: Loglik) -> str:
+        agrees = value.error > 0 and abs(gaussian - value) < _NEGLIGIBLE + value.error
+        return "" if agrees else "has another log-likelihood"
+
+    choice = select(model, data, gaussian, _GOOD_ERROR, differs, pinned=True)
+    if choice.warning:
+        warn(choice.warning)
+    return Chosen(choice.method)
+
+
+def method_for(model: Any, data: Data, method: Any, rng: Seed) -> Any:
+    """From the method that the caller named, if any, to the one that serves a nonlinear model."""
+    if method is None and can_shoot(model, data) and not shooting_misses(model, data):
+        method = Shooting()
+    elif method is None:
+        method = _default_method(gridded(model, data), data)
+    return ContinuousDiscrete(method) if isinstance(model, ContinuousModel) else method

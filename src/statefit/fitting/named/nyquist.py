@@ -14,18 +14,18 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.errors import StatefitError
 from statefit.fitting.parametric_fit import ParametricFit
+from statefit.fitting.starting_values import criterion
 from statefit.numerics.arrays import Array
+from statefit.optimise.multistart import SAME_MAXIMUM
 
 _RINGING = 0.01
 """The share of an oscillation that must outlast a sample for the data to show it."""
-_EQUAL = 0.01
-"""In log-likelihood."""
 
 
-def unaliased(
-    fit: ParametricFit, data: Data, climb: Callable[[Any], ParametricFit] | None
+def below_nyquist(
+    fit: ParametricFit, data: Data, solve: Callable[[Any], ParametricFit] | None
 ) -> ParametricFit:
-    """The fit, or one at least as likely that `climb` reaches from below the Nyquist frequency."""
+    """The fit, or one at least as likely that `solve` reaches from below the Nyquist frequency."""
     if not getattr(fit.model, "continuous", False) or data.dt is None:
         return fit
     dt = data.dt if data.timed else fit.model.dt
@@ -33,13 +33,12 @@ def unaliased(
         return fit
     fastest = fit.model.poles.imag[turns != 0].max() / (2 * np.pi)
     found = f"{fastest:.4g} cycles per unit time, above the Nyquist frequency of {0.5 / dt:.4g}"
-    if climb and not fit.interrupted:
+    if solve and not fit.interrupted:
         with suppress(StatefitError, np.linalg.LinAlgError):
-            other = climb(_with_poles(fit.model, fit.model.poles * dt - 2j * np.pi * turns, dt))
-            # The history holds what was maximised, also where the focus is on simulation.
-            gain = other.history["loglik"][-1] - fit.history["loglik"][-1]
-            if gain > -_EQUAL and not _turns(other.model.poles * dt).any():
-                note = f"the first climb ended at {found}; this one began at its slower alias"
+            other = solve(_with_poles(fit.model, fit.model.poles * dt - 2j * np.pi * turns, dt))
+            gain = criterion(other) - criterion(fit)
+            if gain > -SAME_MAXIMUM and not _turns(other.model.poles * dt).any():
+                note = f"the first fit ended at {found}; this one began at its slower alias"
                 return replace(other, notes=(*other.notes, note))
     doubt = (
         f"the model oscillates at {found}, where the samples hardly tell it from a slower one."

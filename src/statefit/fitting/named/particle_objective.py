@@ -1,19 +1,26 @@
-"""Noisy values of the likelihood and the score, over the unconstrained coordinates `z`."""
+"""The `NoisyObjective` of a particle method, over the unconstrained coordinates `z`.
+
+The score is that of Fisher's identity (Kok, Dahlin, Schön and Wills 2015), less control variates
+whose weights are fitted by least squares.
+"""
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from statefit.data.records import Data
 from statefit.errors import NumericalError
+from statefit.fitting.named.parametrisation import NamedParameters
 from statefit.numerics.arrays import Array, Seed
 from statefit.numerics.seeds import generator_of
 from statefit.numerics.threads import thread_count
+from statefit.optimise.objective import Evaluated, Point
+from statefit.optimise.penalty import PenalisedPoint
+from statefit.optimise.stochastic.objective import Estimate, window_variance
 from statefit.states.particle.control_variates import with_controls
 from statefit.states.particle.filter import ParticleFilter
 from statefit.states.particle.fixed_lag import FixedLag
@@ -31,38 +38,26 @@ _NOISY, _DEARER = 0.1, 3.0
 """The share of noise in a score's variance from which a fixed lag is tried; and its extra cost."""
 
 
-@dataclass(frozen=True, eq=False)
-class Sample:
-    """One run of the smoother over all records."""
-
-    loglik: float
-    gradient: Array
-    terms: Array
-    """The gradient, sample by sample."""
-
-
-def window_variance(terms: Array) -> Array:
-    """The covariance of the sum of correlated terms with mean zero, by Bartlett's window."""
-    width = max(1, round(math.sqrt(len(terms))))
-    sums = np.cumsum(np.pad(terms, ((width, width - 1), (0, 0))), axis=0)
-    windows = sums[width:] - sums[:-width]
-    return windows.T @ windows / width
-
-
-class Sampler:
+class ParticleObjective:
     """Runs a particle method at any `z`, with the proposal that was last planned.
 
     Runs are seeded by their number, so threads change nothing but the time.
     """
 
     def __init__(
-        self, model: Any, data: Data, method: ParticleMethod, rng: Seed, threads: int | None = None
+        self,
+        named: NamedParameters,
+        data: Data,
+        method: ParticleMethod,
+        rng: Seed,
+        threads: int | None = None,
     ) -> None:
+        self.named, model = named, named.starting_model
         self.parameters, self.given, self.runs = model.parameters, method, 0
         self.plans = blind_plans(model, data, method.particles)
         self._varied = Varied.of(model.parameters)
-        self.method: Any = method
-        """The smoother, once `replan` has chosen it."""
+        self.smoother: Any = method
+        """The smoother, once `adapt` has chosen it."""
         self._entropy = int(generator_of(rng).integers(2**63))
         self._compiled: set[Any] = set()
         self._plain, self._weights = self._varied, np.zeros(0)
@@ -71,14 +66,11 @@ class Sampler:
             threads = min(thread_count(), _MOST_THREADS, int(MOST_BYTES // history) or 1)
         self._threads = check_count(threads, "threads")
 
-    def theta(self, z: Array) -> Array:
-        return self.parameters.constrain(z)[0]
-
-    def replan(self, z: Array, scores: bool = True) -> None:
-        theta = self.theta(z)
+    def adapt(self, z: Array, gradients: bool = True) -> None:
+        theta = self.named.theta(z)
         self.plans = self.given.replanned(self.plans, theta)
-        if scores:
-            self.method = self.given.smoother(self.plans, self.parameters.with_theta(theta), True)
+        if gradients:
+            self.smoother = self.given.smoother(self.plans, self.parameters.with_theta(theta), True)
             self._varied = self._plain
 
     def _generator(self) -> np.random.Generator:
@@ -87,9 +79,9 @@ class Sampler:
 
     def _terms(self, z: Array, rng: np.random.Generator, varied: Varied) -> tuple[float, Array]:
         """The log-likelihood, and a row for each sample with its score and then its controls."""
-        theta, size, loglik, terms = self.theta(z), len(varied.free), 0.0, []
+        theta, size, loglik, terms = self.named.theta(z), len(varied.free), 0.0, []
         for plan in self.plans:
-            found = self.method.run(plan, theta, varied, rng)
+            found = self.smoother.run(plan, theta, varied, rng)
             loglik += found.sweep.loglik
             terms.append(found.terms)
             if found.sweep.undefined:  # at the edge of the model's domain, controls are biased
@@ -99,61 +91,65 @@ class Sampler:
             stacked[:, size : 2 * size] -= stacked[:, :size]
         return loglik, stacked
 
-    def _reduced(self, z: Array, loglik: float, columns: Array) -> tuple[Sample, Array]:
-        """A sample; and the terms of its gradient, from which the controls have taken noise."""
+    def _reduced(self, z: Array, loglik: float, columns: Array) -> tuple[Point, Array]:
+        """A point; and the terms of its gradient, from which the controls have taken noise."""
         jacobian = self.parameters.constrain(z)[1][list(self._plain.free)]
         terms, controls = np.split(columns, [len(jacobian)], axis=1)
         if not np.isfinite(terms).all():
             raise NumericalError(
-                "the score is not finite; start closer to the data, and keep spreads above zero"
+                "the score is not finite; start closer to the data, and keep deviations above zero"
             )
         quiet = terms
         if controls.size:
             usable = np.isfinite(controls).all(axis=0)
             quiet = terms - np.where(usable, controls, 0.0) @ self._weights
-        return Sample(loglik, quiet.sum(axis=0) @ jacobian, terms @ jacobian), quiet @ jacobian
+        point: Point = Evaluated(loglik, quiet.sum(axis=0) @ jacobian)
+        point.terms, prior = terms @ jacobian, self.named.log_prior
+        return PenalisedPoint(point, prior, z) if prior else point, quiet @ jacobian
 
-    def sample(self, z: Array, rng: np.random.Generator | None = None) -> Sample:
+    def __call__(self, z: Array, rng: np.random.Generator | None = None) -> Point:
         """Raises `NumericalError` where the model does not exist."""
         return self._reduced(z, *self._terms(z, rng or self._generator(), self._varied))[0]
 
-    def calibrate(self, z: Array) -> tuple[Sample, Array]:
-        """Prepare scores with the least noise; gives a sample and its gradient's covariance.
+    def calibrate(self, z: Array) -> tuple[Point, Array]:
+        """Prepare scores with the least noise; gives a point and its gradient's covariance.
 
         Where the outputs say little about the states, backward paths give mostly noise. A filter
         that may choose its smoother then tries a fixed lag, which can hold the process noise.
         """
         here, noise = self._controlled(z)
-        spread = window_variance(here.terms - here.terms.mean(axis=0)).diagonal() + 1e-300
-        share = (noise.diagonal() / spread).max()
+        assert here.terms is not None
+        variances = window_variance(here.terms - here.terms.mean(axis=0)).diagonal() + 1e-300
+        share = (noise.diagonal() / variances).max()
         if share > _NOISY and (forward := self._forward_smoother(z)):
-            kept, self.method = (self.method, self._varied, self._weights), forward
+            kept, self.smoother = (self.smoother, self._varied, self._weights), forward
             with contextlib.suppress(NumericalError):
                 other, quieter = self._controlled(z)
-                if (quieter.diagonal() / spread).max() < share / _DEARER:
-                    return replace(other, terms=here.terms), quieter
-            self.method, self._varied, self._weights = kept
+                if (quieter.diagonal() / variances).max() < share / _DEARER:
+                    other.terms = here.terms
+                    return other, quieter
+            self.smoother, self._varied, self._weights = kept
         return here, noise
 
     def _forward_smoother(self, z: Array) -> ParticleMethod | None:
         """A fixed lag in place of backward paths, if it is long enough and fits in memory."""
         given, traced = self.given, self.plans[0].traced
-        if not isinstance(given, ParticleFilter) or isinstance(self.method, FixedLag):
+        if not isinstance(given, ParticleFilter) or isinstance(self.smoother, FixedLag):
             return None
         if not traced.program(with_controls, self._plain, True).pathwise:
             return None
         method: Any = FixedLag(given.particles, None, given.proposal, given.resample_below)
-        method = method.smoother(self.plans, self.parameters.with_theta(self.theta(z)), True)
+        method = method.smoother(self.plans, self.parameters.with_theta(self.named.theta(z)), True)
         lag = min(method.lag, max(plan.longest for plan in self.plans))
         size = 8 * lag * given.particles * traced.n_states * (len(z) + 4) * self._threads
         return method if lag < LONGEST_LAG and size < MOST_BYTES / 4 else None
 
-    def _controlled(self, z: Array) -> tuple[Sample, Array]:
+    def _controlled(self, z: Array) -> tuple[Point, Array]:
         """Weigh the controls of the present smoother.
 
         The terms of two runs differ by noise alone, so their differences measure it.
         """
-        forward, size = isinstance(self.method, FixedLag), len(self._plain.free)
+        forward, size = isinstance(self.smoother, FixedLag), len(self._plain.free)
         varied = self.plans[0].traced.program(with_controls, self._plain, forward)
         runs = [self._terms(z, self._generator(), varied) for _ in range(2)]
         noise = runs[0][1] - runs[1][1]
@@ -171,28 +167,38 @@ class Sampler:
         (first, one), (_, other) = (self._reduced(z, *run) for run in runs)
         return first, window_variance(one - other) / 2
 
-    def samples(self, points: Sequence[Array]) -> list[Sample | None]:
-        """Without their terms, which would fill the memory."""
-
-        def total(z: Array, rng: np.random.Generator) -> Sample:
-            return replace(self.sample(z, rng), terms=np.empty(0))
+    def gradients(self, points: Sequence[Array]) -> list[Point | None]:
+        def total(z: Array, rng: np.random.Generator) -> Point:
+            point = self(z, rng)
+            return Evaluated(point.value, point.gradient)
 
         return self._map(total, points)
 
-    def likelihoods(self, points: Sequence[Array]) -> list[tuple[Loglik, list[str]] | None]:
-        def likelihood(z: Array, rng: np.random.Generator) -> tuple[Loglik, list[str]]:
-            return self.method.likelihood(self.plans, self.theta(z), rng)
+    def values(self, points: Sequence[Array], runs: int = 1) -> list[Estimate]:
+        pairs = zip(points, self._logliks(points, runs), strict=True)
+        return [Estimate(value + self.log_prior(z), value.error) for z, (value, _) in pairs]
 
-        return self._map(likelihood, points)
+    def log_prior(self, z: Array) -> float:
+        return self.named.log_prior(z).value if self.named.log_prior else 0.0
 
     def loglik(self, z: Array, runs: int = 1) -> tuple[Loglik, list[str]]:
         """From the mean likelihood of several runs, with the first one's doubts."""
-        found = self.likelihoods([z] * runs)
-        values = np.array([one[0] if one else -math.inf for one in found])
-        if not (first := next(filter(None, found), None)):
-            return Loglik(-math.inf, self.method, math.inf), []
-        mean = float(np.logaddexp.reduce(values)) - math.log(runs)
-        return Loglik(mean, self.method, first[0].error / math.sqrt(runs)), first[1]
+        return next(self._logliks([z], runs))
+
+    def _logliks(self, points: Sequence[Array], runs: int) -> Iterator[tuple[Loglik, list[str]]]:
+        def likelihood(z: Array, rng: np.random.Generator) -> tuple[Loglik, list[str]]:
+            return self.smoother.likelihood(self.plans, self.named.theta(z), rng)
+
+        found = self._map(likelihood, [z for z in points for _ in range(runs)])
+        for start in range(0, len(found), runs):
+            if not (done := list(filter(None, found[start : start + runs]))):
+                yield Loglik(-math.inf, self.smoother, math.inf), []
+                continue
+            mean = float(np.logaddexp.reduce([value for value, _ in done])) - math.log(runs)
+            yield Loglik(mean, self.smoother, done[0][0].error / math.sqrt(runs)), done[0][1]
+
+    def score_doubts(self) -> list[str]:
+        return self.given.score_doubts(self.smoother, self.plans, self.parameters)
 
     def _map(self, job: Callable[..., Any], points: Sequence[Array]) -> list[Any]:
         """None stands for a point at which the model does not exist."""

@@ -1,0 +1,1 @@
+"""Fitting a model with named parameters."""

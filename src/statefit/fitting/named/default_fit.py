@@ -1,0 +1,158 @@
+"""`newton` without a method: the cheapest fit that particles do not refute, and else their own."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from statefit.errors import NumericalError
+from statefit.fitting.named.given_method import fit_by, on_suitable_steps
+from statefit.fitting.named.likelihood_comparison import disagreement, is_regular
+from statefit.fitting.named.particle_fit import TOLERANCE, particle_fit
+from statefit.fitting.named.problem import Problem
+from statefit.fitting.parametric_fit import ParametricFit
+from statefit.optimise.result import Interruption
+from statefit.states.continuous.step_selection import gridded
+from statefit.states.gaussian.ekf import EKF
+from statefit.states.method_selection import (
+    gaussian_applies,
+    gaussian_is_exact,
+    particle_check,
+    select,
+    shooting_misses,
+    unchecked,
+)
+from statefit.states.particle.filter import ParticleFilter
+from statefit.states.particle.particle_method import Loglik
+from statefit.states.shooting.method import Shooting, can_shoot
+
+_ERROR = 0.2
+"""The Monte Carlo error to aim for in one log-likelihood."""
+_FIT_WORK, _RUNS_EACH = 2e9, 20
+"""A fit settles for less once it has moved so many states, and made so many runs a parameter."""
+
+
+def default_fit(model: Any, problem: Problem) -> ParametricFit:
+    data = problem.data
+    if can_shoot(model, data):
+        fit = fit_by(model, Shooting(), problem)
+        with Interruption() as stop:
+            refuted = not fit.interrupted and shooting_misses(fit.model, data)
+        if stop.happened or not refuted:
+            return fit.as_interrupted() if stop.happened else fit
+    stepped, problem = gridded(model, data), replace(problem, rng=problem.rng or 0)
+    if gaussian_is_exact(stepped, data):
+        return fit_by(model, EKF(), problem).noting(("the EKF is exact for this model",))
+    if not gaussian_applies(stepped, data):
+        return _by_particles(model, problem, "a Gaussian filter cannot see this state")
+    try:
+        gaussian = fit_by(model, EKF(), replace(problem, stderr=True))
+    except NumericalError as error:
+        return _by_particles(model, problem, f"the EKF failed: {error}")
+    with Interruption():
+        if not gaussian.interrupted:
+            return _checked(model, gaussian, problem)
+    return _warned(gaussian.as_interrupted(), unchecked("interrupted"))
+
+
+def _checked(start: Any, gaussian: ParametricFit, problem: Problem) -> ParametricFit:
+    """The EKF's fit is given up only for one that particles rate at least as high."""
+    data, estimate = problem.data, gridded(gaussian.model, problem.data)
+
+    def credible(value: float) -> bool:
+        """For other outputs than Gaussian, as when the variance of a count vanishes, an EKF can
+        overstate the likelihood without bound. Particles then rate its fit below the start."""
+        gaussian_noise = estimate.traced_for(data).observation.gaussian_noise
+        return gaussian_noise or value + _penalty(estimate, problem) >= _rating(start, problem)
+
+    def differs(method: ParticleFilter, value: Loglik) -> str:
+        return disagreement(gaussian, estimate, method, value, problem)
+
+    try:
+        choice = select(estimate, data, gaussian.loglik, _ERROR, differs, credible)
+    except NumericalError as error:
+        return _by_particles(start, problem, f"at the EKF's estimate {error}")
+    if isinstance(choice.method, EKF):
+        if choice.warning:
+            return _warned(gaussian, choice.warning)
+        return gaussian.noting((choice.reason,))
+    in_hand = choice.loglik + _penalty(estimate, problem)
+    near = _near(start, gaussian, estimate, in_hand, problem)
+    reason = f"the EKF's fit {choice.reason}"
+    try:
+        fit = _by_particles(near or start, problem, reason)
+    except NumericalError as error:
+        return _warned(gaussian, f"{reason}, but a fit by particles failed: {error}")
+
+    def is_short(fit: Any) -> bool:
+        margin = 3 * math.hypot(np.nan_to_num(fit.loglik_error), choice.loglik.error)
+        return fit.history["loglik"][-1] < in_hand - margin - 0.05
+
+    if is_short(fit) and not fit.interrupted and near is not gaussian.model:
+        fit = _by_particles(gaussian.model, problem, reason)
+    if not is_short(fit):
+        return fit
+    kept = gaussian.as_interrupted() if fit.interrupted else gaussian
+    return _warned(kept, f"{reason}, but particles found no better one ({fit.message})")
+
+
+def _near(
+    start: Any, gaussian: ParametricFit, estimate: Any, value: float, problem: Problem
+) -> Any:
+    """The EKF's estimate as a start for particles, if it is better than the user's; else None.
+
+    From a bound or a ridge their steps might not find the way back, so a parameter without a
+    standard error returns to its starting value.
+    """
+    if not is_regular(gaussian, estimate, problem):
+        return None
+    near, stderr = gaussian.model, gaussian.stderr
+    if lost := {k: v for k, v in start.params.items() if np.isnan(stderr[k]).any()}:
+        value = _rating(near := near.with_params(**lost), problem)
+    return near if value > _rating(start, problem) else None
+
+
+def _penalty(model: Any, problem: Problem) -> float:
+    return problem.penalty(model.parameters.theta).value if problem.penalty else 0.0
+
+
+def _rating(model: Any, problem: Problem) -> float:
+    """The objective, roughly, by a few particles."""
+    method, theta = ParticleFilter(200), model.parameters.theta
+    try:
+        plans = method.plans(gridded(model, problem.data), problem.data)
+        return method.likelihood(plans, theta, 0)[0] + _penalty(model, problem)
+    except NumericalError:
+        return -math.inf
+
+
+def _by_particles(model: Any, problem: Problem, reason: str) -> ParametricFit:
+    problem = replace(problem, tol=max(problem.tol or 0.0, TOLERANCE))
+    fit = on_suitable_steps(_with_enough_particles, model, ParticleFilter(250), problem)
+    return fit.noting((f"particles were used, since {reason}",))
+
+
+def _with_enough_particles(model: Any, few: ParticleFilter, problem: Problem) -> ParametricFit:
+    """The number of particles is judged near the maximum, which a `few` of them find first."""
+    data = problem.data
+
+    def fit_from(start: Any, method: ParticleFilter, problem: Problem) -> ParametricFit:
+        work = method.particles * data.n_samples * model.n_states
+        runs = max(_RUNS_EACH * (model.parameters.n_free + 1), _FIT_WORK / work)
+        return particle_fit(start, method, problem, runs)
+
+    first = fit_from(model, few, replace(problem, tol=math.inf))
+    if problem.max_iter is not None:
+        problem = replace(problem, max_iter=max(problem.max_iter - first.iterations, 0))
+    with Interruption():
+        if not first.interrupted:
+            # This keeps the bias of the score to a few hundredths of a standard error.
+            method = particle_check(first.model, data, max(_ERROR, 0.06 * data.n_samples**0.25))[0]
+            fit = fit_from(first.model, method, problem)
+            return fit.after({name: path[:-1] for name, path in first.history.items()})
+    return first.as_interrupted()
+
+
+def _warned(fit: ParametricFit, warning: str) -> ParametricFit:
+    return replace(fit, warnings=(warning, *fit.warnings))

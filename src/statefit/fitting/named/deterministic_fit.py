@@ -1,0 +1,97 @@
+"""Maximum likelihood by a method without Monte Carlo error: Kalman, Gaussian or shooting."""
+
+from typing import Any
+
+import numpy as np
+
+from statefit.data.records import Data
+from statefit.data.summary import observed_values
+from statefit.errors import StatefitError
+from statefit.fitting.named.observed_information import observed_information
+from statefit.fitting.named.parametrisation import NamedParameters
+from statefit.fitting.named.problem import Problem
+from statefit.fitting.named.score_equation import ScoreEquation
+from statefit.fitting.parametric_fit import ParametricFit, history
+from statefit.fitting.uncertainty import Directions, Uncertainty
+from statefit.optimise.boundary import maximise_to_bounds
+from statefit.optimise.penalty import unpenalised
+from statefit.optimise.result import Interruption, Optimum, Status
+from statefit.states.protocols import FitsStarts, Method, ScoresBySmoothing
+
+_ON_KINK = 0.1  # a predicted gain
+_ROUNDING = 1e-12
+
+
+def deterministic_fit(model: Any, method: Any, problem: Problem) -> ParametricFit:
+    data, stopping = problem.data, problem.stopping()
+    named = NamedParameters(model, problem.penalty)
+    objective = named.objective(method.objective(model, data))
+    equation = ScoreEquation(named, method, data) if isinstance(method, ScoresBySmoothing) else None
+    with stopping.progress:
+        if equation:
+            found, objective = equation.solve(objective, stopping), equation
+        else:
+            found = maximise_to_bounds(
+                objective, named.start, named.logarithmic, named.step_bound, stopping
+            )
+    if found.status == Status.STALLED and _is_on_kink(found):
+        message = "the maximum is on a kink of the likelihood, where no step gains anything"
+        found = found.stopped(Status.CONVERGED, message)
+    uncertainty = Uncertainty.unknown(named.parameters)
+    with Interruption() as stop, np.errstate(all="ignore"):
+        if problem.stderr and len(found.x) and not found.interrupted:
+            found, directions = observed_information(objective, found, stopping.tol)
+            if directions is not None:
+                uncertainty = directions.uncertainty(named.parameters, found.x)
+    found, fitted = found.as_interrupted() if stop.happened else found, named.model(found.x)
+    if equation:
+        found, loglik = equation.with_likelihoods(found), method.loglik(fitted, data)
+    else:
+        loglik = unpenalised(found.point).value
+    if found.status in (Status.STALLED, Status.NOT_A_MAXIMUM) and isinstance(method, Method):
+        found = _allowing_for_exact_outputs(found, fitted, data, method)
+    first = method.initial_states(fitted, data) if isinstance(method, FitsStarts) else None
+    return ParametricFit(
+        model=fitted,
+        estimator=f"Newton's method with {type(method).__name__}",
+        status=found.status,
+        message=found.message,
+        n_params=named.parameters.n_free + (0 if first is None else first.size),
+        data=data,
+        n_observed=observed_values(data),
+        _loglik=loglik,
+        _history=history(model, np.array([named.theta(z) for z in found.path]), found.values),
+        method=method,
+        initial_states=first,
+        uncertainty=uncertainty,
+    )
+
+
+def _is_on_kink(found: Optimum) -> bool:
+    """There the gradient does not vanish, but by Fisher's information it promises little."""
+    if (curvature := found.point.curvature()) is None:
+        return False
+    white = Directions(curvature.information, found.x).root @ found.point.gradient
+    return bool(0.5 * white @ white < _ON_KINK)
+
+
+def _allowing_for_exact_outputs(found: Optimum, model: Any, data: Data, method: Method) -> Optimum:
+    """Without noise the likelihood has no bound, and rises until rounding errors are its noise."""
+    try:
+        ahead = method.predict(model, data, 1)
+    except StatefitError:
+        return found
+    y = np.concatenate([record.read()[0] for record in data.records])
+    errors = np.abs(y - np.concatenate([one.mean for one in ahead]))
+    sizes = np.nan_to_num(np.abs(y)).max(axis=0)
+    exact = 2 * (errors <= _ROUNDING * sizes).sum(axis=0) > np.isfinite(y).sum(axis=0)
+    if exact.all():
+        message = "the model reproduces the outputs to rounding error, so they have no noise"
+        return found.stopped(Status.CONVERGED, message)
+    if exact.any():
+        return found.stopped(
+            found.status,
+            f"the model reproduces {data.output_names[exact.argmax()]} to rounding error, so the"
+            " likelihood has no maximum; hold that output's noise at a small value with Fixed",
+        )
+    return found

@@ -1,1 +1,0 @@
-"""Newton's method on a likelihood and a score that particles estimate."""

@@ -1,0 +1,1 @@
+"""The variant of the optimiser for an objective with Monte Carlo error."""
