@@ -286,6 +286,10 @@ def _many_inputs(members, document):
     document["value"]["fields"]["n_inputs"] = 10**8
 
 
+def _text_for_outputs(members, document):
+    _record(members, document)["y"] = ["a"] * 3000 + ["b" * 3000]
+
+
 def _nested(members, document):
     for _ in range(600):
         document["value"] = [document["value"]]
@@ -296,6 +300,7 @@ def _nested(members, document):
     [
         (DATA, _range_as_a_level),
         (DATA, _one_record_many_times),
+        (DATA, _text_for_outputs),
         (MODEL, _many_outputs),
         (nonlinear(), _many_inputs),
         (MODEL, _nested),

@@ -104,3 +104,9 @@ def _array(content: bytes, longest: int) -> Array:
         raise ValueError(f"an array does not have the shape {shape} that its header states")
     member.seek(0)
     return frozen(formats.read_array(member, allow_pickle=False))
+
+
+def check_numbers(*values: Any) -> None:
+    """Numbers are stored as arrays. NumPy would pad each entry of a list to its longest text."""
+    if not all(isinstance(value, np.ndarray | int | float | None) for value in values):
+        raise ValueError("something else stands in the place of an array")

@@ -13,7 +13,7 @@ from statefit.data.records import Data, Record
 from statefit.errors import DataError, ModelError
 from statefit.fitting.fit import Fit
 from statefit.io.saved import migrations, model_fields
-from statefit.io.saved.archive import Archive
+from statefit.io.saved.archive import Archive, check_numbers
 from statefit.io.saved.classes import saved_class, saved_fields
 from statefit.models.linear import LinearModel
 from statefit.models.parameters import Parametric
@@ -152,6 +152,7 @@ class Decoder:
         if unknown := [name for name in fields if name not in names]:
             raise DataError(_UNKNOWN.format(f"a {kind} with a field {unknown[0]!r}"))
         if kind == "Record":
+            check_numbers(fields["y"], fields["u"], fields["time"])
             samples = len(fields["y"])
             if fields["time"] is not None:
                 fields["time"] = timing.as_times(fields["time"], samples)

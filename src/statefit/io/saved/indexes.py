@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from statefit.io.saved.archive import check_numbers
+
 _MOST_RANGES = 8
 """Levels that are ranges take memory, and no room in a file."""
 
@@ -73,11 +75,13 @@ def as_index(
     if kind == "range":
         return pd.RangeIndex(*values, name=name)
     if kind == "periods":
+        check_numbers(values)
         return pd.PeriodIndex.from_ordinals(values, freq=freq, name=name)
     index = pd.Index(values, name=name)
     if zone is not None:
         index = index.tz_localize("UTC").tz_convert(_zone(zone))
     if isinstance(freq, tuple):
+        check_numbers(*freq)
         calendar = np.busdaycalendar(freq[1], freq[2])
         freq = pd.offsets.CustomBusinessDay(freq[0], calendar=calendar)
     if freq is not None:

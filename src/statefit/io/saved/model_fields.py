@@ -13,6 +13,7 @@ from statefit.compiler.graph import rewrite
 from statefit.compiler.tracing import values_of
 from statefit.data.metadata import KEYWORDS
 from statefit.errors import ModelError
+from statefit.io.saved.archive import check_numbers
 from statefit.models import parameters
 from statefit.models.continuous import ContinuousModel
 from statefit.models.linear import LinearModel
@@ -27,10 +28,11 @@ _CONSTRAINTS = {
 
 def as_linear_model(fields: dict[str, Any]) -> LinearModel:
     """Bit for bit, which the constructor does not promise of covariances."""
+    check_numbers(fields["x0"], fields["u_offset"], fields["y_offset"])
     (p, n), m = fields["C"].shape, fields["B"].shape[1]
     # The constructor would spread one number over a matrix of any size.
     shapes = {"A": (n, n), "B": (n, m), "C": (p, n), "D": (p, m), "Q": (n, n), "R": (p, p)}
-    shapes |= {"S": (n, p)} | ({"P0": (n, n)} if isinstance(fields["P0"], np.ndarray) else {})
+    shapes |= {"S": (n, p)} | ({"P0": (n, n)} if not isinstance(fields["P0"], str) else {})
     for name, shape in shapes.items():
         if fields[name].shape != shape or fields[name].dtype != float:
             raise ValueError(f"{name} does not suit the other matrices")
@@ -69,6 +71,8 @@ def as_parametric(fields: dict[str, Any], model: Any) -> Any:
             f"it has the parameters {names}, but model= has {list(model.parameters)}; pass the"
             " model that was saved"
         )
+    for one in fields["parameters"].values():
+        check_numbers(one["value"], one.get("low"), one.get("high"))
     declared = {
         name: _CONSTRAINTS[one.pop("constraint")](**one)
         for name, one in fields["parameters"].items()
