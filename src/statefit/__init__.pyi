@@ -1,6 +1,7 @@
 from .analysis.compare import Comparison as Comparison
 from .analysis.compare import compare as compare
 from .analysis.estimates import Estimate as Estimate
+from .analysis.forecast import forecast as forecast
 from .analysis.intervals import confint as confint
 from .analysis.intervals import derived as derived
 from .analysis.likelihood_ratio import likelihood_ratio as likelihood_ratio
@@ -72,7 +73,6 @@ from .models.linear import LinearModel as LinearModel
 from .models.nonlinear import NonlinearModel as NonlinearModel
 from .report import plot as plot
 from .report.page import write_report as write_report
-from .states.forecasting import forecast as forecast
 from .states.forecasting import residuals as residuals
 from .states.gaussian.ekf import EKF as EKF
 from .states.gaussian.gauss_newton import GaussNewton as GaussNewton

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.signal import lfilter, ss2zpk
+from scipy.signal import lfilter, ss2zpk, tf2ss
 from scipy.stats import chi2
 
 import statefit as sf
@@ -218,3 +218,36 @@ def test_zeros(scale):
         np.testing.assert_allclose(np.poly(sf.zeros(one)), np.poly(expected), atol=1e-8)
     assert len(sf.zeros(model.replace(D=0))) == 3
     assert len(sf.zeros(sf.LinearModel(A, B, rng.standard_normal((2, 4))))) == 0
+
+
+def test_zeros_of_systems_that_are_not_square_or_have_no_feedthrough():
+    def canonical(numerators, poles):
+        A, B, C, _ = tf2ss(numerators, np.poly(poles))
+        return A, B, C
+
+    poles, shared = [0.9, 0.5, -0.3, 0.1, 0.7], [0.25, -2.0]
+    tall = canonical([np.poly([*shared, 0.6]), np.poly([*shared, -0.8])], poles)
+    basis = np.random.default_rng(0).standard_normal((5, 5)) * np.geomspace(1e-4, 1e4, 5)[:, None]
+    for A, B, C in (tall, (tall[0].T, tall[2].T, tall[1].T), canonical(np.poly(shared), poles)):
+        model = sf.LinearModel(A, B, C)
+        for one in (model, model.transformed(basis)):
+            np.testing.assert_allclose(sf.zeros(one), sorted(shared), rtol=1e-7)
+    A, B, C = canonical(np.poly(shared), poles)
+    twins = sf.LinearModel(A, np.hstack([B, 2 * B]), np.vstack([C, 3 * C]))
+    np.testing.assert_allclose(sf.zeros(twins), sorted(shared), rtol=1e-7)
+
+
+@pytest.mark.parametrize("samples", [30, 1000])
+def test_one_gross_outlier_is_named(samples):
+    y = np.random.default_rng(12).standard_normal((2, samples))
+    y[1, 17] = -999
+    model = sf.GreyBox(lambda p: {"A": 0, "C": 0, "R": p.r}, {"r": sf.Positive(1.0)})
+    found = sf.validate(sf.newton(model, list(y)))
+    assert not found.passed and [one[:3] for one in found.outliers] == [(1, 17, "y1")]
+    assert "'y1' at sample 17 of record 1" in found.findings[0]
+
+
+@pytest.mark.parametrize("samples", [10, 50, 2000])
+def test_gaussian_residuals_are_no_outliers(samples):
+    rng = np.random.default_rng(13)
+    assert not any(sf.validate(NOISE, rng.standard_normal(samples)).outliers for _ in range(200))

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from statefit.analysis.delta_method import Spread, by_parameters, typical_sizes
 from statefit.analysis.refitting import data_of, refit
 from statefit.errors import ModelError, NumericalError
+from statefit.fitting.delta_method import ParametricDistribution
 from statefit.fitting.fit import Fit
 from statefit.fitting.named.deterministic_fit import deterministic_fit
 from statefit.fitting.named.given_method import on_suitable_steps
@@ -102,9 +102,10 @@ class Penalised(Slice):
                 " quantity a parameter of the model, or use bootstrap"
             )
         value = float(function(fit.model.parameters.theta))
-        stderr = float(Spread.of(fit).stderr(by_parameters(fit, function), value))
+        around = ParametricDistribution(fit)
+        stderr = float(around.stderr(around.derivatives(function), value))
         super().__init__(fit, value, stderr, low, high)
-        self._function, self._typical = function, typical_sizes(fit)
+        self._function, self._typical = function, around.typical
 
     @classmethod
     def entry(cls, fit: ParametricFit, index: int) -> "Penalised":

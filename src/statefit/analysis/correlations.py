@@ -1,9 +1,9 @@
-"""Correlations of residuals with earlier residuals and inputs, and their law under a right model.
+"""Correlations of residuals with earlier residuals and inputs, and their tests.
 
 Each test sums products s = Z' e of a residual with signals Z that were known before it, so s has
 the covariance Z' Z whatever the gaps, the inputs' colour, or feedback. Fitting removes from s the
-part that the parameters can explain, which turns the chi-square law of its squared length into a
-sum of chi-squares with weights between 0 and 1 (Box and Pierce's argument, for any model).
+part that the parameters can explain, which turns its squared length from a chi-square into a sum
+of chi-squares with weights between 0 and 1 (Box and Pierce, JASA 65, 1970, for any model).
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from statefit.analysis.lagged_products import WHITE, LaggedProducts, lagged
-from statefit.analysis.residual_sensitivity import Slopes
+from statefit.fitting.residual_sensitivity import Sensitivity
 from statefit.numerics.arrays import Array, frozen
 
 _LEAST_SHARE = 0.03
@@ -41,30 +41,29 @@ class Correlations:
 class EstimationEffect:
     """How much of each correlation's variance the fitted parameters have taken away."""
 
-    def __init__(self, slopes: Slopes, lags: int) -> None:
-        self.signals = signals = LaggedProducts(slopes.errors, slopes.data, lags)
-        seen = signals.seen[:, None, signals.places]
-        J = slopes.changes * (seen / np.where(signals.std, signals.std, 1)[:, None, None]).astype(
-            "f"
-        )
+    def __init__(
+        self, sensitivity: Sensitivity, errors: list[Array], bias: float, lags: int
+    ) -> None:
+        """`bias` is the square of the estimate's, in standard errors."""
+        self.signals = signals = LaggedProducts(errors, sensitivity.data, lags)
+        seen, std = signals.seen[:, None, signals.places], np.where(signals.std, signals.std, 1)
+        J = sensitivity.derivatives[0] * (seen / std[:, None, None]).astype("f")
         J -= seen * (
             J.sum(2, keepdims=True) / np.maximum(signals.count, 1)[:, None, None].astype("f")
         )
         # Every move has unit information in the whole data, and no less than one output gives.
         values, vectors = np.linalg.eigh((J @ J.mT).astype(float))
-        self._scaling = vectors / np.sqrt(np.maximum(values, slopes.share))[:, None]
-        self._slopes, self._bias = J, slopes.bias
+        self._scaling = vectors / np.sqrt(np.maximum(values, sensitivity.share))[:, None]
+        self._J, self._bias = J, bias
 
     def absorbed(self, source: Array, tested: Array) -> tuple[Array, Array]:
         """The share of each tested lag, and of each principal direction of those, largest first.
 
         Both have a row for each output.
         """
-        signals, (outputs, moves, samples) = self.signals, self._slopes.shape
+        signals, (outputs, moves, samples) = self.signals, self._J.shape
         Z = lagged(source.astype("f"), signals.lags)[:, tested][signals.places]
-        pull = (self._slopes.reshape(-1, samples) @ Z).reshape(
-            outputs, moves, -1
-        ).mT @ self._scaling
+        pull = (self._J.reshape(-1, samples) @ Z).reshape(outputs, moves, -1).mT @ self._scaling
         grams, which = signals.covariances(source, [WHITE] * outputs)
         grams = grams[:, tested][:, :, tested]
         white = _whitening(grams)[which] @ pull

@@ -1,10 +1,10 @@
 """Numbers with standard errors and intervals, laid out as the user asked for them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from math import prod
 from statistics import NormalDist
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -84,6 +84,8 @@ class Estimate(Tabular):
     low: Any
     high: Any
     level: float = field(kw_only=True)
+    _keys: Mapping[str, Array] = field(default_factory=dict, kw_only=True)
+    """What each entry of an array is of, such as its "output"; they broadcast against it."""
 
     @classmethod
     def around(
@@ -100,14 +102,34 @@ class Estimate(Tabular):
 
     def __getitem__(self, key: Any) -> "Estimate":
         """One name of a dict, or some entries of an array."""
-        return Estimate(
-            self.value[key], self.stderr[key], self.low[key], self.high[key], level=self.level
-        )
+        shape = np.shape(self.value) if self._keys else ()
+        keys = {name: np.broadcast_to(part, shape)[key] for name, part in self._keys.items()}
+        parts = self.value[key], self.stderr[key], self.low[key], self.high[key]
+        return Estimate(*parts, level=self.level, _keys=keys)
+
+    def labelled(self, keys: Mapping[str, Array]) -> Self:
+        return replace(self, _keys=keys)
 
     def _title(self) -> str:
         return f"Estimates with {100 * self.level:g}% intervals"
 
-    def _table(self) -> tuple[list[str], dict[str, Any]]:
+    def _table(self) -> tuple[Sequence[Any], dict[str, Any]]:
         shapes = Shapes.of(self.value)
         names = ("value", "stderr", "low", "high")
-        return shapes.labels, {name: shapes.flatten(getattr(self, name)) for name in names}
+        columns = {name: shapes.flatten(getattr(self, name)) for name in names}
+        if not self._keys:
+            return shapes.labels, columns
+        keys = flat_keys(self._keys, np.shape(self.value))
+        if keys.keys() - {"output", "input", "unit"}:
+            return range(len(columns["value"])), keys | columns
+        pairs = zip(keys.pop("input"), keys.pop("output"), strict=True)
+        return [f"{source} -> {output}" for source, output in pairs], columns | keys
+
+    def _remarks(self) -> list[str]:
+        shapes = Shapes.of(self.value)
+        unknown = np.isnan(shapes.flatten(self.stderr)).any()
+        return ["A standard error of nan is unknown: no data determine that value."] * int(unknown)
+
+
+def flat_keys(keys: Mapping[str, Array], shape: tuple[int, ...]) -> dict[str, Array]:
+    return {name: np.broadcast_to(part, shape).ravel() for name, part in keys.items()}

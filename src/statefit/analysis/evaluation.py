@@ -11,11 +11,10 @@ from statefit.data.summary import summarise
 from statefit.errors import DataError
 from statefit.fitting.fit import Fit
 from statefit.models.matrices import Matrices
-from statefit.models.protocols import is_linear
+from statefit.models.protocols import Linear, Model, is_linear
 from statefit.numerics.arrays import Array
 from statefit.states.forecasting import residuals
-from statefit.states.protocols import Method
-from statefit.states.verbs import check_model
+from statefit.states.protocols import Method, Source, model_and_method
 
 _ROUNDING = 1e-7
 """Errors below this share of an output's deviation are not noise."""
@@ -26,27 +25,33 @@ _COMPARED = 1 << 20
 class Evaluation:
     """A model, the data to try it on, and how to filter them."""
 
-    model: Any
+    model: Model
     data: Data
     method: Method | None
     fit: Fit | None
     """The fit, if these are the data that it was fitted to."""
 
     @classmethod
-    def of(cls, source: Any, data: Any = None, method: Method | None = None) -> "Evaluation":
+    def of(cls, source: Source, data: Any = None, method: Method | None = None) -> "Evaluation":
+        model, method = model_and_method(source, method)
         if isinstance(source, Fit):
             data = data_of(source) if data is None else as_data(data)
-            own = source if is_fitted_to(source, data) else None
-            return cls(source.model, data, method or source.method, own)
-        check_model(source)
+            return cls(model, data, method, source if is_fitted_to(source, data) else None)
         if data is None:
             raise DataError("a model holds no data; pass them as well, or pass the fit")
-        return cls(source, as_data(data), method, None)
+        return cls(model, as_data(data), method, None)
+
+    def for_these_data(self, model: Model) -> Model:
+        """A model like ours, without a first state that belongs to another record."""
+        return _Restarted(model, True, False) if is_linear(model) and not self.fit else model
+
+    def for_residuals(self, model: Model) -> Model:
+        """Likewise, and without one that is fitted to this record, which would shrink them."""
+        return _Restarted(model, not self.fit, True) if is_linear(model) else model
 
     @property
-    def restarted(self) -> Any:
-        """The model, without a first state that belongs to another record or is fitted to this."""
-        return _Restarted(self.model, self.fit is not None) if is_linear(self.model) else self.model
+    def restarted(self) -> Model:
+        return self.for_residuals(self.model)
 
     def errors(self, seed: int) -> list[Array]:
         """Of each record, over the deviation that the model expects; NaN where there is none."""
@@ -78,11 +83,13 @@ def is_fitted_to(fit: Fit, data: Data) -> bool:
 
 @dataclass(frozen=True)
 class _Restarted:
-    model: Any
-    own_data: bool
+    """With a diffuse start in place of one that is `given` as numbers, or `estimated`."""
+
+    model: Linear
+    given: bool
+    estimated: bool
 
     def matrices(self, data: Data) -> Matrices:
         matrices = self.model.matrices(data)
-        given = not isinstance(matrices.P0, str)
-        keep = self.own_data if given else matrices.P0 != "estimated"
-        return matrices if keep else replace(matrices, P0="diffuse")
+        dropped = {"given": self.given, "estimated": self.estimated}.get(matrices.law, False)
+        return replace(matrices, P0="diffuse") if dropped else matrices

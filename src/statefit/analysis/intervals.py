@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from statefit.analysis.delta_method import Spread, black_box_spread, by_parameters
 from statefit.analysis.estimates import Estimate, Shapes, quantile
-from statefit.analysis.refitting import check_fit, efficient, with_delays
+from statefit.analysis.refitting import check_fit, efficient
+from statefit.analysis.sampling_distribution import BlackBoxDistribution, Move, distribution_of
 from statefit.errors import ModelError, warn
 from statefit.fitting.fit import Fit
 from statefit.fitting.parametric_fit import ParametricFit
@@ -72,46 +72,48 @@ def derived(fit: Fit, function: Function, level: float = 0.95) -> Estimate:
     result = evaluate(fit.model, function)
     shapes = Shapes.of(result)
     value = shapes.flatten(result)
-    if isinstance(fit, ParametricFit):
+    around = distribution_of(fit)
+    if not isinstance(around, BlackBoxDistribution):
         namespace = fit.model.parameters.namespace
-        changes = by_parameters(fit, lambda theta: shapes.flatten(function(namespace(theta))))
-        stderr = Spread.of(fit).stderr(changes, value)
+        changes = around.derivatives(lambda theta: shapes.flatten(function(namespace(theta))))
+        stderr = around.stderr(changes, value)
     else:
-        stderr = _black_box_stderr(
-            fit, lambda model: shapes.flatten(function(with_delays(fit, model)))
-        )
+        stderr = _black_box_stderr(fit, around, lambda model: shapes.flatten(function(model)))
     if (missing := np.isnan(stderr) & np.isfinite(value)).any():
         warn(
             f"{', '.join(np.array(shapes.labels)[missing][:5])}: no standard error, because it"
-            " depends on parameters that have none (see fit.summary()); profile still gives bounds"
+            " depends on something that the data do not determine (see fit.summary())"
         )
     return Estimate.around(value, stderr, level, shapes)
 
 
-def _black_box_stderr(fit: Fit, function: Callable[[LinearModel], Array]) -> Array:
-    found = black_box_spread(fit)
-    model, p = found.model, found.model.n_outputs
+def _black_box_stderr(
+    fit: Fit, around: BlackBoxDistribution, function: Callable[[LinearModel], Array]
+) -> Array:
+    model, p = fit.model, fit.model.n_outputs
 
-    def slope(move: dict[str, Array]) -> Array:
-        above, below = (function(found.moved(move, length)) for length in (_STEP, -_STEP))
+    def slope(move: Move) -> Array:
+        above, below = (function(around.moved(move, length)) for length in (_STEP, -_STEP))
         return (above - below) / (2 * _STEP)
 
-    changes = [slope(found.move(number)) for number in range(len(found))]
+    value = function(model)
+    changes = [slope(around.move(unit)) for unit in np.eye(len(around.moves["A"]))]
+    stderr = around.stderr(np.array(changes), value)
     # The innovations' covariance is Wishart, and independent of the rest in long records. Its
     # moves are many, so a random mix of them shows first whether they matter.
     values, vectors = np.linalg.eigh(model.innovation_cov)
     root = vectors * np.sqrt(np.maximum(values, 0)) * (p / fit.n_observed) ** 0.25
     mix = root @ np.random.default_rng(0).standard_normal((p, p)) @ root.T
-    if (np.abs(slope({"R": mix + mix.T})) > 1e-4 * Spread().stderr(np.array(changes), 0.0)).any():
+    if (np.abs(slope({"R": mix + mix.T})) > 1e-4 * stderr).any():
         for i, j in zip(*np.tril_indices(p), strict=True):
             half = np.outer(root[:, i], root[:, j]) / np.sqrt(1 + (i == j))
-            changes.append(slope({"R": half + half.T}))
-    stderr = Spread().stderr(np.array(changes), 0.0)
-    value = function(model)
-    tolerance = 1e-3 * stderr + 1e-9 * np.abs(value)
+            stderr = np.hypot(stderr, slope({"R": half + half.T}))
+    tolerance = (
+        1e-3 * stderr + 1e-9 * np.abs(value) + 1e-13 * np.abs(np.nan_to_num(value)).max(initial=0)
+    )
     check_basis_free(model, function, tolerance)
     shifted = model.replace(y_offset=model.y_offset + np.sqrt(model.innovation_cov.diagonal()))
-    if any((abs(function(one) - value) > tolerance).any() for one in (found.moved({}, 0), shifted)):
+    if any((abs(function(one) - value) > tolerance).any() for one in (around.moved({}), shifted)):
         raise ModelError(
             "the function depends on the model's offsets, or on how its noise is split between Q"
             " and R; use innovation_cov for the noise, and bootstrap for the offsets"

@@ -7,6 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from statefit.data.records import Data
 from statefit.numerics.arrays import Array, frozen
+from statefit.numerics.autocorrelation import autoregression
 from statefit.numerics.lag_products import add_lag_products, lag_accumulator, signal_buffer
 
 WHITE = frozen(np.ones(1))
@@ -49,17 +50,8 @@ class LaggedProducts:
         It keeps a wrong noise model from showing as a wrong response to a coloured input.
         """
         r = self.products[:, output, output] / np.maximum(self.pairs[:, output, output], 1)
-        polynomial, variance, best, lowest, count = WHITE, 1.0, WHITE, 0.0, self.count[output]
-        for order in range(1, self.lags + 1):
-            reflection = float(-polynomial @ r[order:0:-1]) / variance
-            if not abs(reflection) < 1:
-                break
-            polynomial = np.append(polynomial, 0.0)
-            polynomial += reflection * polynomial[::-1]
-            variance *= 1 - reflection**2
-            if (score := count * np.log(variance) + order * np.log(max(count, 1))) < lowest:
-                best, lowest = polynomial / np.sqrt(variance), score
-        return best
+        count = max(self.count[output], 1)
+        return autoregression(r, count, np.log(count)).polynomial
 
     def covariances(self, source: Array, filters: list[Array]) -> tuple[Array, Array]:
         """The distinct covariances of a residual's products with the `lagged` source.

@@ -1,37 +1,39 @@
-"""The matrices of a linear fit or model, together with their uncertainty."""
+"""The matrices of a linear fit or model, with their derivatives by the fit's parameters."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from statefit.analysis.delta_method import Spread, black_box_spread, by_parameters
-from statefit.analysis.refitting import efficient
+from statefit.analysis.refitting import efficient, without_delays
+from statefit.analysis.sampling_distribution import BlackBoxDistribution, distribution_of
 from statefit.data.records import Data, default_names
 from statefit.data.steps import distinct_steps
 from statefit.data.time_unit import TimeUnit
 from statefit.data.timing import checked_dt
 from statefit.errors import ModelError
+from statefit.fitting.delta_method import SamplingDistribution
 from statefit.fitting.fit import Fit
-from statefit.fitting.parametric_fit import ParametricFit
+from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
-
-_UNKNOWN = Spread(np.full((1, 1), np.nan))
+from statefit.states.protocols import Source
 
 
 @dataclass(frozen=True)
 class System:
-    """The matrices of a linear model, and their changes along each move of `spread`."""
+    """The matrices of a linear model, and their derivatives (`moves`) by a fit's parameters."""
 
-    model: Any
+    model: LinearModel | GreyBox
     A: Array
     B: Array
     C: Array
     D: Array
     moves: dict[str, Array]
-    spread: Spread
+    distribution: SamplingDistribution | None
+    """None for a bare model."""
     continuous: bool
     dt: float
     """NaN for a continuous model whose sampling is not known."""
@@ -40,11 +42,18 @@ class System:
     delays: tuple[int, ...]
     """Each input's delay in samples, which the matrices leave out."""
     unit: TimeUnit
+    units: Mapping[str, str]
+    """Of the channels, by name."""
+
+    def stderr(self, changes: Array, magnitude: Array | float) -> Array:
+        """Of a quantity with these derivatives; see `SamplingDistribution`."""
+        if self.distribution is None:
+            return np.full(changes.shape[1:], np.nan)
+        return self.distribution.stderr(changes, magnitude)
 
     @property
     def uncertain(self) -> bool:
-        """False for a bare model, whose derivatives need not be worked out."""
-        return self.spread is not _UNKNOWN
+        return self.distribution is not None
 
     def rates(self, poles: Array) -> Array:
         """Poles in the s plane."""
@@ -56,7 +65,11 @@ class System:
 
 
 def system_of(
-    source: Any, sampled: bool = False, dt: float | None = None, refine: bool = True
+    source: Source,
+    sampled: bool = False,
+    dt: float | None = None,
+    refine: bool = True,
+    uncertain: bool = True,
 ) -> System:
     """Of a fit or a model. With `sampled`, a continuous one becomes discrete, with held inputs."""
     fit = (efficient(source) if refine else source) if isinstance(source, Fit) else None
@@ -66,37 +79,39 @@ def system_of(
             f"expected a linear model or its fit, not {type(model).__name__}; for a function of a"
             " nonlinear model's parameters, use derived"
         )
-    continuous = getattr(model, "continuous", False)
+    continuous = isinstance(model, GreyBox) and model.continuous
     step = _interval(model, data, dt)
     if sampled and np.isnan(step):
         raise ModelError("give the time between the response's samples, as in dt=0.1")
-    spread = _UNKNOWN
+    stated, distribution = model, distribution_of(fit) if fit and uncertain else None
 
-    def joined(theta: Array | None = None) -> Array:
+    def whole(theta: Array | None = None) -> Array:
         if isinstance(model, LinearModel):
             return system_matrix(vars(model))
         return model.dynamics(theta, step if sampled else None)
 
-    if isinstance(fit, ParametricFit):
-        moves, spread = by_parameters(fit, joined), Spread.of(fit)
-    elif fit is not None:
-        found = black_box_spread(fit)
-        model, moves, spread = found.model, system_matrix(found.moves), Spread()
+    if isinstance(fit, LinearFit):
+        model = without_delays(fit)
+    if isinstance(distribution, BlackBoxDistribution):
+        moves = system_matrix(distribution.moves)
+    elif distribution is not None:
+        moves = distribution.derivatives(whole)
     else:
         moves = np.zeros((1, model.order + model.n_outputs, model.order + model.n_inputs))
     outputs = model.output_names or default_names("y", model.n_outputs)
     inputs = model.input_names or default_names("u", model.n_inputs)
-    drifts = getattr(fit, "drifts", 0)
+    drifts, delays = (fit.drifts, fit.delays) if isinstance(fit, LinearFit) else (0, None)
     return System(
-        source if fit is None else fit.model,
-        **_quartered(joined(), model.order, drifts),
-        moves=_quartered(moves, model.order, drifts),
-        spread=spread,
+        stated,
+        **_partitioned(whole(), model.order, drifts),
+        moves=_partitioned(moves, model.order, drifts),
+        distribution=distribution,
         continuous=continuous and not sampled,
         dt=step,
         names=(outputs, inputs) if data is None else (data.output_names, data.input_names),
-        delays=getattr(fit, "delays", None) or (0,) * model.n_inputs,
-        unit=TimeUnit.of(data, model),
+        delays=delays or (0,) * model.n_inputs,
+        unit=TimeUnit.of(data, stated),
+        units=stated.units if data is None else data.units,
     )
 
 
@@ -106,15 +121,15 @@ def system_matrix(parts: dict[str, Array]) -> Array:
     return np.concatenate(rows, -2)
 
 
-def _quartered(joined: Array, n: int, drifts: int) -> dict[str, Any]:
+def _partitioned(whole: Array, n: int, drifts: int) -> dict[str, Any]:
     """Without the last states if they are drifting offsets, which no input or other state moves."""
     kept = n - drifts
-    top, bottom = joined[..., :kept, :], joined[..., n:, :]
+    top, bottom = whole[..., :kept, :], whole[..., n:, :]
     return {"A": top[..., :kept], "B": top[..., n:], "C": bottom[..., :kept], "D": bottom[..., n:]}
 
 
-def _interval(model: Any, data: Data | None, dt: float | None) -> float:
-    continuous = getattr(model, "continuous", False)
+def _interval(model: LinearModel | GreyBox, data: Data | None, dt: float | None) -> float:
+    continuous = isinstance(model, GreyBox) and model.continuous
     if dt is not None:
         if not continuous:
             raise ModelError("dt applies to continuous models; a discrete one has its own interval")

@@ -14,7 +14,9 @@ from statefit.analysis.estimates import Estimate
 from statefit.analysis.linear_system import System, system_of
 from statefit.analysis.tabular import Tabular
 from statefit.data.time_unit import TimeUnit
+from statefit.models.protocols import Model
 from statefit.numerics.arrays import Array, frozen
+from statefit.states.protocols import Source
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,7 +58,7 @@ class Modes(Tabular):
     shape_stderr: Array
     """Complex: the standard errors of the shape's real and imaginary parts."""
     output_names: tuple[str, ...]
-    model: Any
+    model: Model
     """The model that these are the modes of."""
     unit: TimeUnit
     """As for `Poles`."""
@@ -72,11 +74,10 @@ class Modes(Tabular):
         return replace(self, frequency=frequency, damping=damping, shape=shape, shape_stderr=stderr)
 
     def _title(self) -> str:
-        unit = self.unit.name
-        return f"Modes (frequency in cycles per {unit}, damping as a ratio; shapes in .shape)"
+        return f"Modes (frequency in {self.unit.frequency}, damping as a ratio; shapes in .shape)"
 
     def _table(self) -> tuple[Any, dict[str, Any]]:
-        columns = _columns("frequency", self.frequency, self.unit.rates)
+        columns = _columns("frequency", self.frequency, self.unit.frequencies)
         return range(len(self)), columns | _columns("damping", self.damping, _as_it_is)
 
     def to_pandas(self) -> Any:
@@ -124,21 +125,22 @@ class _Eigen:
             self.rate_changes = self.changes / (1 if system.continuous else self.values * system.dt)
 
 
-def poles(fit: Any, level: float = 0.95) -> Poles:
+def poles(fit: Source, level: float = 0.95) -> Poles:
     """The poles of a linear fit or model. A subspace fit is first refined to maximum likelihood."""
     system = system_of(fit)
-    eigen, spread = _Eigen(system), system.spread
+    eigen = _Eigen(system)
     value = eigen.values
     with np.errstate(all="ignore"):
         changes = np.where(value.imag == 0, eigen.changes.real, eigen.changes)
         real, imag = (
-            Estimate.around(part(value), spread.stderr(part(changes), np.abs(value)), level)
+            Estimate.around(part(value), system.stderr(part(changes), np.abs(value)), level)
             for part in (np.real, np.imag)
         )
-        rows = spread.rows(np.stack([changes.real, changes.imag], axis=2))
+        rows = np.stack([changes.real, changes.imag], axis=2)
+        rows = system.distribution.standardised(rows) if system.distribution else rows
         cov = np.einsum("rki,rkj->kij", rows, rows) + 0 * real.stderr[:, None, None]
         decay = -eigen.rates.real
-        rate = Estimate.around(decay, spread.stderr(eigen.rate_changes.real, decay), level)
+        rate = Estimate.around(decay, system.stderr(eigen.rate_changes.real, decay), level)
         # The interval is that of the rate, inverted; where that may be zero, it has no end.
         low = np.where((rate.high >= 0) & (decay < 0), -np.inf, 1 / rate.high)
         high = np.where((rate.low <= 0) & (decay >= 0), np.inf, 1 / rate.low)
@@ -149,14 +151,14 @@ def poles(fit: Any, level: float = 0.95) -> Poles:
     )
 
 
-def modes(fit: Any, level: float = 0.95, *, refine: bool = True) -> Modes:
+def modes(fit: Source, level: float = 0.95, *, refine: bool = True) -> Modes:
     """The frequency, damping and shape of each oscillation of a linear fit or model.
 
     A subspace fit is first refined to maximum likelihood. `refine=False` keeps its own modes, and
     gives the least standard errors that any estimator could have.
     """
     system = system_of(fit, refine=refine)
-    eigen, spread = _Eigen(system), system.spread
+    eigen = _Eigen(system)
     kept = np.flatnonzero(eigen.values.imag > 0)
     kept = kept[np.argsort(np.abs(eigen.rates[kept]))]
     rates = eigen.rates[kept]
@@ -168,10 +170,10 @@ def modes(fit: Any, level: float = 0.95, *, refine: bool = True) -> Modes:
     with np.errstate(all="ignore"):
         changes = eigen.seen_changes[:, kept] / eigen.seen[kept, largest][:, None]
         changes -= shape * changes[:, each, largest][..., None]
-    stderr = spread.stderr(changes.real, 1.0) + 1j * spread.stderr(changes.imag, 1.0)
+    stderr = system.stderr(changes.real, 1.0) + 1j * system.stderr(changes.imag, 1.0)
     return Modes(
-        Estimate.around(frequency, spread.stderr(by_frequency, frequency), level),
-        Estimate.around(damping, spread.stderr(by_damping, damping), level),
+        Estimate.around(frequency, system.stderr(by_frequency, frequency), level),
+        Estimate.around(damping, system.stderr(by_damping, damping), level),
         frozen(shape),
         frozen(stderr),
         system.names[0],

@@ -6,10 +6,12 @@ from weakref import WeakKeyDictionary
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError
 from statefit.fitting.fit import Fit
-from statefit.fitting.linear.delays import with_delay_states
+from statefit.fitting.linear.delays import core_model, with_delay_states
+from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.newton import newton
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.fitting.subspace import SubspaceFit
+from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Seed
 
 _refined: WeakKeyDictionary[Fit, Fit] = WeakKeyDictionary()
@@ -65,5 +67,10 @@ def at_maximum(fit: Fit) -> Fit:
 
 def with_delays(fit: Fit, model: Any) -> Any:
     """A model like the fit's own, from one that takes the inputs already delayed."""
-    delays = getattr(fit, "delays", None)
+    delays = fit.delays if isinstance(fit, LinearFit) else None
     return with_delay_states(model, delays) if delays and any(delays) else model
+
+
+def without_delays(fit: LinearFit) -> LinearModel:
+    """The model that takes the inputs already delayed."""
+    return core_model(fit.model, fit.delays) if fit.delays and any(fit.delays) else fit.model

@@ -1,21 +1,16 @@
-"""The arithmetic of responses and their derivatives, in closed form and in blocks."""
+"""Derivatives of responses, in closed form and in blocks.
 
-from collections.abc import Iterator
+With X = inv(s I - A), C X B + D changes by [C X, I] [[dA, dB], [dC, dD]] [X B; I].
+In time, the same product is the sensitivity recursion dx[t+1] = A dx[t] + dA x[t] + dB u[t].
+"""
+
 from itertools import pairwise
 
 import numpy as np
 
 from statefit.analysis.linear_system import System, system_matrix
+from statefit.analysis.predictor_sensitivity import blocks
 from statefit.numerics.arrays import Array
-
-_BLOCK = 1 << 19
-"""Derivatives that are in memory at a time."""
-
-
-def blocks(count: int, size: int) -> Iterator[slice]:
-    """Of `count` items that each take `size` numbers."""
-    step = max(_BLOCK // size, 4)
-    return (slice(start, start + step) for start in range(0, count, step))
 
 
 def by_columns(system: System) -> Array:
@@ -42,7 +37,7 @@ def relative_stderr(system: System, reached: Array, seen: Array, value: Array) -
         changes = transfer_changes(moves, reached[part], seen[part])
         changes *= inverse[part]
         relative = changes.transpose(3, 0, 2, 1)
-        stderr[:, part] = [system.spread.stderr(x, 1.0) for x in (relative.real, relative.imag)]
+        stderr[:, part] = [system.stderr(x, 1.0) for x in (relative.real, relative.imag)]
     return stderr
 
 
@@ -60,5 +55,5 @@ def time_stderr(system: System, x: Array, u: Array, value: Array) -> Array:
             later += now @ A
         dy = dx[:-1].reshape(-1, n) @ system.C.T + (rows @ outputs).reshape(-1, len(system.C))
         changes = dy.reshape(-1, m, count, len(system.C)).transpose(2, 0, 3, 1)
-        stderr[part], carried = system.spread.stderr(changes, value[part]), dx[-1]
+        stderr[part], carried = system.stderr(changes, value[part]), dx[-1]
     return stderr

@@ -5,15 +5,16 @@ NaN. A subspace fit is first refined to maximum likelihood. Standard errors are 
 with derivatives in closed form, so that thousands of parameters cost little.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from statefit.analysis.estimates import Estimate
+from statefit.analysis.estimates import Estimate, flat_keys
 from statefit.analysis.linear_system import System, system_of
+from statefit.analysis.predictor_sensitivity import blocks
 from statefit.analysis.response_derivatives import (
-    blocks,
     by_columns,
     relative_stderr,
     time_stderr,
@@ -21,10 +22,12 @@ from statefit.analysis.response_derivatives import (
 )
 from statefit.analysis.tabular import Tabular
 from statefit.data.time_unit import TimeUnit
+from statefit.data.units import gain_unit
 from statefit.errors import ModelError
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.recursions import state_sequence
 from statefit.numerics.resolvent import resolved
+from statefit.states.protocols import Source
 from statefit.states.verbs import check_count
 
 _LONGEST = 10**7
@@ -39,12 +42,8 @@ class TimeResponse(Estimate):
     input_names: tuple[str, ...]
     unit: TimeUnit
     """That of the table and the plots, such as days for daily data; `time` is in the model's."""
-
-    def _table(self) -> tuple[Any, dict[str, Any]]:
-        parts = {name: getattr(self, name) for name in ("value", "stderr", "low", "high")}
-        return _long_form(
-            self.unit.times("time", self.time), self.output_names, self.input_names, parts
-        )
+    units: Mapping[str, str]
+    """Of the channels that have one, by name."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,6 +61,7 @@ class FrequencyResponse(Tabular):
     input_names: tuple[str, ...]
     unit: TimeUnit
     """As for `TimeResponse`."""
+    units: Mapping[str, str]
 
     def _title(self) -> str:
         return f"Frequency response with {100 * self.phase.level:g}% intervals"
@@ -72,20 +72,22 @@ class FrequencyResponse(Tabular):
             for name in ("magnitude", "phase")
             for part in ("value", "low", "high")
         }
-        axis = self.unit.rates("frequency", self.frequencies)
-        return _long_form(axis, self.output_names, self.input_names, parts)
+        columns = flat_keys(self.magnitude._keys, self.value.shape) | flat_keys(
+            parts, self.value.shape
+        )
+        return range(self.value.size), columns
 
 
-def _long_form(
-    axis: dict[str, Array], outputs: Any, inputs: Any, parts: dict[str, Array]
-) -> tuple[Any, dict[str, Any]]:
-    [(heading, points)] = axis.items()
-    k, i, j = np.indices((len(points), len(outputs), len(inputs))).reshape(3, -1)
-    keys = {heading: points[k], "output": np.array(outputs)[i], "input": np.array(inputs)[j]}
-    return range(len(k)), keys | {name: part.ravel() for name, part in parts.items()}
+def _keys(system: System, axis: dict[str, Array] | None = None) -> dict[str, Array]:
+    """What the entries of an array (axis, outputs, inputs) are of."""
+    (outputs, inputs), unit = system.names, system.units.get
+    keys = {heading: points[:, None, None] for heading, points in (axis or {}).items()}
+    keys |= {"output": np.array(outputs)[:, None], "input": np.array(inputs)}
+    units = np.array([[gain_unit(unit(y), unit(u)) or "" for u in inputs] for y in outputs])
+    return keys | ({"unit": units} if (units != "").any() else {})
 
 
-def gain(fit: Any, level: float = 0.95) -> Estimate:
+def gain(fit: Source, level: float = 0.95) -> Estimate:
     """The steady-state change of each output per unit of each input: (outputs, inputs)."""
     system = _driven(system_of(fit))
     try:
@@ -96,10 +98,12 @@ def gain(fit: Any, level: float = 0.95) -> Estimate:
         raise ModelError("the model has an integrator, so its gain is not finite") from None
     value = (system.C @ factors[0] + system.D)[0]
     changes = transfer_changes(by_columns(system), *factors)[0].T
-    return Estimate.around(value, system.spread.stderr(changes, value), level)
+    return Estimate.around(value, system.stderr(changes, value), level).labelled(_keys(system))
 
 
-def frequency_response(fit: Any, frequencies: Any = None, level: float = 0.95) -> FrequencyResponse:
+def frequency_response(
+    fit: Source, frequencies: Any = None, level: float = 0.95
+) -> FrequencyResponse:
     """By default at 400 frequencies, from below the slowest pole up to half the sampling rate."""
     system = _driven(system_of(fit))
     grid = _grid(system) if frequencies is None else np.array(frequencies, float, ndmin=1)
@@ -124,8 +128,13 @@ def frequency_response(fit: Any, frequencies: Any = None, level: float = 0.95) -
     magnitude = Estimate(*(frozen(size_of * part) for part in parts), level=level)
     degrees = np.degrees(np.unwrap(np.angle(value), axis=0))
     phase = Estimate.around(degrees, np.degrees(stderr[1]), level)
+    keys = _keys(system, system.unit.frequencies("frequency", grid))
+    magnitude, phase = (
+        magnitude.labelled(keys),
+        phase.labelled({k: keys[k] for k in keys if k != "unit"}),
+    )
     found = frozen(grid), frozen(value), magnitude, phase
-    return FrequencyResponse(*found, *system.names, system.unit)
+    return FrequencyResponse(*found, *system.names, system.unit, system.units)
 
 
 def _grid(system: System) -> Array:
@@ -138,7 +147,7 @@ def _grid(system: System) -> Array:
 
 
 def step_response(
-    fit: Any, samples: int | None = None, level: float = 0.95, *, dt: float | None = None
+    fit: Source, samples: int | None = None, level: float = 0.95, *, dt: float | None = None
 ) -> TimeResponse:
     """The response to a unit step in each input; by default until the slowest pole has settled.
 
@@ -148,14 +157,14 @@ def step_response(
 
 
 def impulse_response(
-    fit: Any, samples: int | None = None, level: float = 0.95, *, dt: float | None = None
+    fit: Source, samples: int | None = None, level: float = 0.95, *, dt: float | None = None
 ) -> TimeResponse:
     """Like `step_response`, for an input of one that lasts a single sample."""
     return _time_response(fit, samples, level, dt, lasting=False)
 
 
 def _time_response(
-    fit: Any, samples: int | None, level: float, dt: float | None, lasting: bool
+    fit: Source, samples: int | None, level: float, dt: float | None, lasting: bool
 ) -> TimeResponse:
     system = _driven(system_of(fit, sampled=True, dt=dt))
     if samples is None:
@@ -181,7 +190,10 @@ def _time_response(
         found = Estimate.around(value, stderr, level)
     parts = found.value, found.stderr, found.low, found.high
     time = frozen(system.dt * np.arange(samples))
-    return TimeResponse(*parts, time, *system.names, system.unit, level=level)
+    keys = _keys(system, system.unit.times("time", time))
+    return TimeResponse(
+        *parts, time, *system.names, system.unit, system.units, level=level, _keys=keys
+    )
 
 
 def _driven(system: System) -> System:

@@ -116,7 +116,7 @@ class Stabilisation(Tabular):
 
     def _table(self) -> tuple[Any, dict[str, Any]]:
         unit = TimeUnit.of(self.fit.data, self.fit.model)
-        columns = {"order": self.order} | unit.rates("frequency", self.frequency)
+        columns = {"order": self.order} | unit.frequencies("frequency", self.frequency)
         rest = ("damping", "stable_frequency", "stable_damping", "stable_shape", "stable")
         return range(len(self.order)), columns | {name: getattr(self, name) for name in rest}
 

@@ -1,7 +1,7 @@
 """`validate`: whether anything that a model should explain is left in its residuals."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,17 +16,24 @@ from statefit.analysis.correlations import (
 from statefit.analysis.estimates import quantile
 from statefit.analysis.evaluation import Evaluation
 from statefit.analysis.lagged_products import WHITE, LaggedProducts
-from statefit.analysis.residual_sensitivity import slopes
+from statefit.analysis.outliers import Outlier, outliers
+from statefit.analysis.sampling_distribution import BlackBoxDistribution, distribution_of
 from statefit.analysis.tabular import Tabular
 from statefit.data.records import Data
-from statefit.errors import DataError, ModelError
+from statefit.errors import DataError, ModelError, StatefitError
+from statefit.fitting.residual_sensitivity import Sensitivity
+from statefit.fitting.subspace import SubspaceFit
+from statefit.models.protocols import Model
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.seeds import generator_of
-from statefit.states.protocols import Method
+from statefit.states.protocols import Method, Source
 from statefit.states.verbs import check_count
 
 _MOST_LAGS = 1000
 _MOST_NAMED = 5
+_OUTLIERS = (
+    "there are outliers ({}): if they are faults of measurement, set them to NaN and fit again"
+)
 _WRONG_RESPONSE = (
     "residuals correlate with inputs ({}): the response to them is wrong. Try more states, a"
     " delay, or a nonlinear model"
@@ -60,17 +67,19 @@ class Validation(Tabular):
     residuals: Any
     """Standardised, (N, p); a list of them for several records."""
     data: Data
+    outliers: tuple[Outlier, ...]
+    """Residuals that are far too large for the others, the largest first."""
 
     @property
     def p_value(self) -> float:
-        """Of all tests together, by Bonferroni's bound; NaN if nothing could be tested."""
+        """Of all correlations together, by Bonferroni's bound; NaN if nothing could be tested."""
         values = self._p_values()
         return min(float(values.min() * len(values)), 1.0) if len(values) else np.nan
 
     @property
     def passed(self) -> bool:
         """A right model passes with a probability of about `level` or more."""
-        return not self.p_value < 1 - self.level
+        return not (self.p_value < 1 - self.level or self.outliers)
 
     @property
     def findings(self) -> tuple[str, ...]:
@@ -80,7 +89,13 @@ class Validation(Tabular):
         own = [repr(names[i]) for i in np.flatnonzero(failed.diagonal())]
         coupled = [f"{names[i]!r} with {names[j]!r}" for i, j in np.argwhere(failed) if i != j]
         inputs = [f"{names[i]!r} with {self.inputs.sources[j]!r}" for i, j in np.argwhere(driven)]
-        texts = ((inputs, _WRONG_RESPONSE), (own, _NOT_WHITE), (coupled, _COUPLED))
+        far = [one.describe(self.data) for one in self.outliers]
+        texts = (
+            (far, _OUTLIERS),
+            (inputs, _WRONG_RESPONSE),
+            (own, _NOT_WHITE),
+            (coupled, _COUPLED),
+        )
         return tuple(text.format(listed(items)) for items, text in texts if items)
 
     @cached_property
@@ -96,8 +111,8 @@ class Validation(Tabular):
         if np.isnan(self.p_value):
             return "Residual tests: there is no noise to test"
         verdict = "passed" if self.passed else "FAILED"
-        lags = self.whiteness.lags[-1]
-        return f"Residual tests to lag {lags}: {verdict} (p = {self.p_value:.3g})"
+        lags, far = self.whiteness.lags[-1], ", with outliers" * bool(self.outliers)
+        return f"Residual tests to lag {lags}: {verdict} (p = {self.p_value:.3g}{far})"
 
     def _table(self) -> tuple[Any, dict[str, Any]]:
         names = self.data.output_names
@@ -119,7 +134,7 @@ def listed(items: Sequence[str]) -> str:
 
 
 def validate(
-    fit: Any,
+    fit: Source,
     data: Any = None,
     lags: int | None = None,
     level: float = 0.95,
@@ -127,7 +142,7 @@ def validate(
     method: Method | None = None,
     rng: Seed = 0,
 ) -> Validation:
-    """Test whether the residuals are white, and whether they are independent of the inputs.
+    """Test whether the residuals are white, independent of the inputs, and free of outliers.
 
     Without `data`, a fit is tested on its own data, with allowance for its fitted parameters. Other
     data, or a bare model, need no allowance. Gaps are left out, no pair of samples spans two
@@ -140,8 +155,7 @@ def validate(
     lags = _lags(lags, data, getattr(fit, "order", getattr(model, "order", 0)))
     errors = evaluation.errors(seed)
     signals = LaggedProducts(errors, data, lags)
-    changes = slopes(evaluation, seed) if signals.count.any() else None
-    effect = None if changes is None else EstimationEffect(changes, lags)
+    effect = _estimation_effect(evaluation, lags, seed) if signals.count.any() else None
     whiteness = among_residuals(signals, effect, z, data.output_names)
     filters = [
         signals.whitening_filter(i) if p_value < 0.01 and data.n_inputs else WHITE
@@ -155,8 +169,43 @@ def validate(
     )
     series = data.collect([frozen(one) for one in errors])
     return Validation(
-        whiteness, inputs, mean, std, frozen(signals.count), level, effect is not None, series, data
+        whiteness,
+        inputs,
+        mean,
+        std,
+        frozen(signals.count),
+        level,
+        effect is not None,
+        series,
+        data,
+        outliers(evaluation, errors),
     )
+
+
+def _estimation_effect(evaluation: Evaluation, lags: int, seed: int) -> EstimationEffect | None:
+    """None unless the model maximises the likelihood of these data, and has standard errors."""
+    fit = evaluation.fit
+    if fit is None or isinstance(fit, SubspaceFit) or fit.options.get("focus") == "simulation":
+        return None
+    if not Sensitivity.affordable(fit.n_params, evaluation.data):
+        return None
+    try:
+        around = distribution_of(fit)
+
+        def model_at(z: Array) -> Model:
+            return evaluation.for_residuals(around.model_at(z))
+
+        found = Sensitivity.of(model_at, around.size, evaluation.data, evaluation.method, seed)
+        found = around.quickest(found) if isinstance(around, BlackBoxDistribution) else found
+        if found is None:
+            return None
+        # Fitting many first states biases the estimate.
+        fitted = fit.initial_states if fit.options.get("initial") == "estimated" else None
+        bias = 0.0 if fitted is None else fitted.size**2 / (4 * fit.n_observed)
+        centre = replace(evaluation, model=around.model_at(np.zeros(around.size)), data=found.data)
+        return EstimationEffect(found, centre.errors(seed), bias, lags)
+    except StatefitError:
+        return None
 
 
 def _lags(given: int | None, data: Data, order: int) -> int:

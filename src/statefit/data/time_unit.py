@@ -47,12 +47,18 @@ class TimeUnit(NamedTuple):
         return f"{number} {self.name}{'' if number == '1' else 's'}"
 
     def times(self, heading: str, values: Any) -> dict[str, Any]:
-        """A column of a table. Its heading names the unit, unless that is the model's own."""
-        return {heading + f" ({self.name}s)" * (self.size != 1): values / self.size}
+        """A column of a table. Its heading names the unit, if one is stated."""
+        return {heading + f" ({self.name}s)" * self.stated: values / self.size}
 
     def rates(self, heading: str, values: Any) -> dict[str, Any]:
         """Like `times`, for values per unit time."""
-        return {heading + f" (per {self.name})" * (self.size != 1): values * self.size}
+        return {heading + f" (per {self.name})" * self.stated: values * self.size}
+
+    def frequencies(self, heading: str, values: Any) -> dict[str, Any]:
+        """Like `rates`, for cycles per unit time."""
+        if self.name in _HERTZ:
+            return {f"{heading} ({self.frequency})": values * self.size}
+        return self.rates(heading, values)
 
 
 def dates_of(index: Any) -> Any:

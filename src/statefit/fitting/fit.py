@@ -36,6 +36,8 @@ class Fit(Stopped):
     """The inference method that `loglik` belongs to; None is the exact one of a linear model."""
     initial_states: Array | None = None
     """(records, n), where a first state was fitted for each record."""
+    error_moves: Mapping[str, Array] | None = None
+    """Gives a black box that was saved without its data its errors; see `BlackBoxDistribution`."""
     notes: tuple[str, ...] = ()
     """Choices that the estimator made."""
     warnings: tuple[str, ...] = ()

@@ -15,6 +15,7 @@ from statefit.fitting.leading_gaps import from_first_measurement, starts_diffuse
 from statefit.fitting.named.nyquist import below_nyquist
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit
+from statefit.fitting.sandwich import widened
 from statefit.fitting.starting_values import Starts, best_of, starting_models
 from statefit.fitting.uncertainty import doubts
 from statefit.models.linear import LinearModel
@@ -96,6 +97,7 @@ def _fit_named(
         raise ModelError(f'focus must be "prediction" or "simulation", not {focus!r}')
     solve = partial(fit_focus, method=method, problem=problem)
     fit = below_nyquist(solve(model), data, None if problem.max_iter == 0 else solve)
+    fit = widened(fit) if problem.stderr else fit
     failure = [] if fit.converged else [f"the fit did not converge: {fit.message}"]
     warnings = (*failure, *fit.warnings, *doubts(fit.uncertainty, fit.model.parameters))
     for warning in warnings:

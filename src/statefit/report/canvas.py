@@ -11,7 +11,6 @@ import numpy as np
 
 from statefit.errors import ModelError
 from statefit.extras import require
-from statefit.report.layout import lay_out
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 BLUE, RED, GREEN, ORANGE = "#0072b2", "#d55e00", "#009e73", "#e69f00"
@@ -62,7 +61,7 @@ class Canvas:
         """Axes (rows, columns), each `height` inches high. The user's own figure keeps its size."""
         if self._own:
             make = self._figure or require("matplotlib.pyplot", "plot", "plotting").figure
-            self._figure = make(figsize=(width, rows * height + 1.1), layout="none")
+            self._figure = make(figsize=(width, rows * height + 1.1), layout="constrained")
         axes = self._figure.subplots(rows, columns, squeeze=False, **options)
         for ax in axes.flat:
             ax.spines[["top", "right"]].set_visible(False)
@@ -89,8 +88,7 @@ class Canvas:
 
     def finish(self) -> Any:
         figure = self._figure
-        top = {"y": 1 - 0.08 / figure.get_figheight()} if self._own else {}
-        texts = [figure.suptitle(self._title, x=0.01, **top, ha="left", size=11, weight="bold")]
+        texts = [figure.suptitle(self._title, x=0.01, ha="left", size=11, weight="bold")]
         if self._key:
             # A legend skips labels that begin with an underscore.
             labels = [re.sub("^_", " _", short(label)) for label in self._key]
@@ -105,8 +103,6 @@ class Canvas:
             *(label for ax in figure.axes for label in (ax.xaxis.label, ax.yaxis.label)),
         ]:
             _make_plain(text)
-        if self._own:
-            lay_out(figure, math.ceil(len(self._key) / _KEYS_ACROSS))
         return figure
 
 

@@ -23,16 +23,10 @@ from statefit.models.protocols import is_linear
 T = TypeVar("T")
 
 _MOST_VALUES = 2 * 10**6
-_OUTLIER = 6.0
-"""Standard deviations that a normal residual passes twice in a billion samples."""
 _BIASED = "predictions are off on average for {}: an offset has moved or is missing"
 _MISJUDGED = (
     "errors are not of the size that the model expects for {}, so its prediction intervals are"
     " wrong"
-)
-_OUTLIERS = (
-    "there are outliers beyond 6 deviations in {}; if they are faults of measurement, set them to"
-    " NaN and fit again"
 )
 
 
@@ -65,7 +59,9 @@ class Review:
         self.trials = [trial for trial in (self.own, self.held) if trial]
         self.unit = TimeUnit.of(self.trials[0].data if self.trials else None, fit.model)
         # Without its data a black-box fit has no intervals, and a subspace fit has none of its own.
-        bare = isinstance(fit, SubspaceFit) or (isinstance(fit, LinearFit) and fit.data is None)
+        bare = isinstance(fit, SubspaceFit) or (
+            isinstance(fit, LinearFit) and fit.data is None and fit.error_moves is None
+        )
         self.source: Any = _without_drifts(fit) if bare else fit
         self.poles: Poles | None = None
         if is_linear(fit.model):
@@ -187,16 +183,11 @@ class Review:
     def _noise(self, tests: Validation) -> list[str]:
         """Faults that correlations do not show."""
         names, root = tests.data.output_names, np.sqrt(np.maximum(tests.count, 1))
-        series = tests.residuals if tests.data.several else [tests.residuals]
         biased = np.abs(tests.mean) > tests.std * np.maximum(5 / root, 0.2)
         misjudged = np.abs(np.log(np.maximum(tests.std, 1e-300))) > np.maximum(4 / root, 0.25)
-        # Counts and heavy-tailed laws have large residuals by design.
-        beyond = [(np.abs(one - tests.mean) > _OUTLIER * tests.std).sum(0) for one in series]
-        far = np.sum(beyond, axis=0) * is_linear(self.fit.model)
         faults = (
             (biased, _BIASED, tests.mean, "{:+.2g} deviations"),
             (misjudged, _MISJUDGED, tests.std, "{:.2g} times"),
-            (far > 0, _OUTLIERS, far, "{}"),
         )
         lines = []
         for which, text, sizes, form in faults:

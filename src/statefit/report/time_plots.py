@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from statefit.analysis import forecast as forecasts
 from statefit.analysis.compare import Comparison, percent
 from statefit.analysis.evaluation import Evaluation
 from statefit.analysis.ranking import named, scored
@@ -16,7 +17,6 @@ from statefit.errors import DataError
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import BLUE, COLOURS, GREEN, GREY, Canvas, heading
 from statefit.report.time_axis import Timeline, band, checked_record, keep_in_view, line, span
-from statefit.states import forecasting
 from statefit.states.results import PerRecord, Prediction, States
 from statefit.states.verbs import check_count, smooth
 
@@ -193,9 +193,7 @@ def forecast(
     else:
         evaluation = Evaluation.of(fit, data)
         data = _only(evaluation.data, record)
-        ahead = forecasting.forecast(
-            evaluation.restarted, data, steps, u, time=time, method=evaluation.method, rng=0
-        )
+        ahead = forecasts.forecast(fit, data, steps, u, time=time, rng=0)
     count, past = len(ahead.mean), data.records[0]
     wanted = max(4 * count, 50) if history is None else check_count(history, "history")
     known = min(wanted, len(past))

@@ -1,6 +1,5 @@
 """Forecasts and residuals. Both are one-step predictions: past the record's end, or against it."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from statefit.data.calendars import following
 from statefit.data.records import Data, Record, per_record
 from statefit.data.timing import as_times, is_dated
 from statefit.errors import DataError
-from statefit.models.protocols import is_linear
+from statefit.models.protocols import Linear, Model, is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.states.kalman import filtering
 from statefit.states.protocols import Method, Source
@@ -22,66 +21,60 @@ from statefit.states.verbs import check_count, gather, resolve
 _LONGEST = 10**8
 _LONG, _RECENT = 1 << 15, 1 << 10
 
-Future = tuple[Any, Any, int | None]
-"""A record's future inputs, their stamps, and the number of steps, as the user gave them."""
 
+class Forecaster:
+    """Forecasts after fixed records, for `model` and for others with nearly its parameters.
 
-def forecast(
-    model: Source,
-    data: Any,
-    steps: int | None = None,
-    u: Any = None,
-    *,
-    time: Any = None,
-    method: Method | None = None,
-    rng: Seed = None,
-) -> Any:
-    """The law of the next `steps` outputs after each record, as a `Prediction`; see its `interval`.
-
-    A model with inputs needs their future values `u`, and unevenly sampled data need the future
-    stamps `time`. Either one implies `steps`.
+    After a long record they all share its estimate of the state some samples before the end, so
+    that neither memory nor the cost of a further model grows with the record.
     """
-    model, data, chosen = resolve(model, data, method, rng)
-    count = len(data.records)
-    futures = [
-        (inputs, stamps, steps)
-        for inputs, stamps in zip(
-            per_record(u, "u", count), per_record(time, "time", count), strict=True
-        )
-    ]
-    if is_linear(model) and max(map(len, data.records)) > _LONG:
-        return gather(data, list(map(partial(_after_long_record, model), data.each(), futures)))
-    return gather(data, _tails(lambda longer: chosen.predict(model, longer, 1, rng), data, futures))
 
+    def __init__(
+        self,
+        model: Model,
+        data: Data,
+        method: Method,
+        rng: Seed,
+        steps: int | None,
+        u: Any,
+        time: Any,
+    ) -> None:
+        self._method, self._rng, count = method, rng, len(data.records)
+        self._states: list[tuple[Array, Array] | None] | None = None
+        if is_linear(model) and max(map(len, data.records)) > _LONG:
+            parts = [(one, max(len(one) - _RECENT, 0)) for one in data.each()]
+            self._states = [
+                filtering.state_at(model.matrices(one), one, first) if first else None
+                for one, first in parts
+            ]
+            pairs = zip(parts, self._states, strict=True)
+            data = data.with_records(
+                [(one[first:] if state else one).records[0] for (one, first), state in pairs]
+            )
+        futures = zip(per_record(u, "u", count), per_record(time, "time", count), strict=True)
+        pairs_ahead = zip(data.records, futures, strict=True)
+        records = [_extended(data, record, *future, steps) for record, future in pairs_ahead]
+        self._ends = [len(record) for record in data.records]
+        self._data = data.with_records(records, **({} if time is None else {"dt": None}))
 
-def _after_long_record(model: Any, data: Data, future: Future) -> Prediction:
-    """The state stands in for all but the last samples, so that memory does not grow."""
-    first = max(len(data) - _RECENT, 0)
-    law = filtering.state_at(model.matrices(data), data, first) if first else None
+    def __call__(self, model: Model) -> list[Prediction]:
+        if self._states is None or not is_linear(model):
+            whole = self._method.predict(model, self._data, 1, self._rng)
+        else:
+            whole = list(map(partial(_from_state, model), self._data.each(), self._states))
+        return list(map(self._tail, whole, self._ends))
 
-    def predict(longer: Data) -> list[Prediction]:
-        matrices = model.matrices(longer)
-        return filtering.predict(
-            replace(matrices, x0=law[0], P0=law[1]) if law else matrices, longer, 1
-        )
-
-    return _tails(predict, data[first:] if law else data, [future])[0]
-
-
-def _tails(
-    predict: Callable[[Data], list[Prediction]], data: Data, futures: list[Future]
-) -> list[Prediction]:
-    pairs = zip(data.records, futures, strict=True)
-    longer = data.with_records([_extended(data, record, *future) for record, future in pairs])
-    if futures[0][1] is not None:
-        longer = longer.with_records(longer.records, dt=None)
-    tails, names = [], data.output_names
-    for record, prediction in zip(data.records, predict(longer), strict=True):
-        end, index = len(record), prediction.index
+    def _tail(self, prediction: Prediction, end: int) -> Prediction:
         mean, cov = frozen(prediction.mean[end:].copy()), prediction.cov_from(end)
-        index = None if index is None else index[end:]
-        tails.append(replace(prediction, mean=mean, _cov=cov, _part=None, names=names, index=index))
-    return tails
+        index = None if prediction.index is None else prediction.index[end:]
+        names = self._data.output_names
+        return replace(prediction, mean=mean, _cov=cov, _part=None, names=names, index=index)
+
+
+def _from_state(model: Linear, data: Data, state: tuple[Array, Array] | None) -> Prediction:
+    matrices = model.matrices(data)
+    matrices = replace(matrices, x0=state[0], P0=state[1]) if state else matrices
+    return filtering.predict(matrices, data, 1)[0]
 
 
 def _extended(data: Data, record: Record, u: Any, time: Any, steps: int | None) -> Record:

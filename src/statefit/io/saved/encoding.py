@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from statefit.analysis.sampling_distribution import moves_to_save
 from statefit.data import timing
 from statefit.data.records import Data, Record
 from statefit.errors import DataError, ModelError
@@ -77,7 +78,7 @@ class Encoder:
         if isinstance(value, Fit):
             fields["loglik"] = value.loglik
             if not self._with_data or (value.data and value.data.stored):
-                fields["data"] = None
+                fields["data"], fields["error_moves"] = None, moves_to_save(value)
         if kind is Record and value.index is not None:
             fields["index"] = _index_fields(value.index)
         return kind.__name__, fields

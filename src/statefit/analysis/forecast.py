@@ -1,0 +1,191 @@
+"""`forecast`, with the uncertainty of a fit's parameters.
+
+To first order, a forecast with the mean m and the variance V has the error variance
+
+    V n / (n - k) + sum((dm/dz)^2)
+
+for k parameters z in standard errors and n observations (Ansley and Kohn, Biometrika 73, 1986).
+V is an estimate too, so the interval is Student's, with Satterthwaite's 2 V^2 / var(V) degrees of
+freedom. For independent samples this tends to the exact prediction interval.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from statefit.analysis.estimates import quantile
+from statefit.analysis.evaluation import Evaluation
+from statefit.analysis.sampling_distribution import BlackBoxDistribution, distribution_of
+from statefit.errors import StatefitError, warn
+from statefit.fitting.fit import Fit
+from statefit.fitting.residual_sensitivity import difference_step
+from statefit.models.protocols import Model
+from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.numerics.seeds import generator_of
+from statefit.states.forecasting import Forecaster
+from statefit.states.protocols import Method, Source
+from statefit.states.results import Prediction
+from statefit.states.verbs import choose_method, gather
+
+_MOST_DIRECTIONS = 32
+_UNKNOWN = "the forecast's intervals leave out the uncertainty of the parameters, because {}"
+
+
+def forecast(
+    model: Source,
+    data: Any = None,
+    steps: int | None = None,
+    u: Any = None,
+    *,
+    time: Any = None,
+    method: Method | None = None,
+    rng: Seed = None,
+) -> Any:
+    """The next `steps` outputs after each record, as a `Prediction`; see its `interval`.
+
+    From a fit, the covariances and intervals include the uncertainty of its parameters, and `data`
+    defaults to its own. A model with inputs needs their future values `u`, and unevenly sampled
+    data need the future stamps `time`. Either one implies `steps`.
+    """
+    case = Evaluation.of(model, data, method)
+    # Every model of a fit must meet the same random numbers.
+    if isinstance(model, Fit) and not isinstance(rng, int):
+        rng = int(generator_of(rng).integers(1 << 63))
+    chosen = choose_method(case.model, case.data, case.method, rng)
+    start = case.for_these_data if isinstance(model, Fit) else lambda model: model
+    forecaster = Forecaster(start(case.model), case.data, chosen, rng, steps, u, time)
+    found = forecaster(start(case.model))
+    if isinstance(model, Fit):
+        step = difference_step(case.method or chosen)
+        found = _with_uncertainty(model, found, lambda model: forecaster(start(model)), step)
+    return gather(case.data, found)
+
+
+def _with_uncertainty(
+    fit: Fit, found: list[Prediction], predict: Callable[[Model], list[Prediction]], step: float
+) -> list[Prediction]:
+    try:
+        around = distribution_of(fit)
+    except StatefitError as error:
+        warn(_UNKNOWN.format(error))
+        return found
+    if around.unknown:
+        warn(_UNKNOWN.format("the fit has no standard errors"))
+        return found
+    builders = [partial(around.model_at, step * z) for z in _directions(around.size)]
+    if isinstance(around, BlackBoxDistribution):
+        builders += [partial(around.moved, move, step) for move in around.level_and_scale]
+
+    def neighbours() -> Iterator[list[Prediction]]:
+        for build in builders:
+            try:
+                yield predict(build())
+            except StatefitError:  # The model ends here; its other directions still count.
+                continue
+
+    centre = predict(around.model_at(np.zeros(around.size)))
+    if type(found[0]) is not Prediction:
+        moved = list(neighbours())
+        return [
+            QuantileForecast.of(one, [others[i] for others in moved], step)
+            for i, one in enumerate(centre)
+        ]
+    sums = [_Sums(one, step) for one in centre]
+    for others in neighbours():
+        for total, other in zip(sums, others, strict=True):
+            total.add(other)
+    for pair in zip(around.undetermined(step), around.undetermined(-step), strict=True):
+        for total, above, below in zip(sums, *map(predict, pair), strict=True):
+            total.add_undetermined(above, below)
+    unbiased = fit.n_observed / max(fit.n_observed - fit.n_params, 1)
+    return [total.forecast(one, unbiased) for total, one in zip(sums, found, strict=True)]
+
+
+def _directions(size: int) -> Array:
+    """Rows whose Gram matrix is I, or for many parameters has that mean (Hutchinson's probes)."""
+    if size <= _MOST_DIRECTIONS:
+        return np.eye(size)
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (_MOST_DIRECTIONS, size))
+    return signs / np.sqrt(_MOST_DIRECTIONS)
+
+
+class _Sums:
+    """The variances, due to the parameters, of one record's forecast means and variances."""
+
+    def __init__(self, centre: Prediction, step: float) -> None:
+        self._centre, self._step, self._finite = centre, step, np.isfinite(centre.variance)
+        self.of_mean, self.of_variance = np.zeros(centre.cov.shape), np.zeros(centre.mean.shape)
+        self._undetermined = np.zeros(centre.mean.shape)
+
+    def _slope(self, above: Array, below: Array) -> Array:
+        with np.errstate(all="ignore"):
+            slope = (above - below) / self._step
+        return np.where(self._finite & np.isfinite(slope), slope, 0.0)
+
+    def add(self, other: Prediction) -> None:
+        slope = self._slope(other.mean, self._centre.mean)
+        with np.errstate(over="ignore"):
+            self.of_mean += slope[:, :, None] * slope[:, None]
+            self.of_variance += self._slope(other.variance, self._centre.variance) ** 2
+
+    def add_undetermined(self, above: Prediction, below: Prediction) -> None:
+        self._undetermined += np.abs(self._slope(above.mean, below.mean)) / 2
+
+    def forecast(self, plain: Prediction, unbiased: float) -> "StudentForecast":
+        cov = unbiased * plain.cov + self.of_mean
+        variance = np.einsum("tii->ti", cov)
+        with np.errstate(all="ignore"):
+            dof = np.fmax(2 * (variance / unbiased) ** 2 / self.of_variance, 1.0)
+        # What depends on something that the data did not determine is not known at all.
+        variance[self._undetermined > np.sqrt(variance) + 1e-6 * np.abs(plain.mean)] = np.inf
+        return StudentForecast(
+            plain.mean, frozen(cov), names=plain.names, index=plain.index, dof=frozen(dof)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class StudentForecast(Prediction):
+    """Its `interval` is Student's."""
+
+    dof: Array = field(kw_only=True, repr=False)
+    """(steps, outputs)."""
+
+    def _ends(self, level: float) -> tuple[Array, Array]:
+        from scipy.special import stdtrit
+
+        half = stdtrit(np.minimum(self.dof, 1e10), 0.5 + level / 2) * self.std
+        return self.mean - half, self.mean + half
+
+
+@dataclass(frozen=True, eq=False)
+class QuantileForecast(Prediction):
+    """Each end of its `interval` is a quantile, moved out for that quantile's own uncertainty.
+
+    With the distance d from the mean and the standard error s, the end lies sqrt(d^2 + (z s)^2)
+    away. For a Gaussian forecast that agrees with Student's interval to first order.
+    """
+
+    _centre: Prediction = field(kw_only=True, repr=False)
+    _others: list[Prediction] = field(kw_only=True, repr=False)
+    _step: float = field(kw_only=True, repr=False)
+
+    @classmethod
+    def of(cls, centre: Prediction, others: list[Prediction], step: float) -> "QuantileForecast":
+        sums = _Sums(centre, step)
+        for other in others:
+            sums.add(other)
+        parts = {"names": centre.names, "index": centre.index, "_centre": centre, "_others": others}
+        return cls(centre.mean, frozen(centre.cov + sums.of_mean), **parts, _step=step)  # type: ignore[arg-type]
+
+    def _ends(self, level: float) -> tuple[Array, Array]:
+        ends = np.array(self._centre.interval(level))
+        variance = sum((other.interval(level) - ends) ** 2 for other in self._others)
+        distance, margin = ends - self.mean, quantile(level) * np.sqrt(variance) / self._step
+        wider = ends + np.array([[[-1]], [[1]]]) * (np.hypot(distance, margin) - np.abs(distance))
+        # Counts stay counts.
+        counts = ((ends == ends.round()) & (ends >= 0)).all((0, 1))
+        low, high = np.where(counts, np.maximum(wider.round(), 0), wider)
+        return low, high

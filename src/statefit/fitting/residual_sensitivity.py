@@ -1,0 +1,112 @@
+"""How the one-step predictions of a fitted model change with its parameters.
+
+With the prediction m[t], its deviation s[t] and the residual e[t] = (y[t] - m[t]) / s[t], the
+Gaussian score by a coordinate z is the sum over t of
+
+    e[t] (dm[t]/dz) / s[t] + (e[t]^2 - 1) (ds[t]/dz) / s[t].
+
+The two derivatives are found by differences, so any method that predicts will do.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from statefit.data.records import Data
+from statefit.errors import StatefitError
+from statefit.models.protocols import Model
+from statefit.numerics.arrays import Array
+from statefit.states.protocols import Method, MonteCarlo
+from statefit.states.results import Prediction
+from statefit.states.verbs import choose_method
+
+_USUAL_VALUES, _MOST_VALUES = 4 * 10**6, 2 * 10**7
+_FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_RECORDS = 1000, 20_000, 40
+
+
+def difference_step(method: Method | None) -> float:
+    """In standard errors. A particle filter is not smooth in the parameters, so it needs more."""
+    return 1.0 if isinstance(method, MonteCarlo) else 1e-3
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """Of the models `model_at(z)`, where z has `size` entries in standard errors from the fit."""
+
+    model_at: Callable[[Array], Model]
+    size: int
+    data: Data
+    """As much of the fitted data as is affordable."""
+    share: float
+    """Of all samples."""
+    method: Method | None
+    seed: int
+
+    @staticmethod
+    def affordable(size: int, data: Data) -> int:
+        """How many samples to use for so many parameters; none if those would be too few."""
+        values = max(size, 1) * data.n_outputs
+        if not size or values * min(_FEWEST_SAMPLES, len(data)) > _MOST_VALUES:
+            return 0
+        return int(np.clip(_USUAL_VALUES // values, _FEWEST_SAMPLES, _MOST_SAMPLES))
+
+    @classmethod
+    def of(
+        cls,
+        model_at: Callable[[Array], Model],
+        size: int,
+        whole: Data,
+        method: Method | None,
+        seed: int = 0,
+    ) -> "Sensitivity | None":
+        """None if there are no parameters, or too many."""
+        if not (samples := cls.affordable(size, whole)):
+            return None
+        records = whole.records[:: -(-len(whole.records) // _MOST_RECORDS)]
+        data = whole.with_records(records)[: max(samples // len(records), 100)]
+        return cls(model_at, size, data, len(data) / len(whole), method, seed)
+
+    def _predict(self, z: Array) -> list[Prediction]:
+        model = self.model_at(z)
+        method = choose_method(model, self.data, self.method, self.seed)
+        return method.predict(model, self.data, 1, self.seed)
+
+    @cached_property
+    def predictions(self) -> list[Prediction]:
+        return self._predict(np.zeros(self.size))
+
+    @cached_property
+    def moments(self) -> tuple[Array, Array]:
+        """The means and deviations of all records, end to end."""
+        return _end_to_end(self.predictions)
+
+    @cached_property
+    def residuals(self) -> Array:
+        """(samples of all records, outputs); NaN where there is none."""
+        mean, std = self.moments
+        y = np.concatenate([record.read()[0] for record in self.data.records])
+        return (y - mean) / np.where((std > 0) & (std < np.inf), std, np.nan)
+
+    @cached_property
+    def derivatives(self) -> Array:
+        """(2, outputs, size, samples) in single precision: of the mean, then of the deviation."""
+        step, here, seen = difference_step(self.method), self.moments, np.isfinite(self.residuals)
+        found = np.zeros((2, self.data.n_outputs, self.size, len(self.data)), np.float32)
+        for number, z in enumerate(step * np.eye(self.size)):
+            try:
+                moved = _end_to_end(self._predict(z))
+            except StatefitError:  # The model ends here; its other coordinates still count.
+                continue
+            with np.errstate(all="ignore"):
+                change = np.where(seen, np.subtract(moved, here) / (step * here[1]), 0.0)
+            # The squares sum to about 1, unless the step left the predictor's region of stability.
+            if np.abs(change).max() < 10:
+                found[:, :, number] = change.mT
+        return found
+
+
+def _end_to_end(predictions: list[Prediction]) -> tuple[Array, Array]:
+    means, stds = zip(*((one.mean, one.std) for one in predictions), strict=True)
+    return np.concatenate(means), np.concatenate(stds)
