@@ -26,6 +26,7 @@ import numba
 import numpy as np
 import platformdirs
 from numba.core import caching, compiler, serialize, sigutils, types
+from numba.core.runtime import rtsys
 
 from statefit.errors import say
 from statefit.numerics.fingerprint import fingerprint
@@ -46,11 +47,12 @@ class KernelCache(caching.NullCache):
         self._function, self._options = function, options
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
         payload = read_entry(self._name(signature, context.codegen()))
         if payload is None:
             _announce_compilation()
             return None
+        # All that finished code needs of `context.refresh()`, which takes seven times as long.
+        rtsys.initialize(context)
         return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, result: Any) -> None:
