@@ -325,7 +325,7 @@ def test_a_chaotic_track_that_pilots_lose_is_found():
 def test_a_gram_matrix_of_low_rank_has_a_root():
     rows = np.random.default_rng(0).normal(size=(40, 5, 8)) @ np.vander(np.linspace(1, 2, 8))
     for one in rows:
-        root = linalg.gram_root(objects(one)).astype(float)
+        root = linalg.gram_factor(objects(one)).astype(float)
         assert np.isfinite(root).all()
         np.testing.assert_allclose(root.T @ root, one.T @ one, rtol=0.02)
 

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Container, Iterable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -60,8 +60,8 @@ decide: ContextVar[Callable[["Expr"], bool]] = ContextVar("decide")
 """Answers Python's `if` on an expression while a function is being traced."""
 
 NEEDS_INTEGER = (
-    "this needs a plain integer. Look values up with np.interp(t, times, values) or pass them as"
-    " inputs u, round with np.floor, and choose with np.where"
+    "this needs a plain integer, but the function is run on symbols. Keep a table in a NumPy array"
+    " and not in a dict or a list, give loops and slices a fixed length, and choose with np.where"
 )
 
 _known: "weakref.WeakValueDictionary[tuple[Any, ...], Expr]" = weakref.WeakValueDictionary()
@@ -89,6 +89,14 @@ def _refusal(advice: str) -> Callable[..., Any]:
     return method
 
 
+class NumpyRules(NamedTuple):
+    """How NumPy's ufuncs and functions act on expressions, and how to make an array of them."""
+
+    ufunc: Callable[..., Any]
+    function: Callable[..., Any]
+    array: Callable[..., Any]
+
+
 class Expr:
     """A scalar that depends on symbols. It takes part in arithmetic and in NumPy's functions."""
 
@@ -98,6 +106,8 @@ class Expr:
     key: str
     """Identifies the expression in dicts, since `==` builds a comparison."""
     shape, ndim, size = (), 0, 1
+    numpy: ClassVar[NumpyRules]
+    """Set by `traced_arrays`, which stands on this module."""
 
     __add__, __radd__ = _operator(np.add), _operator(np.add, True)
     __sub__, __rsub__ = _operator(np.subtract), _operator(np.subtract, True)
@@ -105,6 +115,7 @@ class Expr:
     __truediv__, __rtruediv__ = _operator(np.divide), _operator(np.divide, True)
     __floordiv__, __rfloordiv__ = _operator(np.floor_divide), _operator(np.floor_divide, True)
     __mod__, __rmod__ = _operator(np.remainder), _operator(np.remainder, True)
+    __divmod__, __rdivmod__ = _operator(np.divmod), _operator(np.divmod, True)
     __pow__, __rpow__ = _operator(np.power), _operator(np.power, True)
     __lt__, __gt__ = _operator(np.less), _operator(np.less, True)
     __le__, __ge__ = _operator(np.less_equal), _operator(np.less_equal, True)
@@ -113,8 +124,8 @@ class Expr:
     __or__ = __ror__ = _operator(np.logical_or)
     __xor__ = __rxor__ = _operator(np.logical_xor)
     __float__ = __complex__ = _refusal(
-        "this needs a plain number. Use NumPy's functions (np.sin, not math.sin or float), and"
-        " build arrays with np.array([...]) or np.zeros_like(x), not by writing into a float array"
+        "this needs a plain number, but the function is run on symbols. Use NumPy's functions, and"
+        " build arrays with np.array([...]) or np.zeros(n)"
     )
     __int__ = __index__ = __hash__ = _refusal(NEEDS_INTEGER)
 
@@ -130,6 +141,9 @@ class Expr:
     def __invert__(self) -> Value:
         return apply("equal", self, 0.0)
 
+    def __trunc__(self) -> Value:
+        return apply("trunc", self)
+
     def __round__(self, digits: int = 0) -> Value:
         return apply("rint", self * 10.0**digits) / 10.0**digits
 
@@ -139,14 +153,10 @@ class Expr:
         return answer(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        from statefit.compiler.traced_arrays import call_ufunc
-
-        return call_ufunc(ufunc, method, inputs, options)
+        return Expr.numpy.ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        from statefit.compiler.traced_arrays import call_function
-
-        return call_function(function, args, options)
+        return Expr.numpy.function(function, args, options)
 
     def __getattr__(self, name: str) -> Any:
         """NumPy applies a ufunc to a plain array of objects by calling methods of its name."""
@@ -154,9 +164,7 @@ class Expr:
             raise AttributeError(name)
         if isinstance(ufunc := getattr(np, name, None), np.ufunc):
             return lambda *others: ufunc(self, *others)
-        from statefit.compiler.traced_arrays import traced_array
-
-        return getattr(traced_array(self), name)
+        return getattr(Expr.numpy.array(self), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return node, (self.op, *self.args)

@@ -67,8 +67,8 @@ class Lanes:
         varying = {s.key for array in own for s in array if type(s) is Expr}
         ends = np.cumsum([len(a) for a in results])[:-1]
         results = np.split(objects(rolled(_without_divisions(values, varying), varying)), ends)
-        self._engine = machine_code(_Function(shared, rows, draws).source(results))
-        self.address: int = self._engine.get_function_address("run")
+        self._code = machine_code(_Function(shared, rows, draws).source(results))
+        self.address: int = self._code.address
 
 
 def _without_divisions(values: Array, varying: set[str]) -> list[Value]:
@@ -143,7 +143,9 @@ class _Function:
         self._load_shared(self.scalar, order, pointers)
         read = [value for array in results for value in array]
         for expr in order:
-            if expr.op != "symbol" and all(a.key in known for a in expr.args if type(a) is Expr):
+            if expr.key in known or (
+                expr.op != "symbol" and all(a.key in known for a in expr.args if type(a) is Expr)
+            ):
                 self.scalar.compute([expr])
             else:
                 read += expr.args

@@ -28,16 +28,16 @@ def product(a: Array, b: Array) -> Array:
     return np.fromiter(entries, object, len(entries)).reshape(len(a), len(columns))
 
 
-def gram(root: Array) -> Array:
-    """root @ root.T, with one expression for each symmetric pair."""
-    rows, result = [_nonzero(row) for row in root], np.empty((len(root), len(root)), object)
+def gram(factor: Array) -> Array:
+    """factor @ factor.T, with one expression for each symmetric pair."""
+    rows, result = [_nonzero(row) for row in factor], np.empty((len(factor), len(factor)), object)
     for i, row in enumerate(rows):
         result[i, : i + 1] = result[: i + 1, i] = [_dot(other, row) for other in rows[: i + 1]]
     return result
 
 
 def cholesky(matrix: Array, negative: float = math.nan) -> Array:
-    """A lower triangular root of a positive semidefinite matrix; NaN for any other matrix.
+    """The lower Cholesky factor of a positive semidefinite matrix; NaN for any other matrix.
 
     With `negative=0.0`, a negative pivot is put down to rounding.
     """
@@ -59,7 +59,7 @@ def cholesky(matrix: Array, negative: float = math.nan) -> Array:
     return chol
 
 
-def gram_root(rows: Array) -> Array:
+def gram_factor(rows: Array) -> Array:
     """An upper triangular matrix with the Gram matrix of `rows`, whatever their rank."""
     return cholesky(gram(rows.T), negative=0.0).T
 

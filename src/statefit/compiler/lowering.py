@@ -9,6 +9,7 @@ import ctypes
 import functools
 import struct
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -40,6 +41,9 @@ class Emitter:
         self.registers: dict[str, str] = {}
         """The register of each expression by key. The caller enters those of the symbols."""
         self._truths: dict[str, str] = {}
+        self._of_data: set[str] = set()
+        """Expressions of the inputs and the time alone. These round as in Python, without fused
+        multiply-adds, since a switch such as `0.1 * t - 3 >= 0` often falls on a sample."""
 
     def instruction(self, text: str) -> str:
         register = f"%v{len(self.lines)}"
@@ -55,9 +59,13 @@ class Emitter:
     def compute(self, order: Iterable[Expr]) -> None:
         """Emit those of the expressions that have no register yet."""
         for expr in order:
+            if expr.op == "symbol" and expr.args[0] == "known":
+                self._of_data.add(expr.key)
             if expr.key not in self.registers:
                 if expr.op == "symbol":
                     raise KeyError(f"{expr} is not among the inputs")
+                if all(a.key in self._of_data for a in expr.args if type(a) is Expr):
+                    self._of_data.add(expr.key)
                 self.registers[expr.key] = self._operation(expr)
 
     def library_call(self, op: str, operands: list[str]) -> str:
@@ -103,7 +111,8 @@ class Emitter:
             return self.lookup(self.operand(expr.args[0]), expr.args[1])
         args = [self.operand(a) for a in expr.args]
         if op in _ARITHMETIC:
-            return self.instruction(f"{_ARITHMETIC[op]} contract {real} {args[0]}, {args[1]}")
+            flag = "" if expr.key in self._of_data else " contract"
+            return self.instruction(f"{_ARITHMETIC[op]}{flag} {real} {args[0]}, {args[1]}")
         if op == "negative":
             return self.instruction(f"fneg contract {real} {args[0]}")
         if op == "select":
@@ -124,9 +133,23 @@ class Emitter:
         return self._select(truth, one, zero)
 
 
+class MachineCode:
+    """The `address` of a module's function "run", which is valid for as long as this lives."""
+
+    def __init__(self, engine: Any, context: Any) -> None:
+        self.address: int = engine.get_function_address("run")
+        # The garbage collector finalises a cycle in any order, and an engine that outlives its
+        # context crashes. Held by the finaliser alone, neither is ever part of the garbage.
+        weakref.finalize(self, _release, engine, context).atexit = False
+
+
+def _release(engine: Any, context: Any) -> None:
+    engine.close()
+    context.close()
+
+
 @functools.lru_cache(maxsize=64)
-def machine_code(source: str, optimise: bool = True) -> Any:
-    """An engine that holds the code of an LLVM module for as long as it lives."""
+def machine_code(source: str, optimise: bool = True) -> MachineCode:
     from llvmlite import binding as llvm
 
     with _compiling:
@@ -138,10 +161,10 @@ def machine_code(source: str, optimise: bool = True) -> Any:
             opt=int(optimise),
             jit=True,
         )
-        module = llvm.parse_assembly(source, llvm.create_context())
-        engine = llvm.create_mcjit_compiler(module, machine)
+        context = llvm.create_context()
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source, context), machine)
         engine.finalize_object()
-    return engine
+        return MachineCode(engine, context)
 
 
 def _loop(inputs: list[Array], outputs: list[Array], sparse: bool) -> str:
@@ -198,8 +221,8 @@ class Compiled:
         self.output_shapes = [a.shape for a in outputs]
         self._sizes = [a.size for a in (*inputs, *outputs)]
         source = _loop(inputs, outputs, sparse)
-        self._engine = machine_code(source, source.count("\n") < _MOST_OPTIMISED)
-        self.address: int = self._engine.get_function_address("run")
+        self._code = machine_code(source, source.count("\n") < _MOST_OPTIMISED)
+        self.address: int = self._code.address
         """For `calling.call` in a kernel; valid while this object lives."""
         self._run = LOOP(self.address)
 

@@ -68,6 +68,44 @@ def digamma(a: Value) -> Value:
     return log(shifted) - divide(0.5, shifted) - series - sum(divide(1.0, a + k) for k in range(10))
 
 
+def gamma(a: Value) -> Value:
+    """Below zero its sign alternates from pole to pole."""
+    negative = apply("logical_and", less(a, 0.0), unequal(apply("fmod", apply("floor", a), 2.0), 0.0))
+    size = exp(lgamma(a))
+    return select(negative, -size, size)
+
+
+def _log_beta(a: Value, b: Value) -> Value:
+    return lgamma(a) + lgamma(b) - lgamma(a + b)
+
+
+def ndtr(a: Value) -> Value:
+    return 0.5 * apply("erfc", a * -math.sqrt(0.5))
+
+
+def log_ndtr(a: Value) -> Value:
+    """Far below zero, by the asymptotic series (Abramowitz and Stegun, 26.2.12)."""
+    small, series = divide(1.0, a * a), 1.0
+    for k in (11.0, 9.0, 7.0, 5.0, 3.0, 1.0):
+        series = 1.0 - k * small * series
+    tail = log(divide(series, -a)) - 0.5 * (a * a + math.log(2 * math.pi))
+    return select(less(a, -30.0), tail, select(less(a, 0.0), log(ndtr(a)), apply("log1p", -ndtr(-a))))
+
+
+def ndtri(p: Value) -> Value:
+    """Abramowitz and Stegun's 26.2.23, and then two of Halley's steps."""
+    upper = less(0.5, p)
+    tail = select(upper, 1.0 - p, p)
+    t = sqrt(-2.0 * log(tail))
+    above = 2.515517 + t * (0.802853 + t * 0.010328)
+    x = divide(above, 1.0 + t * (1.432788 + t * (0.189269 + t * 0.001308))) - t
+    for _ in range(2):
+        step = (ndtr(x) - tail) * math.sqrt(2 * math.pi) * exp(0.5 * x * x)
+        x = x - divide(step, 1.0 + 0.5 * x * step)
+    x = select(equal(tail, 0.0), -math.inf, x)
+    return select(upper, -x, x)
+
+
 def _floor_divide(a: Value, b: Value) -> Value:
     # Dividing out the exact remainder agrees with NumPy where a / b rounds up to a whole number.
     return apply("rint", divide(a - _remainder(a, b), b))
@@ -116,7 +154,17 @@ UFUNCS: dict[str, Callable[..., Any]] = {
     "expit": expit,
     "log_expit": lambda a: -logaddexp(0.0, -a),
     "logit": lambda a: log(divide(a, 1.0 - a)),
-    "ndtr": lambda a: 0.5 * apply("erfc", a * -math.sqrt(0.5)),
+    "ndtr": ndtr,
+    "log_ndtr": log_ndtr,
+    "ndtri": ndtri,
+    "erfinv": lambda a: ndtri(0.5 + 0.5 * a) * math.sqrt(0.5),
+    "gamma": gamma,
+    "beta": lambda a, b: exp(_log_beta(a, b)),
+    "betaln": _log_beta,
+    "signbit": lambda a: less(a, 0.0),
+    "exp10": lambda a: exp(a * math.log(10)),
+    "exprel": lambda a: select(less(abs(a), 1e-8), 1.0 + 0.5 * a, divide(apply("expm1", a), a)),
+    "xlog1py": lambda a, b: apply("scale", a, apply("log1p", b)),
     "gammaln": lgamma,
     "psi": digamma,
     "xlogy": lambda a, b: apply("scale", a, log(b)),

@@ -1,4 +1,4 @@
-"""Arrays of expressions, and the part of NumPy that cannot work on objects by itself."""
+"""Arrays of expressions, on which indexing and NumPy's ufuncs stay symbolic."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,9 +6,13 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler import linalg
-from statefit.compiler.graph import LOGICAL, Expr, Untraceable, Value, apply, rewrite, select
+from statefit.compiler.graph import LOGICAL, Expr, NumpyRules, Untraceable, Value, apply, rewrite, select
 from statefit.compiler.scalars import UFUNCS, less
 from statefit.numerics.arrays import Array
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+"""Rules for NumPy's functions that cannot work on objects; `numpy_functions` enters them."""
+COMPLEX = "complex numbers cannot be traced; write out the real and the imaginary parts"
 
 
 class TracedArray(np.ndarray):
@@ -20,19 +24,44 @@ class TracedArray(np.ndarray):
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         return call_function(function, args, options)
 
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) in (int, slice) or not is_traced(index):
+            return super().__getitem__(index)
+        parts = _decided(index if isinstance(index, tuple) else (index,))
+        for k, part in enumerate(parts):
+            if is_traced(part) and all(type(one) in (int, slice, Expr) for one in parts[:k]):
+                rest, rows = (*parts[:k], *parts[k + 1 :]), np.moveaxis(objects(self), k, 0)
+                if np.ndim(part) == 0:
+                    return _taken(rows, _value(part))[rest] if rest else _taken(rows, _value(part))
+                if not rest:
+                    found = [_taken(rows, one) for one in objects(part).flat]
+                    return traced_array(found).reshape(np.shape(part) + rows.shape[1:])
+        return super().__getitem__(parts)
+
     def __setitem__(self, index: Any, value: Any) -> None:
+        if type(index) is Expr and self.ndim == 1:
+            places = np.arange(len(self))
+            index = (index == places) | (index == places - len(self))
         if isinstance(index, TracedArray) and index.shape == self.shape and np.ndim(value) == 0:
             index, value = ..., np.where(index, value, self)
         elif isinstance(value, np.ndarray) and isinstance(self[index], Expr | float | int):
             value = value.item()  # an object array would hold the array itself
-        super().__setitem__(index, value)
+        super().__setitem__(_decided(index), value)
 
     @property  # type: ignore[misc]
     def real(self) -> Any:
         return self
 
     def astype(self, dtype: Any, *args: Any, **options: Any) -> Any:
-        return self * 1.0 if dtype in (float, np.float64) else super().astype(dtype)
+        kind = np.dtype(dtype).kind
+        if kind == "f":
+            return self * 1.0
+        if kind in "iub" and Expr in map(type, self.flat):
+            return self != 0.0 if kind == "b" else np.trunc(self)
+        return super().astype(dtype) if kind == "O" else np.asarray(self).astype(dtype)
+
+    def round(self, decimals: Any = 0, out: Any = None) -> Any:
+        return np.round(self, decimals)
 
 
 def _value(item: Any) -> Value:
@@ -40,6 +69,8 @@ def _value(item: Any) -> Value:
         item = item.item()
     if type(item) is Expr:
         return item
+    if isinstance(item, complex):
+        raise Untraceable(COMPLEX)
     if not isinstance(item, int | float | np.integer | np.floating | np.bool_):
         raise TypeError(f"expected real numbers in a regular array, not {item!r}")
     return float(item)
@@ -78,10 +109,10 @@ def substitute(values: Any, *pairs: tuple[Any, Any]) -> Any:
     return traced_array(rewrite(values.flat, lambda s: new.get(s.key, s))).reshape(values.shape)
 
 
-def _wrapped(result: Any) -> Any:
+def as_result(result: Any) -> Any:
     if isinstance(result, np.ndarray) and result.dtype == object:
         return result.view(TracedArray) if result.ndim else result.item()
-    return type(result)(map(_wrapped, result)) if type(result) in (list, tuple) else result
+    return type(result)(map(as_result, result)) if type(result) in (list, tuple) else result
 
 
 def _add(a: Value, b: Value) -> Value:
@@ -94,14 +125,36 @@ def _are_matrices(a: Array, b: Array) -> bool:
     return {a.ndim, b.ndim} <= {1, 2} and a.shape[-1] == len(b)
 
 
+def _is_boolean(given: Any, operand: Array) -> bool:
+    """Whether NumPy would see truth values, which it adds by "or"."""
+    if is_traced(given):
+        return all(type(item) is Expr and item.op in LOGICAL for item in operand.flat)
+    return np.asarray(given).dtype == bool
+
+
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
+    if method == "at" and ufunc.nin == 2:
+        array, places, values = inputs
+        for place, value in np.broadcast(places, objects(values)):
+            array[place] = ufunc(array[place], value)
+        return None
     name, operands = ufunc.__name__, [objects(given) for given in inputs]
+    if name in ("divmod", "modf"):
+        a, b = map(traced_array, (*operands, 1.0)[:2])
+        return (a // b, a % b) if name == "divmod" else (np.fmod(a, b), np.trunc(a))
     (out,) = options.pop("out", (None,))
     options.pop("dtype", None)
     options.pop("casting", None)
-    if options.pop("where", True) is not True or method == "at":
+    where = options.pop("where", True)
+    if method == "at" or (where is not True and (out is None or method != "__call__")):
         raise Untraceable(f"this form of np.{name} cannot be traced; use np.where(condition, a, b)")
-    if name == "matmul" and not options and _are_matrices(*operands):
+    summed = name in ("add", "matmul") and method == "__call__" and not all(map(is_traced, inputs))
+    boolean = summed and all(map(_is_boolean, inputs, operands))
+    constant = not any(Expr in map(type, operand.flat) for operand in operands)
+    if constant and (name not in UFUNCS or name.startswith(("less", "greater", "equal", "not_"))):
+        result = getattr(ufunc, method)(*(a.astype(float) for a in operands), **options)
+        result = result if result.dtype == bool else objects(result)
+    elif name == "matmul" and not options and _are_matrices(*operands):
         a, b = operands
         result = linalg.product(np.atleast_2d(a), np.atleast_2d(b.T).T)
         result = result.reshape(a.shape[:-1] + b.shape[1:])
@@ -115,94 +168,63 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any
         with np.errstate(all="ignore"):
             result = getattr(scalar, method)(*operands, **options)
     else:
-        raise Untraceable(f"{name} cannot be traced; write it with NumPy's elementary functions")
+        raise Untraceable(
+            f"{name} cannot be traced; write it with NumPy's elementary functions, or tabulate it"
+            " for np.interp or a spline"
+        )
+    result = as_result(result) != 0.0 if boolean else as_result(result)
     if out is None:
-        return _wrapped(result)
-    out[...] = result
+        return result
+    out[...] = result if where is True else np.where(where, result, out)
     return out
 
 
 def call_function(function: Any, args: Any, options: dict[str, Any]) -> Any:
-    if function in _FUNCTIONS:
+    if function in FUNCTIONS:
         with np.errstate(all="ignore"):
-            return _wrapped(_FUNCTIONS[function](*args, **options))
+            return as_result(FUNCTIONS[function](*args, **options))
     args = tuple(traced_array(a) if type(a) is Expr else a for a in args)
     host = np.empty(0)
-    return _wrapped(host.__array_function__(function, (np.ndarray,), args, options))
+    return as_result(host.__array_function__(function, (np.ndarray,), args, options))
 
 
-def _where(condition: Any, a: Any, b: Any) -> Any:
-    return np.frompyfunc(select, 3, 1)(objects(condition), objects(a), objects(b))
-
-
-def _select(condlist: Any, choicelist: Any, default: Any = 0.0) -> Any:
-    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
-        default = _where(condition, choice, default)
-    return default
-
-
-def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
-    knots, values = objects(xp), objects(fp)
-    if knots.ndim != 1 or knots.shape != values.shape:
-        raise ValueError("np.interp needs xp and fp of one length")
-    slopes = objects(np.append(np.diff(traced_array(values)) / np.diff(traced_array(knots)), 0.0))
-    knot, value, slope = map(_table, (knots, values, slopes))
-
-    def one(at: Value) -> Value:
-        index: Value = 0.0
-        for bit in reversed(range((len(knots) - 1).bit_length())):  # a binary search, unrolled
-            index = select(less(at, knot(index + 2.0**bit)), index, index + 2.0**bit)
-        inside = value(index) + slope(index) * (at - knot(index))
-        above = select(less(knots[-1], at), values[-1] if right is None else _value(right), inside)
-        return select(less(at, knots[0]), values[0] if left is None else _value(left), above)
-
-    return np.frompyfunc(one, 1, 1)(objects(x))
-
-
-def _table(values: Array) -> Callable[[Value], Value]:
+def lookup(values: Array) -> Callable[[Value], Value]:
     """The function from an index to `values[index]`; past the end it gives the last value."""
     if Expr not in map(type, values):
         table = values.astype(float).tobytes()
         return lambda index: apply("lookup", index, table)
-    return lambda index: _value(
-        _select([less(index, k + 0.5) for k in range(len(values))], values, values[-1])
-    )
+
+    def chosen(index: Value) -> Value:
+        found = values[-1]
+        for k in reversed(range(len(values) - 1)):
+            found = select(less(index, k + 0.5), values[k], found)
+        return found
+
+    return chosen
 
 
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    x = traced_array(x)
-    if ord not in (None, "fro") and x.ndim > 1 and not isinstance(axis, int):
-        raise Untraceable("of the matrix norms, only the Frobenius norm can be traced")
-    if ord == np.inf:
-        return np.abs(x).max(axis=axis, keepdims=keepdims)
-    order = 2.0 if ord in (None, "fro") else ord
-    return ((x if order == 2 else np.abs(x)) ** order).sum(axis, keepdims=keepdims) ** (1 / order)
+def _taken(array: Array, index: Value) -> Any:
+    """`array[index]` for a symbol. It is NaN where Python would raise an IndexError."""
+    size = float(len(array))
+    inside = apply("logical_and", less(index, size), less(-size - 0.5, index))
+    index = select(less(index, 0.0), index + size, index)
+    columns = array.reshape(len(array), -1).T
+    found = [select(inside, lookup(column)(index), np.nan) for column in columns]
+    return as_result(objects(found).reshape(array.shape[1:]))
 
 
-def _sinc(x: Any) -> Any:
-    angle = np.pi * traced_array(x)
-    return _where(np.abs(angle) < 1e-4, 1 - angle * angle / 6, np.sin(angle) / angle)
+def _is_mask(index: Any) -> bool:
+    """Whether an index is an array of comparisons."""
+    if not isinstance(index, np.ndarray) or index.dtype != object:
+        return False
+    return any(type(item) is Expr and item.op in LOGICAL for item in index.flat)
 
 
-def _like(fill: float) -> Callable[..., Any]:
-    def create(a: Any, dtype: Any = None, shape: Any = None) -> Array:
-        return objects(np.full(np.shape(a) if shape is None else shape, fill))
+def _decided(index: Any) -> Any:
+    """An index whose masks are plain. Each of their entries is a decision, as an `if` is."""
+    if isinstance(index, tuple):
+        return tuple(map(_decided, index))
+    return np.array([*map(bool, index.flat)]).reshape(index.shape) if _is_mask(index) else index
 
-    return create
 
-
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    np.where: _where,
-    np.select: _select,
-    np.interp: _interp,
-    np.sinc: _sinc,
-    np.round: lambda a, decimals=0: np.rint(traced_array(a) * 10.0**decimals) / 10.0**decimals,
-    np.zeros_like: _like(0.0),
-    np.empty_like: _like(0.0),
-    np.ones_like: _like(1.0),
-    np.linalg.norm: _norm,
-    np.linalg.solve: lambda a, b: linalg.solve(objects(a), objects(b)),
-    np.linalg.inv: lambda a: linalg.solve(objects(a), objects(np.eye(len(a)))),
-    np.linalg.det: lambda a: linalg.determinant(objects(a)),
-    np.linalg.cholesky: lambda a: linalg.cholesky(objects(a)),
-}
+Expr.numpy = NumpyRules(call_ufunc, call_function, traced_array)

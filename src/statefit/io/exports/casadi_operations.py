@@ -46,7 +46,7 @@ def translator(casadi: Any) -> Callable[..., Any]:
         "cbrt": lambda a: casadi.sign(a) * casadi.fabs(a) ** (1 / 3),
         "trunc": lambda a: choose(a < 0, casadi.ceil(a), casadi.floor(a)),
         "rint": rint,
-        "erfc": lambda a: 1 - casadi.erf(a),
+        "erfc": functools.partial(_erfc, casadi),
         "lgamma": functools.partial(_lgamma, casadi),
         "inverse": lambda a: choose(a != 0, 1 / a, 0),
         "scale": lambda a, b: choose(a != 0, a * b, 0),
@@ -60,6 +60,15 @@ def translator(casadi: Any) -> Callable[..., Any]:
         return function(*(casadi.SX(a) if isinstance(a, float) else a for a in args))
 
     return operation
+
+
+def _erfc(casadi: Any, a: Any) -> Any:
+    """`1 - erf` cancels in the tail; there, Laplace's continued fraction (DLMF 7.9.1) serves."""
+    x = fraction = casadi.fmax(a, 1.0)
+    for k in range(60, 0, -1):
+        fraction = x + 0.5 * k / fraction
+    tail = casadi.exp(-x * x) / (math.sqrt(math.pi) * fraction)
+    return casadi.if_else(a > 2, tail, 1 - casadi.erf(a))
 
 
 def _lgamma(casadi: Any, a: Any) -> Any:

@@ -33,7 +33,7 @@ def _compressed(rows: Any) -> Any:
     """Rows with the same Gram matrix: none that is zero, and no more than there are columns."""
     rows = rows[[not all(map(is_zero, row)) for row in objects(rows)]]
     if len(rows) > rows.shape[1]:
-        rows = traced_array(linalg.gram_root(objects(rows)))
+        rows = traced_array(linalg.gram_factor(objects(rows)))
     return rows
 
 

@@ -31,7 +31,7 @@ def _recursion(traced: TracedModel) -> Compiled:
     origin, (centre, _, _) = step.rows[0, -size:][:n], twist_parts(step.rows[1, -size:], n)
     slope = step.at(gradient(step.log_likelihood + step.log_twist(step.x), step.x), centre)
     rows = step.at(step.information_factor(), centre)
-    R = traced_array(linalg.gram_root(objects(rows)))
+    R = traced_array(linalg.gram_factor(objects(rows)))
     state = step.law.from_normal(step.noise)
     point = (step.before, origin), (step.noise, np.zeros(len(step.noise)))
     A, B = (substitute(jacobian(state, wrt), *point) for wrt in (step.before, step.noise))
@@ -43,7 +43,7 @@ def _recursion(traced: TracedModel) -> Compiled:
         return A.T @ (vector - white.T @ (white @ (B @ (B.T @ vector))))
 
     slope = pulled_back(slope - R.T @ (R @ (substitute(state, *point) - centre)))
-    root = traced_array(linalg.gram_root(objects(white @ A)))
+    root = traced_array(linalg.gram_factor(objects(white @ A)))
     probe = symbols("probe", n + 1)
     moved = pulled_back(probe[:n]) + 1e-8 * np.cos(np.arange(n))
     length = np.sqrt(moved @ moved)

@@ -1,0 +1,308 @@
+"""Copies of the user's functions in which `math`, NumPy and SciPy accept symbols.
+
+Only the copy's own globals change, so other threads and the libraries themselves see nothing.
+"""
+
+import builtins
+import dis
+import math
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from statefit.compiler import scipy_functions
+from statefit.compiler.graph import OPERATIONS, Expr, Untraceable, apply
+from statefit.compiler.scalars import UFUNCS
+from statefit.compiler.snapshot import Copy, is_library, package_of
+from statefit.compiler.traced_arrays import FUNCTIONS, TracedArray, as_result, is_traced, objects, traced_array
+
+_CONVERTERS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
+_RAISE = dis.opmap["RAISE_VARARGS"]
+
+
+class SymbolicCopy(Copy):
+    """Libraries take symbols. Arrays of numbers stay what they are, which is fast."""
+
+    def __init__(self, original: Any) -> None:
+        self.builtins = vars(builtins) | self._own_builtins()
+        super().__init__(original)
+
+    def _own_builtins(self) -> dict[str, Any]:
+        return {"__import__": self._import, "isinstance": _isinstance}
+
+    def _import(self, name: str, *args: Any, **options: Any) -> Any:
+        module = builtins.__import__(name, *args, **options)
+        self._names |= set(sys._getframe(1).f_code.co_names)
+        return self.add(module)
+
+    def library(self, thing: Any) -> Any:
+        package = package_of(thing)
+        if package not in ("math", "numpy", "scipy"):
+            return thing
+        if isinstance(thing, types.ModuleType):
+            return _Module(thing, self)
+        if isinstance(thing, type):
+            wrapped = thing.__module__.startswith("scipy.interpolate")
+        else:
+            wrapped = callable(thing) or scipy_functions.is_distribution(thing)
+            wrapped &= not isinstance(thing, np.poly1d | np.polynomial.Polynomial.__base__)  # type: ignore[operator]
+        return _Function(thing, self) if wrapped else thing
+
+    def result(self, found: Any) -> Any:
+        """What the copy sees of the result of a library's function."""
+        if type(found) is np.ndarray:
+            return traced_array(found) if _holds_symbols(found) else self.array(found)
+        if type(found) in (tuple, list):
+            return type(found)(map(self.result, found))
+        return self.library(found) if package_of(found) == "scipy" else found
+
+
+class WritableCopy(SymbolicCopy):
+    """Also, every array of floats can hold symbols, and `float` and `int` pass them on."""
+
+    def _own_builtins(self) -> dict[str, Any]:
+        return super()._own_builtins() | {"float": _CASTS[float], "int": _CASTS[int]}
+
+    def library(self, thing: Any) -> Any:
+        cast = isinstance(thing, type) and thing in _CASTS
+        return _CASTS[thing] if cast else super().library(thing)
+
+    def array(self, copied: np.ndarray) -> Any:
+        plain = type(copied) is np.ndarray and copied.ndim > 0
+        if plain and copied.dtype.kind in "iu":
+            return copied.view(_Integers)
+        return copied.astype(object).view(TracedArray) if plain and copied.dtype == float else copied
+
+    def numbers(self, copied: Any) -> Any:
+        return (_List if isinstance(copied, list) else _Tuple)(copied)
+
+
+class _Table:
+    """Can be indexed by a symbol."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if is_traced(index):
+            return traced_array(np.array(self))[index]
+        return super().__getitem__(index)  # type: ignore[misc]
+
+
+class _List(_Table, list[Any]):
+    pass
+
+
+class _Tuple(_Table, tuple[Any, ...]):
+    pass
+
+
+class _Integers(_Table, np.ndarray):
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if _holds_symbols(value):
+            raise Untraceable(
+                "this array holds integers, so NumPy would cut off the fraction of what is assigned;"
+                " create it with floats, as in np.array([0.0, 1.0]), or with dtype=float"
+            )
+        super().__setitem__(index, value)
+
+    def astype(self, dtype: Any, *args: Any, **options: Any) -> Any:
+        found = np.asarray(self).astype(dtype, *args, **options)
+        return traced_array(found) if found.dtype == float else found
+
+
+def _cast(kind: type, rule: Callable[[Any], Any]) -> type:
+    def new(_: type, *args: Any) -> Any:
+        if len(args) != 1 or not is_traced(args[0]):
+            return kind(*args)
+        values = traced_array(args[0])
+        return rule(values if values.ndim and kind is np.float64 else values.item())
+
+    return type(kind.__name__, (), {"__new__": new, "dtype": np.dtype(kind), "real_type": kind})
+
+
+_CASTS = {
+    float: _cast(float, lambda a: a * 1.0),
+    np.float64: _cast(np.float64, lambda a: a * 1.0),
+    int: _cast(int, lambda a: np.trunc(a) if type(a) is Expr else int(a)),
+    np.int64: _cast(np.int64, lambda a: np.trunc(a) if type(a) is Expr else int(a)),
+}
+
+
+def _real(thing: Any) -> Any:
+    """What a stand-in stands for."""
+    if type(thing) is _Function:
+        return thing.function
+    return thing.real_type if type(thing) is type and thing in _CASTS.values() else thing
+
+
+def _isinstance(thing: Any, kinds: Any) -> bool:
+    if isinstance(kinds, tuple | types.UnionType):
+        return any(_isinstance(thing, kind) for kind in getattr(kinds, "__args__", kinds))
+    return isinstance(np.float64() if type(thing) is Expr else _real(thing), _real(kinds))
+
+
+def _holds_symbols(thing: Any) -> bool:
+    if isinstance(thing, list | tuple):
+        return any(map(_holds_symbols, thing))
+    if isinstance(thing, np.ndarray):
+        return thing.dtype == object and Expr in map(type, thing.flat)
+    return type(thing) is Expr
+
+
+class _Module:
+    def __init__(self, module: types.ModuleType, copy: SymbolicCopy) -> None:
+        self._module, self._copy = module, copy
+
+    def __getattr__(self, name: str) -> Any:
+        return self._copy.library(getattr(self._module, name))
+
+
+class _Function:
+    """A library's function or callable object, which is itself unless it is given symbols."""
+
+    def __init__(self, function: Any, copy: SymbolicCopy) -> None:
+        self.function, self._copy = function, copy
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self.function, name)
+        return _Function(member, self._copy) if callable(member) else member
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        function, given = self.function, [*args, *options.values()]
+        args, options = tuple(map(_real, args)), {k: _real(v) for k, v in options.items()}
+        if package_of(function) == "math" and _holds_symbols(given):
+            return _math(function, *args, **options)
+        if not _holds_symbols(given) and "out" not in options:
+            numbers = list(map(_as_numbers, args))
+            found = function(*numbers, **{k: _as_numbers(v) for k, v in options.items()})
+            # A function that writes into its argument, or gives a view of it, needs the real one.
+            made = [a for a, old in zip(numbers, args, strict=True) if type(old) is TracedArray]
+            viewing = isinstance(found, np.ndarray)
+            if not any(found is None or (viewing and np.may_share_memory(found, a)) for a in made):
+                return self._copy.result(found)
+        try:
+            return self._copy.result(_on_symbols(function, args, options))
+        except (TypeError, ValueError, AttributeError, Untraceable) as error:
+            ours = isinstance(error, Untraceable)
+            if (ours and "plain number" not in str(error)) or not (ours or _is_about_type(error)):
+                raise
+            raise Untraceable(
+                f"{_name_of(function)} works on plain numbers only, and not on symbols; write it"
+                " with NumPy's elementary functions, or tabulate it for np.interp or a spline"
+            ) from None
+
+
+def _is_about_type(error: Exception) -> bool:
+    words = ("Expr", "object", "'O'", "ufunc", "sequence", "dtype")
+    return any(word in str(error) for word in words)
+
+
+def _name_of(function: Any) -> str:
+    owner = getattr(function, "__self__", function)
+    name = getattr(function, "__name__", type(function).__name__)
+    family = getattr(owner, "name", None) if scipy_functions.is_distribution(owner) else None
+    return f"{package_of(owner)}'s " + (f"{family}.{name}" if family else name)
+
+
+def _as_numbers(argument: Any) -> Any:
+    if type(argument) in (list, tuple):
+        return type(argument)(map(_as_numbers, argument))
+    if type(argument) is TracedArray:
+        return np.asarray(argument).astype(float)
+    return np.asarray(argument) if type(argument) is _Integers else argument
+
+
+def _on_symbols(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    if rule := scipy_functions.rule_for(function):
+        return rule(*args, **options)
+    if isinstance(function, np.vectorize):
+        function.otypes = "O" * len(function.otypes or "O")
+        return function(*map(_viewed, args), **options)
+    if function in _CONVERTERS:
+        wanted = np.dtype(options.pop("dtype", args[1] if len(args) > 1 else float) or float)
+        found = function(args[0], object, *args[2:], **options)
+        if wanted.kind in "fO":
+            return args[0] if function is not np.array and type(args[0]) is TracedArray else found
+        return traced_array(found).astype(wanted)
+    if function is np.full:
+        return FUNCTIONS[np.full_like](np.empty(args[0]), *args[1:], **options)
+    if function in FUNCTIONS:
+        return as_result(FUNCTIONS[function](*args, **options))
+    return function(*map(_viewed, args), **options)
+
+
+def _viewed(argument: Any) -> Any:
+    """Make NumPy hand the call to us, also for a plain array or a flat list of expressions."""
+    flat = isinstance(argument, list | tuple) and Expr in map(type, argument)
+    if flat and not any(isinstance(item, np.ndarray | list | tuple) for item in argument):
+        return traced_array(argument)
+    plain = type(argument) is np.ndarray and is_traced(argument)
+    return traced_array(argument) if plain else argument
+
+
+_MATH: dict[str, Callable[..., Any]] = {
+    "log": lambda a, base=math.e: np.log(a) / np.log(base),
+    "hypot": lambda *sides: np.sqrt(sum(side * side for side in sides)),
+    "remainder": lambda a, b: a - b * np.rint(a / b),  # not NumPy's function of this name
+    "gamma": UFUNCS["gamma"],
+    "isclose": lambda a, b, rel_tol=1e-9, abs_tol=0.0: (
+        abs(a - b) <= np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)
+    ),
+}
+_MATH_OF_SEQUENCES: dict[str, Callable[..., Any]] = {
+    "fsum": sum,
+    "prod": math.prod,
+    "dist": lambda a, b: np.linalg.norm(traced_array(a) - traced_array(b)),
+}
+_MATH_ERRORS: dict[str, tuple[Callable[..., Any], type[Exception]]] = {
+    **dict.fromkeys(("log", "log2", "log10"), (lambda a, *_: a <= 0.0, ValueError)),
+    **dict.fromkeys(("asin", "acos"), (lambda a: abs(a) > 1.0, ValueError)),
+    "sqrt": (lambda a: a < 0.0, ValueError),
+    "exp": (lambda a: a > math.log(sys.float_info.max), OverflowError),
+}
+"""Where `math` raises an error in place of giving NaN or infinity."""
+
+
+def _math(function: Any, *args: Any, **options: Any) -> Any:
+    name = function.__name__
+    if name in _MATH_OF_SEQUENCES:
+        return _MATH_OF_SEQUENCES[name](*args, **options)
+    values = [objects(a).item() for a in args]
+    if name in _MATH_ERRORS and _may_be_caught() and _MATH_ERRORS[name][0](*values):
+        raise_as_user(_MATH_ERRORS[name][1]("math domain error"))
+    if name in _MATH:
+        return _MATH[name](*values, **options)
+    if isinstance(ufunc := getattr(np, name, None), np.ufunc):
+        return ufunc(*values)
+    if name not in OPERATIONS:
+        raise Untraceable(f"math.{name} works on plain numbers only, and not on symbols")
+    return apply(name, *values)
+
+
+def raise_as_user(error: Exception) -> None:
+    """Raise an error that the user's function would also raise on numbers."""
+    raise error
+
+
+def _may_be_caught() -> bool:
+    """Whether some function of the user's that is running has a `try`."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None:
+        copied = frame.f_builtins.get("isinstance") is _isinstance
+        if copied and frame.f_code.co_exceptiontable:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Whether an error comes from a `raise` or an `assert` of the user's, and not from symbols."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or isinstance(error.__context__, Untraceable):
+        return False
+    code, home = last.tb_frame.f_code, last.tb_frame.f_globals.get("__name__") or ""
+    raised = code.co_code[last.tb_lasti] == _RAISE and not is_library(home.partition(".")[0])
+    return raised or code is raise_as_user.__code__
