@@ -218,15 +218,14 @@ def test_to_linear_keeps_the_likelihood(continuous, hold):
     assert sf.loglik(linear, data) == pytest.approx(sf.loglik(model, data), abs=1e-9)
 
 
-def test_a_model_is_a_snapshot_also_when_pickled():
+def test_a_pickled_model_takes_its_constants_along():
     gain = [1.0]
     model = sf.GreyBox(lambda p: {"A": p.a, "C": gain[0], "Q": 1, "R": 1}, {"a": 0.5})
     opaque = sf.GreyBox(lambda p: {"A": untraceable_root(p.a), "C": gain[0], "R": 1}, {"a": 0.25})
     assert pickle.loads(pickle.dumps(opaque)).A[0, 0] == pytest.approx(0.5)
-    gain[0] = 2.0
-    assert model.C[0, 0] == pickle.loads(pickle.dumps(model)).C[0, 0] == 1.0
-    with pytest.raises(sf.ModelError, match="variables that change"):
-        sf.loglik(opaque, np.zeros(3))
+    earlier, gain[0] = pickle.dumps(model), 2.0
+    assert pickle.loads(earlier).C[0, 0] == 1.0
+    assert model.C[0, 0] == opaque.C[0, 0] == pickle.loads(pickle.dumps(model)).C[0, 0] == 2.0
 
 
 @pytest.mark.parametrize(

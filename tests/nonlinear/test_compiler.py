@@ -147,17 +147,17 @@ def swallowing(convert):
     ("function", "message"),
     [
         (wrapping, r"(?s)while x\[0\] > 1:.*fixed length"),
-        (lambda x: KNOTS[int(x[0])], r"(?s)test_compiler.py, line \d+.*KNOTS\[int.*np.interp"),
-        (lambda x: [float(x[0])], r"(?s)float\(x\[0\]\).*plain number"),
+        (lambda x: [1, 2][int(x[0])], r"(?s)test_compiler.py, line \d+.*2\]\[int.*NumPy array"),
+        (lambda x: [complex(x[0])], r"(?s)complex\(x\[0\]\).*plain number"),
         (lambda x: special.j0(x), "j0 cannot be traced"),
         (lambda x: linalg.expm(np.diag(x)), r"(?s)linalg.expm.*(symbols|plain number)"),
-        (lambda x: x[x > 0], r"(?s)x\[x > 0\].*np.where"),
+        (lambda x: x[x > 0], "np.where in place of a mask"),
         (lambda x: (x > 0) + (x > 1), "ambiguous"),
         (lambda x: x if x[0] > 0 else x[:2], "shape of the result"),
         (lambda x: x + np.random.default_rng().normal(), "random numbers"),
-        (lambda x: x if isinstance(x[0], float) else -x, "test types"),
-        (swallowing(float), r"(?s)convert\(x\[0\]\).*plain number"),
-        (swallowing(int), "plain integer"),
+        (lambda x: x if type(x[0]) is np.float64 else -x, "tests types"),
+        (swallowing(lambda a: complex(a).real), "plain number"),
+        (swallowing(lambda a: len(range(int(a)))), "plain integer"),
     ],
 )
 def test_what_cannot_be_traced_is_refused_with_advice(function, message):

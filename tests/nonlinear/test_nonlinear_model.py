@@ -57,7 +57,7 @@ def test_copies_and_equal_models_share_one_trace():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"transition": lambda x, u, p, t: x}, "transition.*must return a law"),
+        ({"transition": lambda x, u, p, t: x}, "transition.*must return a distribution"),
         ({"transition": lambda x, u, p, t: Normal(x[:2], 1)}, "2 values.*3 states"),
         ({"transition": lambda x, u, p, t: Normal(x + u[0], 1)}, "u has 0"),
         ({"transition": lambda x, u, p, t: Normal(p.b * x, 1)}, r"p\.b.*no parameter 'b'"),

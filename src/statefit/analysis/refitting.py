@@ -11,6 +11,7 @@ from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.newton import newton
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.fitting.subspace import SubspaceFit
+from statefit.models.function_model import held
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Seed
 
@@ -38,7 +39,7 @@ def refit(fit: Fit, model: Any, data: Data, rng: Seed = None) -> Fit:
         if options.get("focus") != "simulation":
             # By default a doubtful pole is held on the circle, which would hide how doubtful it is.
             options.setdefault("stable", False)
-    return newton(model, data, fit.method, rng, **options)
+    return newton(held(model), data, fit.method, rng, **options)
 
 
 def efficient(fit: Fit) -> Fit:

@@ -202,7 +202,8 @@ def _simplified(op: str, a: Any, b: Any = None, c: Any = None) -> Value | None:
     if op == "select":
         if left is not None:
             return b if left else c
-        return b if b is c or (right is not None and type(c) is float and b == c) else None
+        equal = right is not None and type(c) is float and (b == c or (b != b and c != c))
+        return b if b is c or equal else None
     if op in ("multiply", "scale") and 0.0 in (left, right):
         return 0.0
     if op == "divide" and left == 0.0:

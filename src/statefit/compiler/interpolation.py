@@ -58,7 +58,9 @@ def piecewise_polynomial(x: Any, knots: Any, coefficients: Any) -> Any:
     return _each(one, x)
 
 
-def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Any:
+def interp(
+    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+) -> Any:
     x, knots, values = traced_array(x), traced_array(xp), traced_array(fp)
     if knots.ndim != 1 or knots.shape != values.shape:
         raise ValueError("np.interp needs xp and fp of one length")
@@ -79,7 +81,11 @@ def multilinear(point: Sequence[Value], grid: Sequence[Array], values: Array) ->
     table, corners = lookup(objects(values).ravel()), []
     for k, (at, axis) in enumerate(zip(point, map(objects, grid), strict=True)):
         index = minimum(_interval(axis[:-1], at), len(axis) - 2.0)
-        low, high, step = lookup(axis)(index), lookup(axis)(index + 1.0), values[(0,) * (k + 1)].size
+        low, high, step = (
+            lookup(axis)(index),
+            lookup(axis)(index + 1.0),
+            values[(0,) * (k + 1)].size,
+        )
         share = divide(at - low, high - low)
         corners.append([(index * step, 1.0 - share), ((index + 1.0) * step, share)])
     return sum(

@@ -42,7 +42,9 @@ def _sinc(x: Any) -> Any:
 
 
 def _full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None) -> Any:
-    return traced_array(np.broadcast_to(objects(fill_value), np.shape(a) if shape is None else shape))
+    return traced_array(
+        np.broadcast_to(objects(fill_value), np.shape(a) if shape is None else shape)
+    )
 
 
 def _like(fill: float) -> Callable[..., Any]:

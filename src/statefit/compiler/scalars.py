@@ -70,7 +70,9 @@ def digamma(a: Value) -> Value:
 
 def gamma(a: Value) -> Value:
     """Below zero its sign alternates from pole to pole."""
-    negative = apply("logical_and", less(a, 0.0), unequal(apply("fmod", apply("floor", a), 2.0), 0.0))
+    negative = apply(
+        "logical_and", less(a, 0.0), unequal(apply("fmod", apply("floor", a), 2.0), 0.0)
+    )
     size = exp(lgamma(a))
     return select(negative, -size, size)
 
@@ -89,7 +91,9 @@ def log_ndtr(a: Value) -> Value:
     for k in (11.0, 9.0, 7.0, 5.0, 3.0, 1.0):
         series = 1.0 - k * small * series
     tail = log(divide(series, -a)) - 0.5 * (a * a + math.log(2 * math.pi))
-    return select(less(a, -30.0), tail, select(less(a, 0.0), log(ndtr(a)), apply("log1p", -ndtr(-a))))
+    return select(
+        less(a, -30.0), tail, select(less(a, 0.0), log(ndtr(a)), apply("log1p", -ndtr(-a)))
+    )
 
 
 def ndtri(p: Value) -> Value:

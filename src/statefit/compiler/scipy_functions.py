@@ -52,7 +52,9 @@ def _cholesky(a: Any, lower: bool = False) -> Any:
 
 def _sawtooth(t: Any, width: Any = 1.0) -> Any:
     phase = traced_array(t) % (2 * math.pi) / (2 * math.pi)
-    return _where(phase < width, 2.0 * phase / width - 1.0, (width + 1.0 - 2.0 * phase) / (1 - width))
+    return _where(
+        phase < width, 2.0 * phase / width - 1.0, (width + 1.0 - 2.0 * phase) / (1 - width)
+    )
 
 
 def _square(t: Any, duty: Any = 0.5) -> Any:

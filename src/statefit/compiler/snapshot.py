@@ -63,6 +63,9 @@ class Recipe(NamedTuple):
 class ModuleCopy:
     """Stands for one of the user's modules."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "__builtins__"}
+
 
 class _Names(NamedTuple):
     all: frozenset[str]
@@ -125,7 +128,7 @@ class Copy:
 
     def __init__(self, original: Any) -> None:
         self.complete = True
-        """False if the functions may read something whose changes cannot be seen, such as a file."""
+        """False if they may read something whose changes cannot be seen, such as a file."""
         self._same: list[tuple[Callable[[], Any], Any]] = []
         self._equal: list[tuple[Callable[[], Any], Any]] = []
         self._copies: dict[int, tuple[Any, Any]] = {}
@@ -323,7 +326,8 @@ class Copy:
         if array.dtype == object:
             new = array.copy()
             for k, item in enumerate(self._watch_items(lambda: array.flat)):
-                new.flat[k] = self._copy(item)
+                if type(item) not in _ATOMS:
+                    new.flat[k] = self._copy(item)
             return new
         small = type(base) is type(array) is np.ndarray and 0 < array.size <= base.size <= 4096
         if small and base.dtype == array.dtype and base.flags.c_contiguous:
@@ -386,7 +390,9 @@ class Copy:
             return self.library(new)
         if package_of(thing) in ("numba", "functools") and hasattr(thing, "__wrapped__"):
             return self._copy(thing.__wrapped__)  # compiled by Numba, or behind a cache
-        if package_of(thing) == "statefit" and (recipe := getattr(thing, "recipe", None)):
+        if package_of(thing) == "statefit" and (
+            recipe := getattr(thing, "__dict__", {}).get("recipe")
+        ):
             return recipe.make(*self.add(recipe.arguments))
         return None
 

@@ -17,7 +17,14 @@ from statefit.compiler import scipy_functions
 from statefit.compiler.graph import OPERATIONS, Expr, Untraceable, apply
 from statefit.compiler.scalars import UFUNCS
 from statefit.compiler.snapshot import Copy, is_library, package_of
-from statefit.compiler.traced_arrays import FUNCTIONS, TracedArray, as_result, is_traced, objects, traced_array
+from statefit.compiler.traced_arrays import (
+    FUNCTIONS,
+    TracedArray,
+    as_result,
+    is_traced,
+    objects,
+    traced_array,
+)
 
 _CONVERTERS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
 _RAISE = dis.opmap["RAISE_VARARGS"]
@@ -45,7 +52,7 @@ class SymbolicCopy(Copy):
         if isinstance(thing, types.ModuleType):
             return _Module(thing, self)
         if isinstance(thing, type):
-            wrapped = thing.__module__.startswith("scipy.interpolate")
+            wrapped = thing is np.vectorize or thing.__module__.startswith("scipy.interpolate")
         else:
             wrapped = callable(thing) or scipy_functions.is_distribution(thing)
             wrapped &= not isinstance(thing, np.poly1d | np.polynomial.Polynomial.__base__)  # type: ignore[operator]
@@ -57,7 +64,8 @@ class SymbolicCopy(Copy):
             return traced_array(found) if _holds_symbols(found) else self.array(found)
         if type(found) in (tuple, list):
             return type(found)(map(self.result, found))
-        return self.library(found) if package_of(found) == "scipy" else found
+        made = package_of(found) == "scipy" or isinstance(found, np.vectorize)
+        return self.library(found) if made else found
 
 
 class WritableCopy(SymbolicCopy):
@@ -74,7 +82,9 @@ class WritableCopy(SymbolicCopy):
         plain = type(copied) is np.ndarray and copied.ndim > 0
         if plain and copied.dtype.kind in "iu":
             return copied.view(_Integers)
-        return copied.astype(object).view(TracedArray) if plain and copied.dtype == float else copied
+        return (
+            copied.astype(object).view(TracedArray) if plain and copied.dtype == float else copied
+        )
 
     def numbers(self, copied: Any) -> Any:
         return (_List if isinstance(copied, list) else _Tuple)(copied)
@@ -101,7 +111,7 @@ class _Integers(_Table, np.ndarray):
     def __setitem__(self, index: Any, value: Any) -> None:
         if _holds_symbols(value):
             raise Untraceable(
-                "this array holds integers, so NumPy would cut off the fraction of what is assigned;"
+                "this array holds integers, so NumPy would cut off the fraction of the value;"
                 " create it with floats, as in np.array([0.0, 1.0]), or with dtype=float"
             )
         super().__setitem__(index, value)
@@ -217,8 +227,8 @@ def _on_symbols(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -
     if rule := scipy_functions.rule_for(function):
         return rule(*args, **options)
     if isinstance(function, np.vectorize):
-        function.otypes = "O" * len(function.otypes or "O")
-        return function(*map(_viewed, args), **options)
+        general = np.vectorize(function.pyfunc, "O", excluded=function.excluded)
+        return general(*(objects(a) if is_traced(a) else a for a in args), **options)
     if function in _CONVERTERS:
         wanted = np.dtype(options.pop("dtype", args[1] if len(args) > 1 else float) or float)
         found = function(args[0], object, *args[2:], **options)

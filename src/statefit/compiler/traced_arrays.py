@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 
 from statefit.compiler import linalg
-from statefit.compiler.graph import LOGICAL, Expr, NumpyRules, Untraceable, Value, apply, rewrite, select
+from statefit.compiler.graph import (
+    LOGICAL,
+    Expr,
+    NumpyRules,
+    Untraceable,
+    Value,
+    apply,
+    rewrite,
+    select,
+)
 from statefit.compiler.scalars import UFUNCS, less
 from statefit.numerics.arrays import Array
 

@@ -18,12 +18,13 @@ from statefit.fitting.parametric_fit import ParametricFit
 from statefit.fitting.sandwich import widened
 from statefit.fitting.starting_values import Starts, best_of, starting_models
 from statefit.fitting.uncertainty import doubts
+from statefit.models.function_model import held_anew
 from statefit.models.linear import LinearModel
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Seed
 from statefit.states.kalman.method import Kalman
 from statefit.states.protocols import Method, Source, model_and_method
-from statefit.states.verbs import check_method
+from statefit.states.verbs import check_compiled, check_method
 
 
 def newton(
@@ -50,7 +51,7 @@ def newton(
         options = {**model.options, **options}
     start, method = model_and_method(model, method)
     check_method(start, method)
-    data = as_data(data)
+    start, data = held_anew(start), as_data(data)
     P0 = start.matrices(data).P0 if is_linear(start) else None
     data, left_out = from_first_measurement(data, starts_diffuse(P0, options.get("initial")))
     models = starting_models(start, starts, rng, options.get("fixed"))
@@ -96,7 +97,9 @@ def _fit_named(
     else:
         raise ModelError(f'focus must be "prediction" or "simulation", not {focus!r}')
     solve = partial(fit_focus, method=method, problem=problem)
+    check_compiled(model, data, method)
     fit = below_nyquist(solve(model), data, None if problem.max_iter == 0 else solve)
+    check_compiled(fit.model, data, fit.method)
     fit = widened(fit) if problem.stderr else fit
     failure = [] if fit.converged else [f"the fit did not converge: {fit.message}"]
     warnings = (*failure, *fit.warnings, *doubts(fit.uncertainty, fit.model.parameters))

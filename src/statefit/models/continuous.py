@@ -8,14 +8,14 @@ from typing import Any, Self
 import numpy as np
 
 from statefit.compiler.traced_arrays import substitute, traced_array
-from statefit.compiler.tracing import symbols
+from statefit.compiler.tracing import Trace, symbols
 from statefit.data.records import Data, Record
 from statefit.errors import ModelError
 from statefit.models.distributions import Distribution, is_zero
 from statefit.models.distributions.distribution import vector
 from statefit.models.integrators import step_distribution
 from statefit.models.nonlinear import NonlinearModel, StepFunction, as_distribution
-from statefit.models.traced import TracedModel, shared
+from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
 
 MOST_SUBSTEPS = 2**16
@@ -62,11 +62,6 @@ class ContinuousModel(NonlinearModel):
     substeps: int | None
     grid: Grid | None = None
     """Only on the copies that methods work with; see `on`."""
-    _other_traces: dict[int, TracedModel]
-    """Of the integrator that `stiff` does not name."""
-    _quiet: dict[str, Any]
-    """The traces of `without_diffusion`."""
-    _fields: dict[int, tuple[Any, Any]]
     _discrete = False
 
     def __init__(
@@ -94,8 +89,7 @@ class ContinuousModel(NonlinearModel):
                 f"substeps must be a whole number from 1 to {MOST_SUBSTEPS:,}, not {substeps!r}"
             )
         vars(self).update(hold=hold, tolerance=float(tolerance), stiff=stiff, substeps=substeps)
-        quiet: dict[str, Any] = {"_traces": {}, "_other_traces": {}, "_fields": {}}
-        vars(self).update(diffusion=None, _other_traces={}, _fields={}, _quiet=quiet)
+        vars(self).update(diffusion=None)
         noise = {} if diffusion is None else {"diffusion": diffusion}
         self._define(parameters, initial=initial, drift=drift, observation=observation, **noise)
 
@@ -109,7 +103,7 @@ class ContinuousModel(NonlinearModel):
         if self.diffusion is None:
             return self
         new = self.on(None)
-        vars(new).update(self._quiet, diffusion=None)
+        vars(new).update(diffusion=None)
         return new
 
     def without_process_noise(self, parameters: Mapping[str, Any], observation: Any) -> Self:
@@ -118,19 +112,29 @@ class ContinuousModel(NonlinearModel):
         quiet = type(self)(parameters, self.initial, self.drift, observation, **settings)
         return quiet.with_metadata(**self.metadata.keywords())
 
-    def traced(self, n_inputs: int) -> TracedModel:
+    @property
+    def _implicit(self) -> bool:
+        return bool(self.stiff if self.grid is None else self.grid.stiff)
+
+    def _key(self, n_inputs: int) -> tuple[Any, ...]:
+        return "model", n_inputs, self.diffusion is None, self._implicit
+
+    def _traced_model(self, n_inputs: int) -> TracedModel:
         """One step of the integrator. `known` has the inputs, their slopes, its length and t."""
-        stiff = bool(self.stiff if self.grid is None else self.grid.stiff)
-        traces = self._other_traces if stiff != bool(self.stiff) else self._traces
-        if n_inputs not in traces:
-            x, known = symbols("x", self.n_states), self._known(n_inputs)
-            step = step_distribution(*self.fields(n_inputs), x, stiff)
-            observation = self._traced_function(
-                "observation", n_inputs, as_distribution, len(known)
-            )
-            laws = self._initial_distribution, step, observation
-            traces[n_inputs] = shared(TracedModel(*laws, len(known), self.parameters.size))
-        return traces[n_inputs]
+        step = step_distribution(
+            *self.fields(n_inputs), symbols("x", self.n_states), self._implicit
+        )
+        distributions = self._initial_distribution, step, self._step_traces(n_inputs)[-1].result
+        return TracedModel(*distributions, len(self._known(n_inputs)), self.parameters.size)
+
+    def _step_traces(self, n_inputs: int) -> list[Trace]:
+        readers = {"drift": self._rates, "diffusion": self._matrix, "observation": as_distribution}
+        width = len(self._known(n_inputs))
+        return [
+            self._step_trace(name, n_inputs, read, width)
+            for name, read in readers.items()
+            if getattr(self, name) is not None
+        ]
 
     def ramps(self, n_inputs: int) -> int:
         """How many slopes follow the inputs in a row."""
@@ -141,14 +145,11 @@ class ContinuousModel(NonlinearModel):
 
     def fields(self, n_inputs: int) -> tuple[Any, Any]:
         """The drift and the noise (or None) over one step, as `step_distribution` takes them."""
-        x, known, ramps = symbols("x", self.n_states), self._known(n_inputs), self.ramps(n_inputs)
-        if n_inputs not in self._fields:
-            drift, root = self._traced_function("drift", n_inputs, self._rates, len(known)), None
-            if self.diffusion is not None:
-                root = self._traced_function("diffusion", n_inputs, self._matrix, len(known))
-                root = root[:, [not all(map(is_zero, column)) for column in root.T]]
-            self._fields[n_inputs] = drift, root
-        (drift, root), length = self._fields[n_inputs], known[-2]
+        own = self._holding(self._snapshot)
+        x, known, ramps = symbols("x", own.n_states), self._known(n_inputs), self.ramps(n_inputs)
+        drift, *diffusion, _ = (one.result for one in own._step_traces(n_inputs))
+        factor = diffusion[0] if diffusion else np.zeros((len(x), 0))
+        factor, length = factor[:, [not all(map(is_zero, part)) for part in factor.T]], known[-2]
 
         def at(values: Any, state: Any, share: Any) -> Any:
             inputs = known[:ramps] + share * length * known[n_inputs:-2]
@@ -156,14 +157,13 @@ class ContinuousModel(NonlinearModel):
             return substitute(values, (x, state), (known[:ramps], inputs), (known[-1:], time))
 
         def noise(state: Any, share: Any) -> Any:
-            return np.sqrt(length) * at(root, state, share)
+            return np.sqrt(length) * at(factor, state, share)
 
-        silent = self.diffusion is None or not root.size
-        return lambda state, share: length * at(drift, state, share), None if silent else noise
+        return lambda state, share: length * at(drift, state, share), noise if factor.size else None
 
     def _rates(self, result: Any) -> Any:
         if isinstance(result, Distribution):
-            raise ModelError("it must return dx/dt as numbers, not a law; noise goes in diffusion")
+            raise ModelError("it must return dx/dt as numbers; noise goes in diffusion")
         rates = vector(result, "dx/dt")
         if len(rates) != self.n_states:
             raise ModelError(
@@ -175,11 +175,11 @@ class ContinuousModel(NonlinearModel):
     def _matrix(self, result: Any) -> Any:
         n = self.n_states
         if not isinstance(result, Distribution):
-            root = traced_array(result)
-            if root.ndim < 2 and root.size in (1, n):
-                return traced_array(np.diag(root + np.zeros(n)))
-            if root.ndim == 2 and len(root) == n:
-                return root
+            factor = traced_array(result)
+            if factor.ndim < 2 and factor.size in (1, n):
+                return traced_array(np.diag(factor + np.zeros(n)))
+            if factor.ndim == 2 and len(factor) == n:
+                return factor
         raise ModelError(
             f"it must return a deviation for each of the {n} states, or a matrix with {n} rows"
         )

@@ -11,12 +11,13 @@ from statefit.data.steps import distinct_steps
 from statefit.data.timing import checked_dt
 from statefit.errors import DataError, ModelError, ignoring
 from statefit.models.constraints import Bounded, Free
+from statefit.models.function_model import PrebuiltModel
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import Matrices
 from statefit.models.matrix_entries import Entries, entries_of
 from statefit.models.matrix_layout import Blocks, Layout, is_diagonal
 from statefit.models.nonlinear import parameter_points
-from statefit.models.parameters import Namespace, Parameters, Parametric
+from statefit.models.parameters import Namespace, Parameters
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.discretisation import Discretised
 
@@ -27,7 +28,7 @@ PullBack = Callable[[Array, Array, Array, Array], Array]
 """From the gradients by the theta, noise_cov, x0 and P0 of `Matrices` to that by the parameters."""
 
 
-class GreyBox(Parametric):
+class GreyBox(PrebuiltModel):
     """A linear model from `function(p)`, which returns a dict of `LinearModel`'s keywords.
 
     With `continuous=True`, the state follows
@@ -64,9 +65,8 @@ class GreyBox(Parametric):
         if hold == "linear" and not continuous:
             raise ModelError("hold describes inputs between samples, so it needs continuous=True")
         declared = Parameters(parameters)
-        vars(self).update(
-            function=function, parameters=declared, continuous=bool(continuous), hold=hold
-        )
+        vars(self).update(parameters=declared, continuous=bool(continuous), hold=hold)
+        function = self._follow(function=function).functions["function"]
         given = _checked_keywords(function, declared)
         first = LinearModel(**given)
         layout = Layout(given, first)
@@ -82,17 +82,26 @@ class GreyBox(Parametric):
         vars(self).update(_first=first, _layout=layout, _entries=entries, independent=independent)
         vars(self).update(_offset="u_offset" in given, metadata=first.metadata)
 
+    def _rebuilt(self, **functions: Any) -> "GreyBox":
+        return GreyBox(functions["function"], self.parameters, self.continuous, self.hold)
+
+    def _is_like(self, other: "GreyBox") -> bool:
+        theirs = other.fields()
+        return all(np.array_equal(value, theirs[name]) for name, value in self.fields().items())
+
     def __getattr__(self, name: str) -> Any:
         if name in _MATRICES:
             return self.fields()[name]
         if name in _SIZES:
+            self._refresh()
             return getattr(self._first, name)
         advice = "; for a LinearModel, use to_linear()" if hasattr(LinearModel, name) else ""
         raise AttributeError(f"a GreyBox has no attribute {name!r}{advice}")
 
     def fields(self) -> dict[str, Any]:
         """Every keyword of `LinearModel` at the current parameters, in the model's own time."""
-        self._entries.check()
+        self._refresh()
+        self._entries.check(self.parameters)
         found: dict[str, Any] = {
             name: frozen(part.copy())
             for name, part in self._blocks(self.parameters.theta).named().items()
@@ -159,7 +168,8 @@ class GreyBox(Parametric):
 
     def matrices(self, data: Data) -> Matrices:
         """The form that the filter takes."""
-        self._entries.check()
+        self._refresh()
+        self._entries.check(self.parameters)
         self.metadata.check_channels(data)
         if not self.continuous:
             self._first.check_data(data)

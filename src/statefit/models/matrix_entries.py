@@ -11,7 +11,7 @@ from statefit.compiler.derivatives import gradient
 from statefit.compiler.graph import Expr, ordered
 from statefit.compiler.lowering import Compiled
 from statefit.compiler.traced_arrays import objects
-from statefit.compiler.tracing import Point, symbols, trace
+from statefit.compiler.tracing import Point, Trace, symbols
 from statefit.errors import ModelError
 from statefit.models.differences import differentiate, sizes
 from statefit.models.parameters import Parameters
@@ -26,7 +26,8 @@ class TracedEntries:
 
     exact = True
 
-    def __init__(self, values: Array, n_theta: int) -> None:
+    def __init__(self, values: Array, n_theta: int, trace: Trace | None = None) -> None:
+        self._trace, self._checked = trace, b""
         self._values, self._n_theta = values, n_theta
         varying = np.array([type(value) is Expr for value in values])
         self._varying = np.flatnonzero(varying)
@@ -59,8 +60,14 @@ class TracedEntries:
     def pull_back(self, parameters: Parameters, theta: Array, by_entries: Array) -> Array:
         return self._run(theta, by_entries[self._varying])[0].copy()
 
-    def check(self) -> None:
-        """A trace is a snapshot, so nothing can have changed."""
+    def check(self, parameters: Parameters) -> None:
+        """Refuse compiled code that differs from the function at these parameters."""
+        trace, theta = self._trace, parameters.theta
+        if trace is not None and theta.tobytes() != self._checked:
+            compiled = self.at(parameters, theta)[None]
+            if guard := trace.compare(trace.function, [{"theta": theta}], compiled, actual=True):
+                raise ModelError(guard)
+            self._checked = theta.tobytes()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # With every expression after its arguments, pickle never recurses deeply.
@@ -81,7 +88,7 @@ class DifferencedEntries:
         self._first = self.at(parameters, parameters.theta)
         self._typical = sizes(parameters)
         self.used = np.ones(len(self._first), bool)
-        self.check()
+        self.check(parameters)
 
     def at(self, parameters: Parameters, theta: Array) -> Array:
         try:
@@ -95,13 +102,13 @@ class DifferencedEntries:
         at = partial(self.at, parameters)
         return differentiate(at, parameters, theta, self._typical) @ by_entries
 
-    def check(self) -> None:
+    def check(self, parameters: Parameters) -> None:
         """Refuse a function that no longer gives what it gave at first."""
         again = self.at(self._start, self._start.theta)
         if not np.allclose(again, self._first, rtol=1e-9, atol=1e-13 * np.abs(again).max()):
             raise ModelError(
                 "the function of this GreyBox gave other matrices for the same parameters; it must"
-                " not draw random numbers, or read variables that change"
+                " not draw random numbers, or keep anything between calls"
             )
 
 
@@ -115,6 +122,7 @@ def entries_of(
         return flatten(traced(parameters.namespace(symbols("theta", parameters.size))))
 
     try:
-        return TracedEntries(objects(trace("matrices", function, call, points)), parameters.size)
+        trace = Trace.of("the function of this GreyBox", function, call, points)
+        return TracedEntries(objects(trace.result), parameters.size, trace)
     except ModelError:
         return DifferencedEntries(function, flatten, parameters)

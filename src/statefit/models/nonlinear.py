@@ -1,41 +1,44 @@
-"""`NonlinearModel`: a state-space model stated as three NumPy functions that return laws."""
+"""`NonlinearModel`: a state-space model stated as three functions that return distributions."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from statefit.compiler.tracing import Point, evaluate, symbols, trace
+from statefit.compiler.tracing import Point, Trace, evaluate, symbols
+from statefit.compiler.verification import Verifier
 from statefit.data.records import Data, Record
 from statefit.errors import DataError, ModelError
 from statefit.models.distributions import Distribution, Normal
+from statefit.models.function_model import FunctionModel
 from statefit.models.parameters import Parameters, Parametric
 from statefit.models.traced import TracedModel, shared
 from statefit.numerics.arrays import Array
 
 StepFunction = Callable[[Any, Any, Any, Any], Distribution]
 
+Built = TypeVar("Built")
+
 _MOST_TRIED = 32
 
 
-class NonlinearModel(Parametric):
-    """A state-space model whose laws are NumPy functions of named parameters:
+class NonlinearModel(FunctionModel):
+    """A state-space model whose distributions are NumPy functions of named parameters:
 
         x[0]   ~ initial(p)
         x[t+1] ~ transition(x[t], u[t], p, t)
         y[t]   ~ observation(x[t], u[t], p, t)
 
     `x` and `u` are 1-D arrays, `p` holds the parameters by name, and `t` is in the data's time
-    units. The functions are traced once, so what they close over is read once.
+    units. Each use takes the functions as they are then; a fit keeps them as they were.
     """
 
     initial: Callable[[Any], Distribution]
     transition: StepFunction
     observation: StepFunction
-    _initial_distribution: Distribution
-    _traces: dict[int, TracedModel]
+    _input_counts: set[int]
+    """Of the data that it has been traced for."""
     _discrete = True
 
     def __init__(
@@ -52,14 +55,29 @@ class NonlinearModel(Parametric):
             if not callable(function):
                 arguments = "p" if name == "initial" else "x, u, p, t"
                 raise ModelError(f"{name} must be a function, as in lambda {arguments}: ...")
-        vars(self).update(functions, parameters=Parameters(parameters), _traces={})
-        law = trace(
-            "initial", self.initial, lambda f: as_distribution(f(self._p())), parameter_points(self)
-        )
-        vars(self).update(_initial_distribution=law)
+        vars(self).update(parameters=Parameters(parameters), _input_counts=set())
+        own = self._holding(self._follow(**functions))
+        own._initial_trace()
         # A model that needs inputs is traced when data say how many; its errors wait until then.
-        with contextlib.suppress(ModelError):
-            self.traced(0)
+        with suppress(ModelError):
+            own.traced(0)
+
+    def remembered(self, key: Any, build: Callable[[], Built]) -> Built:
+        """`build()`, built once for each state of the functions."""
+        return self._snapshot.remembered(key, build)
+
+    def _initial_trace(self) -> Trace:
+        snapshot = self._snapshot
+
+        def build() -> Trace:
+            function, points = snapshot.functions["initial"], parameter_points(self)
+            return Trace.of("initial", function, lambda f: as_distribution(f(self._p())), points)
+
+        return snapshot.remembered("initial", build)
+
+    @property
+    def _initial_distribution(self) -> Distribution:
+        return self._initial_trace().result
 
     @property
     def n_states(self) -> int:
@@ -67,9 +85,7 @@ class NonlinearModel(Parametric):
 
     def likely_inputs(self) -> int | None:
         """As many as the data that it has seen had, or else the fewest that its functions take."""
-        if self._traces:
-            return max(self._traces)
-        for count in range(1, _MOST_TRIED):
+        for count in (*sorted(self._input_counts, reverse=True), *range(_MOST_TRIED)):
             with suppress(ModelError):
                 self.traced(count)
                 return count
@@ -77,28 +93,46 @@ class NonlinearModel(Parametric):
 
     def traced(self, n_inputs: int) -> TracedModel:
         """The model as expressions, for data with this many inputs."""
-        if n_inputs not in self._traces:
-            transition = self._traced_function(
-                "transition", n_inputs, as_distribution, n_inputs + 1
+        snapshot, key = self._snapshot, self._key(n_inputs)
+        if key not in snapshot.built:
+            snapshot.built[key] = shared(self._holding(snapshot)._traced_model(n_inputs))
+            self._input_counts.add(n_inputs)
+        return snapshot.built[key]
+
+    def _key(self, n_inputs: int) -> tuple[Any, ...]:
+        """What `traced` depends on, besides the functions."""
+        return "model", n_inputs
+
+    def _traced_model(self, n_inputs: int) -> TracedModel:
+        transition, observation = (one.result for one in self._step_traces(n_inputs))
+        if transition.size != self.n_states:
+            raise ModelError(
+                f"transition returned {transition.size} values, but initial gives the model"
+                f" {self.n_states} states; return one value per state from both"
+                f" (u has {n_inputs} entries in these data)"
             )
-            observation = self._traced_function(
-                "observation", n_inputs, as_distribution, n_inputs + 1
-            )
-            if transition.size != self.n_states:
-                raise ModelError(
-                    f"transition returned {transition.size} values, but initial gives the model"
-                    f" {self.n_states} states; return one value per state from both"
-                    f" (u has {n_inputs} entries in these data)"
-                )
-            traced = TracedModel(
-                self._initial_distribution,
-                transition,
-                observation,
-                n_inputs + 1,
-                self.parameters.size,
-            )
-            self._traces[n_inputs] = shared(traced)
-        return self._traces[n_inputs]
+        distributions = self._initial_distribution, transition, observation
+        return TracedModel(*distributions, n_inputs + 1, self.parameters.size)
+
+    def _step_traces(self, n_inputs: int) -> list[Trace]:
+        """Of the functions of (x, u, p, t)."""
+        names = "transition", "observation"
+        return [self._step_trace(name, n_inputs, as_distribution, n_inputs + 1) for name in names]
+
+    def verify(self, n_inputs: int, x: Array, known: Array, y: Array | None = None) -> str | None:
+        """Refuse compiled code that differs from the functions along these rows.
+
+        Returns what a `raise` or an `assert` of theirs said there, if one fired.
+        """
+        snapshot = self._snapshot
+
+        def build() -> Verifier:
+            own = self._holding(snapshot)
+            sizes = own.n_states, known.shape[1], own.parameters.size
+            return Verifier(own._step_traces(n_inputs), [own._initial_trace()], sizes)
+
+        verifier = snapshot.remembered(("verifier", *self._key(n_inputs)[:3]), build)
+        return verifier.check(self.parameters.theta, x, known, y)
 
     def traced_for(self, data: Data) -> TracedModel:
         """The model as expressions, checked against the channels of `data`."""
@@ -141,15 +175,19 @@ class NonlinearModel(Parametric):
     def _p(self) -> Any:
         return self.parameters.namespace(symbols("theta", self.parameters.size))
 
-    def _traced_function(self, name: str, n_inputs: int, read: Any, width: int) -> Any:
-        """`read` of the function's result. A `known` row has the inputs first and t last."""
+    def _step_trace(self, name: str, n_inputs: int, read: Any, width: int) -> Trace:
+        """Of `read` of the function's result. A `known` row has the inputs first and t last."""
+        n_states = self.n_states
 
         def call(function: StepFunction) -> Any:
-            x, row = symbols("x", self.n_states), symbols("known", width)
+            x, row = symbols("x", n_states), symbols("known", width)
             return read(function(x, row[:n_inputs], self._p(), row[-1]))
 
+        def build() -> Trace:
+            return Trace.of(name, self._snapshot.functions[name], call, self._points(width - 1))
+
         try:
-            return trace(name, getattr(self, name), call, self._points(width - 1))
+            return self.remembered((name, n_inputs), build)
         except ModelError as error:
             if isinstance(error.__cause__, IndexError | ValueError):
                 sizes = f"x has {self.n_states} entries, and u has {n_inputs} in these data"
@@ -157,7 +195,7 @@ class NonlinearModel(Parametric):
             raise
 
     def _points(self, n_signals: int) -> Iterator[Point]:
-        """States near the initial law's centre, and around zero with each sign."""
+        """States near the first state's centre, and around zero with each sign."""
         rng, centre = np.random.default_rng(0), centre_of(self._initial_distribution)
         for k, point in enumerate(parameter_points(self)):
             x, u = (rng.uniform(0.1, 1.5, size) for size in (self.n_states, n_signals))
@@ -169,8 +207,8 @@ class NonlinearModel(Parametric):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(states={self.n_states}, parameters={list(self.parameters)})"
 
-    def _pickled_first(self) -> dict[str, Any]:
-        return {"_traces": self._traces}
+    def _is_like(self, other: Self) -> bool:
+        return all(self.traced(count) == other.traced(count) for count in self._input_counts)
 
 
 def parameter_points(model: Parametric) -> list[Point]:
@@ -182,15 +220,15 @@ def parameter_points(model: Parametric) -> list[Point]:
     return [{"theta": theta} for theta in thetas]
 
 
-def centre_of(law: Distribution) -> Any:
-    """A law's value without noise."""
-    return law.from_normal(np.zeros(law.noise_size))
+def centre_of(distribution: Distribution) -> Any:
+    """The value without noise."""
+    return distribution.from_normal(np.zeros(distribution.noise_size))
 
 
 def as_distribution(result: Any) -> Distribution:
     if not isinstance(result, Distribution):
         raise ModelError(
-            f"it must return a law, such as Normal(mean, std), not {type(result).__name__};"
-            " without noise, write Normal(value, 0.0)"
+            f"it must return a distribution, such as Normal(mean, std), not"
+            f" {type(result).__name__}; without noise, write Normal(value, 0.0)"
         )
     return result

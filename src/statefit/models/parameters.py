@@ -229,13 +229,9 @@ class Parametric(HasMetadata):
     def __getstate__(self) -> bytes:
         import cloudpickle  # the standard pickle refuses lambdas and local functions
 
-        return cloudpickle.dumps(self._pickled_first() | vars(self))
+        return cloudpickle.dumps(vars(self))
 
     def __setstate__(self, state: bytes) -> None:
         import cloudpickle
 
         vars(self).update(cloudpickle.loads(state))
-
-    def _pickled_first(self) -> dict[str, Any]:
-        """Attributes that pickle their expressions in an order that needs no deep recursion."""
-        return {}

@@ -146,10 +146,15 @@ def simulate_records(
         )
         for record, x0 in zip(data.records, firsts, strict=True)
     ]
-    finite = True
+    finite, guard = True, None
     for _, alike in groupby(plans, lambda plan: id(plan.traced)):
         group = list(alike)
         y, x = _run(group, theta, firsts[len(found) :][: len(group)], rng)
+        known = [
+            plan.known[plan.positions] if len(plan.known) > len(plan.positions) else plan.known
+            for plan in group
+        ]
+        guard = model.verify(data.n_inputs, x, np.concatenate(known), y) or guard
         finite &= bool(np.isfinite(y).all() and np.isfinite(x).all())
         ends = accumulate((len(plan.positions) for plan in group), initial=0)
         found += [(y[start:stop], x[start:stop]) for start, stop in pairwise(ends)]
@@ -158,6 +163,7 @@ def simulate_records(
         warn(
             f"the simulation is not finite from sample {next(filter(np.any, broken)).argmax()}: it"
             " diverges, or leaves the domain of the model's functions"
+            + (f"\n{guard}" if guard else "")
         )
     elif doubt := next((plan.doubt for plan in plans if plan.doubt), None):
         warn(doubt)

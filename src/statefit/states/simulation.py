@@ -13,6 +13,7 @@ from statefit.data.records import Data, default_names
 from statefit.data.summary import summarise
 from statefit.data.timing import as_dates, is_dated
 from statefit.errors import DataError, ModelError
+from statefit.models.function_model import held
 from statefit.models.matrices import as_matrix
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
@@ -22,7 +23,7 @@ from statefit.states.kalman import simulation as linear
 from statefit.states.kalman.batches import check_channels
 from statefit.states.protocols import Method, Source, model_and_method
 from statefit.states.results import Simulation
-from statefit.states.verbs import check_count, choose_method, gather
+from statefit.states.verbs import check_count, gather, resolve
 
 _LONGEST = 10**9
 
@@ -43,7 +44,7 @@ def simulate(
     number of samples. Noise is drawn if `rng` is given, unless `noise` says otherwise. `x0` is the
     first state, or one for each record; by default it comes from the model's initial law.
     """
-    model = model_and_method(model)[0]
+    model = held(model_and_method(model)[0])
     data = u if isinstance(u, Data) else _schedule(model, u, dt, time)
     generator = generator_of(rng) if (rng is not None if noise is None else noise) else None
     if is_linear(model):
@@ -79,7 +80,7 @@ def reproduce(
     model: Any, data: Data, steps: int | None, x0: Any, method: Method | None, rng: Seed
 ) -> tuple[Callable[[], Iterable[filtering.Piece]], Array]:
     """A function that gives the model's version of the outputs, and the first states behind it."""
-    deviations = summarise(data).std[: data.n_outputs]
+    model, deviations = held(model), summarise(data).std[: data.n_outputs]
     deviations = np.where(deviations > 0, deviations, 1.0)
     if is_linear(model):
         matrices = model.matrices(data)
@@ -103,7 +104,7 @@ def reproduce(
         runs = simulate(model, data.as_list(), x0=x0)
         curves, starts = runs.y, np.array([run.x[0] for run in runs])
     elif x0 is None:
-        method = choose_method(model, data, method, rng)
+        model, data, method = resolve(model, data, method, rng)
         starts = np.array([states.mean[0] for states in method.filter(model, data, rng)])
         curves = [prediction.mean for prediction in method.predict(model, data, steps, rng)]
     else:

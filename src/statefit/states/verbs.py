@@ -6,6 +6,7 @@ import numpy as np
 
 from statefit.data.records import Data, as_data
 from statefit.errors import ModelError
+from statefit.models.function_model import FunctionModel, held
 from statefit.models.protocols import is_linear, is_model
 from statefit.numerics.arrays import Seed
 from statefit.states.kalman.method import Kalman
@@ -33,6 +34,17 @@ def check_method(model: Any, method: Any) -> None:
         raise ModelError("the Kalman filter is exact for a linear model; leave out method=")
 
 
+def check_compiled(model: Any, data: Data, method: Method | None) -> None:
+    """Refuse a model whose compiled code differs from the user's functions on these data."""
+    check_method(model, method)
+    if not is_linear(model):
+        from statefit.states.verification import verify
+
+        verify(model, data, method)
+    elif isinstance(model, FunctionModel):
+        model.matrices(data)
+
+
 def choose_method(model: Any, data: Data, method: Method | None, rng: Seed) -> Method:
     check_method(model, method)
     if is_linear(model):
@@ -47,7 +59,9 @@ def resolve(
 ) -> tuple[Any, Data, Method]:
     """A verb's arguments as a model, `Data` and the method that serves them."""
     model, method = model_and_method(source, method)
-    data = as_data(data)
+    model, data = held(model), as_data(data)
+    if not is_linear(model):
+        check_compiled(model, data, method)
     return model, data, choose_method(model, data, method, rng)
 
 

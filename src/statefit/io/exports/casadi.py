@@ -14,6 +14,7 @@ from statefit.extras import require
 from statefit.io.exports.casadi_operations import translator
 from statefit.io.exports.system import model_of, sampled_model_of
 from statefit.models.continuous import ContinuousModel, Grid
+from statefit.models.function_model import held
 from statefit.models.protocols import is_linear
 from statefit.numerics.factors import root
 from statefit.states.continuous.step_selection import gridded
@@ -41,7 +42,7 @@ def to_casadi(
     noise       add arguments w and v, the standard normal noise of the step and of the measurement
     parameters  add a last argument p, laid out as `model.parameters.theta`
     """
-    source, model = model, model_of(model)
+    source, model = model, held(model_of(model))
     build, data = _Builder(model, noise, parameters), getattr(source, "data", None)
     integrated = isinstance(model, ContinuousModel)
     if continuous and (noise or not (integrated or getattr(model, "continuous", False))):

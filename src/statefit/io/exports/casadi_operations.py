@@ -17,8 +17,6 @@ _RENAMED = {
     "divide": "rdivide",
     "less": "lt",
     "less_equal": "le",
-    "equal": "eq",
-    "not_equal": "ne",
     "logical_and": "logic_and",
     "logical_or": "logic_or",
     "select": "if_else",
@@ -41,7 +39,13 @@ def translator(casadi: Any) -> Callable[..., Any]:
         upper = lookup(index, table[half:], first + half)
         return choose(index >= first + half, upper, lookup(index, table[:half], first))
 
+    def is_number(a: Any) -> Any:
+        """CasADi takes a == a for granted, so NaN needs another test."""
+        return casadi.logic_or(a < 1, a > 0)
+
     built = {
+        "equal": lambda a, b: is_number(a) if casadi.is_equal(a, b) else a == b,
+        "not_equal": lambda a, b: 1 - is_number(a) if casadi.is_equal(a, b) else a != b,
         "negative": lambda a: -a,
         "cbrt": lambda a: casadi.sign(a) * casadi.fabs(a) ** (1 / 3),
         "trunc": lambda a: choose(a < 0, casadi.ceil(a), casadi.floor(a)),

@@ -13,7 +13,7 @@ from statefit.compiler.traced_arrays import objects, substitute, traced_array
 from statefit.compiler.tracing import symbols
 from statefit.errors import ModelError
 from statefit.models.distributions.counts import Binomial, Poisson
-from statefit.models.distributions.distribution import Distribution, vector
+from statefit.models.distributions.distribution import Distribution, on_symbols, vector
 from statefit.models.distributions.real_valued import Gamma
 
 _LAWS: dict[str, Callable[..., Distribution]] = {
@@ -66,19 +66,28 @@ class CustomLaw(Distribution):
         given = [function for function in (log_density, sample) if function is not None]
         if not given or not all(map(callable, given)):
             raise ModelError("write CustomLaw(log_density=lambda y: ..., sample=lambda rng: ...)")
-        rng, value, terms = _Recording(), None, None
+        self._made_from(log_density, sample, size)
+
+        def drawn(f: Callable[[Any], Any]) -> tuple[Any, tuple[Variate, ...], tuple[int, int]]:
+            rng = _Recording()
+            value = vector(f(rng), "the sample of CustomLaw")
+            return value, tuple(rng.variates), (len(rng.normals), len(rng.uniforms))
+
+        def density(f: Callable[[Any], Any]) -> Any:
+            return vector(f(symbols("custom_value", size)), "CustomLaw's log_density")
+
+        value, variates, counts, terms = None, (), (0, 0), None
         if sample is not None:
-            value = vector(sample(rng), "the sample of CustomLaw")
+            value, variates, counts = on_symbols("sample", sample, drawn)
             size = len(value)
         if log_density is not None:
-            terms = vector(log_density(symbols("custom_value", size)), "CustomLaw's log_density")
+            terms = on_symbols("log_density", log_density, density)
             if len(terms) not in (1, size):
                 raise ModelError(
                     f"CustomLaw has {size} entries, but its log_density gave {len(terms)} terms;"
                     " draw one value for each entry, or give size="
                 )
-        sizes = size, len(rng.normals), len(rng.uniforms)
-        vars(self).update(terms=terms, value=value, variates=tuple(rng.variates), sizes=sizes)
+        vars(self).update(terms=terms, value=value, variates=variates, sizes=(size, *counts))
 
     @property
     def size(self) -> int:

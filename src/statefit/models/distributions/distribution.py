@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from statefit.compiler import linalg
 from statefit.compiler.derivatives import gradient, jacobian
 from statefit.compiler.draws import Draws
 from statefit.compiler.graph import Expr, Value, apply
+from statefit.compiler.snapshot import Recipe
 from statefit.compiler.traced_arrays import objects, traced_array
+from statefit.compiler.tracing import running, trace
 from statefit.errors import ModelError
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -18,6 +21,11 @@ HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 class Distribution(ABC):
     """The law of a vector."""
+
+    def _made_from(self, *arguments: Any) -> None:
+        """Outside a model's functions: have it made anew whenever its own functions change."""
+        if not running():
+            vars(self)["recipe"] = Recipe(type(self), arguments)
 
     @property
     @abstractmethod
@@ -86,6 +94,11 @@ class Distribution(ABC):
         root = traced_array(linalg.cholesky(objects(-jacobian(slope, x)))).T
         check = np.sum(root)
         return np.where(check == check, root, np.outer(np.eye(len(x))[0], slope))
+
+
+def on_symbols(name: str, function: Any, call: Callable[[Any], Any]) -> Any:
+    """`call(function)` for the function of a distribution, inside a model's functions or not."""
+    return call(function) if running() else trace(name, function, call, [{}])
 
 
 def vector(given: Any, what: str) -> Any:

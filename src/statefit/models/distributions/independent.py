@@ -24,6 +24,7 @@ class Independent(Distribution):
         if not parts or not all(isinstance(part, Distribution) for part in parts):
             raise ModelError("Independent takes laws, as in Independent(Normal(0, 1), Poisson(2))")
         vars(self).update(parts=parts)
+        self._made_from(*parts)
 
     @property
     def size(self) -> int:

@@ -35,6 +35,8 @@ class Normal(Distribution):
     def __init__(self, mean: Any, std: Any = None, *, cov: Any = None) -> None:
         if (std is None) == (cov is None):
             raise ModelError("write Normal(mean, std) or Normal(mean, cov=matrix)")
+        if cov is None and checking() and self._from_numbers(mean, std):
+            return
         mean = vector(mean, "the mean of Normal")
         if cov is not None and objects(cov).ndim == 2:
             chol = _checked_root(objects(cov))
@@ -48,6 +50,16 @@ class Normal(Distribution):
         if len(mean) not in (1, len(chol)):
             raise ModelError(f"Normal has {len(mean)} means but noise for {len(chol)} entries")
         vars(self).update(mean=mean + np.zeros(len(chol)), chol=traced_array(chol))
+
+    def _from_numbers(self, mean: Any, std: Any) -> bool:
+        """A shortcut for the check of a trace, which makes many."""
+        try:
+            mean, std = np.array(mean, float).ravel(), np.array(std, float).ravel()
+            size = max(len(mean), len(std))
+            vars(self).update(mean=mean + np.zeros(size), chol=np.eye(size) * std)
+        except (TypeError, ValueError):
+            return False
+        return True
 
     @property
     def size(self) -> int:

@@ -13,7 +13,7 @@ from statefit.compiler.graph import Expr, Value, apply, select
 from statefit.compiler.traced_arrays import substitute, traced_array
 from statefit.compiler.tracing import symbols
 from statefit.errors import ModelError
-from statefit.models.distributions.distribution import Distribution, vector
+from statefit.models.distributions.distribution import Distribution, on_symbols, vector
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -32,7 +32,12 @@ class Transformed(Distribution):
     def __init__(self, function: Callable[[Any], Any], noise: Distribution) -> None:
         if not callable(function) or not isinstance(noise, Distribution):
             raise ModelError("write Transformed(function, law), as in (np.exp, Normal(0.0, 1.0))")
-        value = vector(function(symbols("draw", noise.size)), "the result of Transformed")
+
+        def call(f: Callable[[Any], Any]) -> Any:
+            return vector(f(symbols("draw", noise.size)), "the result of Transformed")
+
+        value = on_symbols("Transformed's function", function, call)
+        self._made_from(function, noise)
         vars(self).update(noise=noise, value=value)
 
     @property

@@ -11,6 +11,7 @@ from statefit.compiler.tracing import symbols
 from statefit.errors import DataError, ModelError, warn
 from statefit.models.continuous import ContinuousModel, Grid
 from statefit.models.distributions import Normal
+from statefit.models.function_model import held
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array, frozen
 from statefit.states.continuous.step_selection import choose_steps, from_start
@@ -23,6 +24,8 @@ from statefit.states.results import Update
 
 # A continuous model's steps suit a simulation from the last estimate, which must not stray far.
 _STRETCH = 16
+# Checking the compiled code costs several steps, so after the first samples it is done in blocks.
+_CHECKED_SINGLY, _CHECKED_TOGETHER = 256, 128
 
 
 def _resumed(traced: TracedModel) -> TracedModel:
@@ -46,6 +49,9 @@ class GaussianStream(NamedTuple):
     last: tuple[Array, float, Array, Array] | None = None
     """That sample's inputs and time, and its filtered mean and covariance."""
     loglik: float = 0.0
+    steps: int = 0
+    unchecked: tuple[tuple[Array, Array, float, Array], ...] = ()
+    """The state, inputs, time and outputs of the quick steps that `verify` has yet to see."""
 
     @classmethod
     def of(cls, model: Any, method: Any) -> "GaussianStream":
@@ -57,7 +63,7 @@ class GaussianStream(NamedTuple):
 
     def step(self, y: Array, u: Array, time: float) -> "tuple[Update, GaussianStream] | None":
         """For one row of each, after the first sample. None unless the sample is ordinary."""
-        model, method, last, loglik = self
+        model, method, last, loglik, steps, unchecked = self
         if last is None or isinstance(model, ContinuousModel):
             return None
         if not (code := model.traced(u.size).program(_quick_step, method)):
@@ -69,16 +75,24 @@ class GaussianStream(NamedTuple):
             return None
         mean, cov, ahead = frozen(found)[:n], found[n : n + n * n].reshape(n, n), found[n + n * n :]
         update = Update(mean, cov, ahead[:p], ahead[p:-1].reshape(p, p), loglik)
-        return update, GaussianStream(model, method, (u[0], time, mean, cov), loglik)
+        unchecked = (*unchecked, (mean, u[0], time, y[0]))
+        if steps < _CHECKED_SINGLY or len(unchecked) == _CHECKED_TOGETHER:
+            x, inputs, times, outputs = map(np.array, zip(*unchecked, strict=True))
+            model.verify(u.size, x, model.known_rows(inputs, times), outputs)
+            unchecked = ()
+        last = u[0], time, mean, cov
+        return update, GaussianStream(model, method, last, loglik, steps + 1, unchecked)
 
     def advance(self, y: Array, u: Array, times: Array) -> "tuple[Update, GaussianStream]":
         size = _STRETCH if isinstance(self.model, ContinuousModel) else len(y)
-        stream, parts = self, []
+        stream, parts = self._replace(model=held(self.model)), []
         for k in range(0, len(y), size):
             part, stream = stream._advance(y[k : k + size], u[k : k + size], times[k : k + size])
             parts.append(part)
         mean, cov, *ahead = (frozen(np.concatenate(one)) for one in zip(*parts, strict=True))
-        return Update(mean, cov, ahead[0], ahead[1], stream.loglik), stream
+        return Update(mean, cov, ahead[0], ahead[1], stream.loglik), stream._replace(
+            model=self.model
+        )
 
     def _advance(self, y: Array, u: Array, times: Array) -> "tuple[list[Array], GaussianStream]":
         theta, count, mean = self.model.parameters.theta, len(y), None
@@ -99,6 +113,7 @@ class GaussianStream(NamedTuple):
         means, covs, *ahead = (
             part[at] for part in (sweep.filtered_mean(), sweep.filtered_cov(), *sweep.look_ahead(1))
         )
+        self.model.verify(u.shape[1], means, known[at], y)
         last = u[-1].copy(), times[-1], means[-1].copy(), covs[-1].copy()
         return [means, covs, *ahead], self._replace(last=last, loglik=loglik)
 

@@ -1,0 +1,88 @@
+"""Find the states that a call will visit, and check the compiled model along them."""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from statefit.compiler.verification import Range
+from statefit.data.records import Data
+from statefit.errors import ModelError, NumericalError
+from statefit.models.continuous import ContinuousModel
+from statefit.models.nonlinear import NonlinearModel
+from statefit.numerics.arrays import Array
+from statefit.states.continuous.step_selection import along, from_start
+from statefit.states.gaussian.filter_smoother import FilterSmoother
+from statefit.states.gaussian.gaussian_method import GaussianMethod
+from statefit.states.gaussian.linearisation import Taylor
+from statefit.states.gaussian.stacked_records import Batch, batches
+from statefit.states.nonlinear_simulation import run_rows
+from statefit.states.particle.forward_pass import ForwardPass
+from statefit.states.particle.plans import Plan
+from statefit.states.protocols import Method, MonteCarlo
+
+_PARTICLES, _MOST_DATA_SETS = 32, 64
+_MOST_ENTRIES = 2**22
+"""Of the covariances that are kept. Past that, the states found so far serve again."""
+_digests: "WeakKeyDictionary[Data, int]" = WeakKeyDictionary()
+
+
+def verify(model: NonlinearModel, data: Data, method: Method | None) -> None:
+    """Refuse a model whose compiled code differs from its functions on these data.
+
+    It costs one more pass of a filter, which is saved if the same data have been checked at
+    parameters within a tenth of these.
+    """
+    model.traced_for(data)
+    checked: dict[int, Range] = model.remembered("checked", dict)
+    if len(checked) > _MOST_DATA_SETS:
+        checked.clear()
+    key = _digest(data)
+    if checked.setdefault(key, Range()).add(model.parameters.theta):
+        try:
+            _along_states(model, data, method)
+        except BaseException:
+            checked.pop(key, None)
+            raise
+
+
+def _digest(data: Data) -> int:
+    if data not in _digests:
+        parts = ((*record.read(), data.times(record)) for record in data.records)
+        _digests[data] = hash(tuple(hash(part.tobytes()) for own in parts for part in own))
+    return _digests[data]
+
+
+def _along_states(model: NonlinearModel, data: Data, method: Method | None) -> None:
+    if isinstance(model, ContinuousModel) and model.grid is None:
+        model = along(model, data)
+    traced, theta = model.traced_for(data), model.parameters.theta
+    most = max(_MOST_ENTRIES // (traced.n_states + traced.n_outputs) ** 2, _PARTICLES)
+    for batch in batches(model, data):
+        head, failure = batch, None
+        if len(batch.y) > most:
+            head = Batch.of(batch.y[:most], batch.known[:most])
+        try:
+            x = _filtered(model, data, head, method)
+        except (ModelError, NumericalError) as error:
+            failure, x0 = error, from_start(model, data.n_inputs, 1)
+            x = run_rows(traced, theta, head.known, x0, None)
+        x = x if head is batch else np.resize(x, (len(batch.y), traced.n_states))
+        guard = model.verify(data.n_inputs, x, batch.known, batch.y)
+        if guard and isinstance(failure, NumericalError) and isinstance(method, GaussianMethod):
+            raise NumericalError(guard) from failure
+
+
+def _filtered(model: NonlinearModel, data: Data, batch: Batch, method: Method | None) -> Array:
+    """The filter's means, or for a particle method one particle at each step."""
+    traced, theta = model.traced_for(data), model.parameters.theta
+    if isinstance(method, GaussianMethod) or not isinstance(method, MonteCarlo):
+        linearisation = method.linearisation if isinstance(method, GaussianMethod) else Taylor()
+        gaussian = FilterSmoother(traced, linearisation, batch)
+        gaussian.forward(theta)
+        return gaussian.filtered_mean()
+    table = np.pad(np.hstack([batch.known, batch.y]), ((1, 0), (0, 0)))
+    places = tuple((np.arange(span.stop - span.start), "") for span in batch.spans)
+    plan = Plan(traced, table, np.append(batch.ages, 0), places)
+    particles = ForwardPass(plan, theta, _PARTICLES, np.random.default_rng(0), keep=0)
+    slots = (np.arange(*block) % len(particles.cloud) for block in particles)
+    return np.concatenate([particles.cloud[own, : traced.n_states, 0] for own in slots])
