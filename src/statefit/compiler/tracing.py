@@ -93,7 +93,6 @@ def map_arrays(function: Callable[..., Any], *trees: Any) -> Any:
             new, names = copy.copy(first), [field.name for field in dataclasses.fields(first)]
             fields = [{name: getattr(tree, name) for name in names} for tree in trees]
             vars(new).update(map_arrays(function, *fields))
-            vars(new).pop("recipe", None)  # which no longer describes it
             return new
         if isinstance(first, dict) and all(tree.keys() == first.keys() for tree in trees):
             return {k: map_arrays(function, *(tree[k] for tree in trees)) for k in first}

@@ -27,6 +27,10 @@ class Distribution(ABC):
         if not running():
             vars(self)["recipe"] = Recipe(type(self), arguments)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy keeps the expressions, and not the functions behind them."""
+        return {name: value for name, value in vars(self).items() if name != "recipe"}
+
     @property
     @abstractmethod
     def size(self) -> int:
