@@ -232,10 +232,10 @@ def test_smoothing_after_a_wide_start_keeps_its_digits(method, gap):
 def test_new_values_and_data_compile_nothing():
     for method in METHODS:
         sf.score(ssm2(), record(ssm2(), 20), method)
-    before = lowering.machine_code.cache_info()
+    before = lowering.machine_code.cache_info().misses
     for method in METHODS:
         sf.score(ssm2().with_params(a=0.2), record(ssm2(), 35, missing=0.5), method)
-    assert lowering.machine_code.cache_info() == before
+    assert lowering.machine_code.cache_info().misses == before
 
 
 @pytest.mark.parametrize("method", METHODS, ids=repr)

@@ -156,6 +156,11 @@ def held(model: Built) -> Built:
     return model if model._held and not model._fitted else model._holding(model._snapshot)
 
 
+def snapshot_of(model: object) -> Snapshot | None:
+    """Another object whenever a model's functions may have changed."""
+    return model._snapshot if isinstance(model, FunctionModel) else None
+
+
 def held_anew(model: Built) -> Built:
     """Like `held`, for a new fit: an earlier fit's model gives only the starting values."""
     if isinstance(model, FunctionModel) and model._fitted:

@@ -15,9 +15,10 @@ from statefit.data.timing import (
     seconds_between,
 )
 from statefit.errors import DataError
+from statefit.models.function_model import held, snapshot_of
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array
-from statefit.states.kalman.online import KalmanStream
+from statefit.states.kalman.online import FixedStream, KalmanStream
 from statefit.states.protocols import Method, Source, model_and_method
 from statefit.states.results import Prediction, Update
 from statefit.states.verbs import check_count, check_method
@@ -49,6 +50,7 @@ class OnlineFilter:
     ) -> None:
         model, fitted_by = model_and_method(model)
         check_method(model, method)
+        self._functions = snapshot_of(held(model)) if is_linear(model) else None
         self.model, self.samples, self.loglik = model, 0, 0.0
         self._dt = checked_dt(getattr(model, "dt", 1.0) or 1.0 if dt is None else dt)
         self._time, self._sizes = -np.inf, (0, 0)
@@ -74,12 +76,20 @@ class OnlineFilter:
             found.mean[0], found.cov[0], found.predicted[0], found.predicted_cov[0], found.loglik
         )
 
+    def _current(self) -> Stream:
+        """The stream, with a grey box's function as it is now. Other streams ask their model."""
+        if self._functions and (now := snapshot_of(self.model)) is not self._functions:
+            if isinstance(self._stream, FixedStream):
+                self._stream = self._stream.with_matrices_of(self.model)
+            self._functions = now
+        return self._stream
+
     def _quick_step(self, y: Any, u: Any) -> Update | None:
         outputs, inputs = _plain_row(y, self._sizes[0]), _plain_row(u, self._sizes[1])
         if outputs is None or inputs is None:
             return None
         time = self._time + self._dt
-        if not (quick := self._stream.step(outputs, inputs, time)):
+        if not (quick := self._current().step(outputs, inputs, time)):
             return None
         found, self._stream = quick
         self.samples, self.loglik, self._time = self.samples + 1, found.loglik, time
@@ -97,7 +107,7 @@ class OnlineFilter:
             raise DataError(f"y has {y.shape[1]} channels, but had {self._sizes[0]} before")
         if np.isinf(y).any():
             columns.check_values(y, default_names("y", y.shape[1]), "output", self.samples, "")
-        found, self._stream = self._stream.advance(y, u, times)
+        found, self._stream = self._current().advance(y, u, times)
         self.samples, self.loglik = self.samples + len(y), found.loglik
         self._time, self._sizes = times[-1], (y.shape[1], u.shape[1])
         return found
@@ -110,7 +120,7 @@ class OnlineFilter:
             steps or (1 if u is None and time is None else len(time if u is None else u)), "steps"
         )
         blank = np.full((steps, self._sizes[0]), np.nan)
-        found = self._stream.advance(blank, *self._schedule(steps, u, time))[0]
+        found = self._current().advance(blank, *self._schedule(steps, u, time))[0]
         return Prediction(
             found.predicted, found.predicted_cov, names=getattr(self.model, "output_names", None)
         )

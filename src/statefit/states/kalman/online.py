@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from statefit.data.records import Data, default_names
+from statefit.errors import ModelError
 from statefit.models.matrices import Matrices, apply
 from statefit.numerics.arrays import FIXED, Array, frozen
 from statefit.numerics.factors import root
@@ -100,6 +101,16 @@ class FixedStream(NamedTuple):
         state = padded(3, k + 1, k)
         state[0, :k], state[0, k] = mark.step, mark.means[0]
         return cls(system, matrices, padded(k + 2, k), state, loglik)
+
+    def with_matrices_of(self, model: Any) -> "FixedStream":
+        """For a model whose function has changed."""
+        old = self.system
+        blank = _as_data(np.zeros((1, old.p)), np.zeros((1, model.n_inputs)), None)
+        matrices = model.matrices(blank)
+        if model.n_states != old.n:
+            raise ModelError("the model's number of states has changed; start a new OnlineFilter")
+        mark = Mark(0, self.state[0, :-1], self.state[0, -1:])
+        return self.of(System(matrices.theta, matrices.noise_cov, old.n, old.p), mark, self.loglik)
 
     def advance(self, y: Array, u: Array, times: Array) -> "tuple[Update, FixedStream]":
         window = Window(frozen(np.array([y])), frozen(np.array([u])), 0, FIXED)
