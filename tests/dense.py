@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import scipy.linalg
+import scipy.stats
 
 import statefit as sf
 
@@ -22,7 +23,8 @@ def random_model(rng, n, m, p, *, noise_rank=None, P0="matrix", radius=0.9, **ch
         "R": W[n:, n:],
         "S": W[:n, n:],
         "x0": rng.standard_normal(n),
-        "P0": start @ start.T if P0 == "matrix" else P0,
+        "P0": start @ start.T if P0 in ("matrix", "mixed") else P0,
+        "diffuse": range(0, n, 2) if P0 == "mixed" else None,
         "u_offset": rng.standard_normal(m),
         "y_offset": rng.standard_normal(p),
     }
@@ -36,11 +38,22 @@ def random_data(rng, model, samples, missing=0.0):
     return sf.Data(y, u)
 
 
+def unknown_directions(model):
+    """Columns: what the model's first state is diffuse or fitted along."""
+    if isinstance(model.P0, str) and model.P0 in ("diffuse", "estimated"):
+        return np.eye(model.order)
+    if isinstance(model.diffuse, np.ndarray):
+        return np.linalg.qr(model.diffuse)[0]
+    return np.eye(model.order)[:, list(model.diffuse or ())]
+
+
 def initial_cov(model):
     if not isinstance(model.P0, str):
         return model.P0
     if model.P0 == "stationary":
-        return scipy.linalg.solve_discrete_lyapunov(model.A, model.Q)
+        D = unknown_directions(model)
+        rest = np.eye(model.order) - D @ D.T
+        return scipy.linalg.solve_discrete_lyapunov(rest @ model.A, rest @ model.Q @ rest) + D @ D.T
     if model.P0 == "estimated":
         return scipy.linalg.solve_discrete_are(model.A.T, model.C.T, model.Q, model.R, s=model.S)
     return np.eye(model.order)  # under a flat prior, any covariance gives the same answer
@@ -61,7 +74,7 @@ def joint(model, u):
         state, mean = model.A @ state + noise[:n], model.A @ mean + model.B @ drive
     maps = np.vstack(states + outputs)
     cov = maps @ scipy.linalg.block_diag(initial_cov(model), *[model.noise_cov] * N) @ maps.T
-    return np.concatenate(state_means + output_means), cov, maps[:, :n]
+    return np.concatenate(state_means + output_means), cov, maps[:, :n] @ unknown_directions(model)
 
 
 def condition(model, data, upto=None):
@@ -72,14 +85,15 @@ def condition(model, data, upto=None):
     seen = N * n + np.flatnonzero(~np.isnan(y.ravel()))
     error, F = y.ravel()[seen - N * n] - mean[seen], cov[np.ix_(seen, seen)]
     gain = np.linalg.solve(F, cov[seen]).T
-    cov, extra = cov - gain @ cov[seen], 0.0
-    if isinstance(model.P0, str) and model.P0 in ("diffuse", "estimated"):
+    cov, extra, contrasts = cov - gain @ cov[seen], 0.0, None
+    if by_start.size:
         X = by_start[seen]
         information = X.T @ np.linalg.solve(F, X)
         root = np.linalg.cholesky(F)
         shift = np.linalg.lstsq(np.linalg.solve(root, X), np.linalg.solve(root, error))[0]
         mean, error = mean + by_start @ shift, error - X @ shift
-        if model.P0 == "diffuse":
+        contrasts = scipy.linalg.null_space(X.T)
+        if str(model.P0) != "estimated":
             left = by_start - gain @ X
             cov = cov + left @ np.linalg.solve(information, left.T)
             extra = np.linalg.slogdet(information)[1]
@@ -90,9 +104,16 @@ def condition(model, data, upto=None):
     states = cov[: N * n, : N * n].reshape(N, n, N, n)
     return SimpleNamespace(
         loglik=loglik,
+        contrasts=(contrasts, error, F),
         mean=mean[: N * n].reshape(N, n),
         cov=states[t, :, t],
         lag_cov=states[t[1:], :, t[:-1]],
         y=mean[N * n :].reshape(N, p),
         y_cov=cov[N * n :, N * n :].reshape(N, p, N, p)[t, :, t],
     )
+
+
+def marginal_loglik(model, data):
+    """The density of the orthonormal contrasts that do not involve the diffuse states."""
+    K, error, F = condition(model, data).contrasts
+    return scipy.stats.multivariate_normal(cov=K.T @ F @ K).logpdf(K.T @ error)

@@ -10,7 +10,7 @@ import statefit as sf
 from statefit.states.kalman import batches, forward
 from statefit.states.kalman.fast import collapsing
 
-STARTS = ["matrix", "stationary", "diffuse", "estimated"]
+STARTS = ["matrix", "stationary", "diffuse", "mixed", "estimated"]
 
 
 def close(actual, expected, tolerance=1e-8):
@@ -60,10 +60,10 @@ def test_smoother_equals_dense_conditioning(seed, P0):
     check_smoother(*problem(seed, P0))
 
 
-@pytest.mark.parametrize("P0", STARTS[:3])
+@pytest.mark.parametrize("P0", STARTS[:4])
 @pytest.mark.parametrize("seed", range(10))
 def test_filter_and_predictions_equal_dense_conditioning(seed, P0):
-    check_filter(*problem(seed, P0), times=[14, 21] if P0 == "diffuse" else [0, 3, 21])
+    check_filter(*problem(seed, P0), times=[14, 21] if P0 in STARTS[2:] else [0, 3, 21])
 
 
 @pytest.mark.parametrize("P0", STARTS)
@@ -132,7 +132,7 @@ def test_many_outputs_are_collapsed_exactly(P0, missing):
     close(fast.noise_cov[0].diagonal(), plain.noise_cov[0].diagonal())
 
 
-@pytest.mark.parametrize("P0", STARTS[:3])
+@pytest.mark.parametrize("P0", STARTS[:4])
 def test_gaps_with_no_measurement_noise(P0):
     rng = np.random.default_rng(12)
     model = random_model(rng, 3, 1, 2, R=0.0, S=None, P0=P0)
@@ -204,14 +204,14 @@ def test_forecast_equals_conditioning_on_the_past():
 
 
 def test_unstable_stationary_start_names_the_cause():
-    with pytest.raises(sf.ModelError, match=r"modulus 1\.05.*no stationary law"):
+    with pytest.raises(sf.ModelError, match=r"modulus 1\.05.*no stationary distribution"):
         sf.loglik(sf.LinearModel(A=1.05, C=1.0, Q=1.0, R=1.0), np.zeros(5))
 
 
 @pytest.mark.parametrize("P0", ["matrix", "stationary"])
 def test_many_records_with_their_own_gaps(P0):
     from statefit.states.kalman.adjoint import gradient
-    from statefit.states.kalman.plan import as_one_record
+    from statefit.states.kalman.plan import Task, plan
     from statefit.states.kalman.smoother import expected_outputs
 
     rng = np.random.default_rng(0)
@@ -222,7 +222,7 @@ def test_many_records_with_their_own_gaps(P0):
         [condition(model, p) for p in parts],
     )
     matrices = model.matrices(data)
-    assert as_one_record(matrices, data)
+    assert plan(matrices, data, Task.GRADIENT).concatenated
     close(sf.loglik(model, data), sum(truth.loglik for truth in truths))
     close(gradient(matrices, data).initial_states, [truth.mean[0] for truth in truths])
     close(np.vstack(expected_outputs(matrices, data)), np.vstack([truth.y for truth in truths]))
@@ -287,7 +287,7 @@ def test_many_complete_records_run_side_by_side(P0, outputs, inputs, monkeypatch
     parts = [random_data(rng, model, length) for length in [30, 3, *rng.integers(9, 15, 33)]]
     data = sf.Data([part.y for part in parts], [part.u for part in parts])
     monkeypatch.setattr(vectorised, "_SHARE", 1)
-    assert plan.trial_filter(model.matrices(data), data)
+    assert plan.plan(model.matrices(data), data, plan.Task.GRADIENT).vectorised
     fast = adjoint.gradient(model.matrices(data), data)
     truths = [condition(model, part) for part in parts]
     close(fast.loglik, sum(truth.loglik for truth in truths))
@@ -296,7 +296,7 @@ def test_many_complete_records_run_side_by_side(P0, outputs, inputs, monkeypatch
     squares = sum(truth.mean.T @ truth.mean + truth.cov.sum(0) for truth in truths)
     close(fast.gram[0, :2, :2], squares)
     finite_difference_check(model, data, rng)
-    monkeypatch.setattr(plan, "as_trials", lambda data: None)
+    monkeypatch.setattr(plan, "_vectorised", lambda *arguments: None)
     close(fast.gram, adjoint.gradient(model.matrices(data), data).gram)
 
 

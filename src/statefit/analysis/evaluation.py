@@ -91,5 +91,6 @@ class _Restarted:
 
     def matrices(self, data: Data) -> Matrices:
         matrices = self.model.matrices(data)
-        dropped = {"given": self.given, "estimated": self.estimated}.get(matrices.law, False)
+        start = matrices.start
+        dropped = (self.given and start.is_given) or (self.estimated and start.is_fitted)
         return replace(matrices, P0="diffuse") if dropped else matrices

@@ -52,7 +52,7 @@ def newton(
     start, method = model_and_method(model, method)
     check_method(start, method)
     start, data = held_anew(start), as_data(data)
-    P0 = start.matrices(data).P0 if is_linear(start) else None
+    P0 = start.P0 if isinstance(start, LinearModel) else None
     data, left_out = from_first_measurement(data, starts_diffuse(P0, options.get("initial")))
     models = starting_models(start, starts, rng, options.get("fixed"))
     if len(models) > 1 and isinstance(rng, np.random.Generator):

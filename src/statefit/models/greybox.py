@@ -1,7 +1,9 @@
 """`GreyBox`: a linear model whose matrices are a function of named parameters."""
 
+import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from statefit.data.timing import checked_dt
 from statefit.errors import DataError, ModelError, ignoring
 from statefit.models.constraints import Bounded, Free
 from statefit.models.function_model import PrebuiltModel
+from statefit.models.diffuse_subspace import Modes
+from statefit.models.initial_state import Implied, InitialState
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import Matrices
 from statefit.models.matrix_entries import Entries, entries_of
@@ -22,6 +26,7 @@ from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.discretisation import Discretised
 
 _MATRICES = ("A", "B", "C", "D", "Q", "R", "S", "x0", "P0", "u_offset", "y_offset")
+_START = ("P0", "diffuse")
 _SIZES = ("order", "n_states", "n_inputs", "n_outputs")
 
 PullBack = Callable[[Array, Array, Array, Array], Array]
@@ -38,7 +43,8 @@ class GreyBox(PrebuiltModel):
     in the data's time units, and R is the covariance of each sample's measurement noise. Sampling
     may be uneven. Between samples the inputs are held, or with `hold="linear"` move linearly.
 
-    The current matrices are attributes, as in `model.A`.
+    `P0` is "auto" unless the function gives `x0` or `P0`. A word for `P0`, and `diffuse`, may
+    also be given here. The current matrices are attributes, as in `model.A`.
     """
 
     function: Callable[[Any], Mapping[str, Any]]
@@ -50,6 +56,12 @@ class GreyBox(PrebuiltModel):
     _layout: Layout
     _entries: Entries
     _offset: bool
+    _stated: dict[str, Any]
+    """What the constructor was told of the start."""
+    _modes: Modes | None
+    """Where the diffuse states are chosen automatically."""
+    _chosen: "tuple[Parameters, InitialState, int] | None"
+    """The last choice: for which parameters, and with how many lasting modes."""
 
     def __init__(
         self,
@@ -57,6 +69,9 @@ class GreyBox(PrebuiltModel):
         parameters: Mapping[str, Any],
         continuous: bool = False,
         hold: str = "zero",
+        *,
+        P0: str | None = None,
+        diffuse: Any = None,
     ) -> None:
         if not callable(function):
             raise ModelError("a GreyBox begins with a function, as in lambda p: dict(A=..., C=...)")
@@ -68,7 +83,7 @@ class GreyBox(PrebuiltModel):
         vars(self).update(parameters=declared, continuous=bool(continuous), hold=hold)
         function = self._follow(function=function).functions["function"]
         given = _checked_keywords(function, declared)
-        first = LinearModel(**given)
+        first = LinearModel(**{**given, **_start_keywords(given, P0, diffuse, continuous)})
         layout = Layout(given, first)
         vars(self)["parameters"] = declared = _with_variances_bounded(function, declared, layout)
         entries = entries_of(function, layout.flatten, declared, parameter_points(self))
@@ -81,9 +96,12 @@ class GreyBox(PrebuiltModel):
         independent = is_diagonal(used["R"]) and not used["S"].any()
         vars(self).update(_first=first, _layout=layout, _entries=entries, independent=independent)
         vars(self).update(_offset="u_offset" in given, metadata=first.metadata)
+        automatic = isinstance(first.P0, str) and first.P0 == "auto" and first.diffuse is None
+        modes = Modes(*self._typical(), self.continuous) if automatic else None
+        vars(self).update(_modes=modes, _chosen=None, _stated={"P0": P0, "diffuse": diffuse})
 
     def _rebuilt(self, **functions: Any) -> "GreyBox":
-        return GreyBox(functions["function"], self.parameters, self.continuous, self.hold)
+        return GreyBox(functions["function"], self.parameters, self.continuous, self.hold, **self._stated)
 
     def _is_like(self, other: "GreyBox") -> bool:
         theirs = other.fields()
@@ -92,7 +110,7 @@ class GreyBox(PrebuiltModel):
     def __getattr__(self, name: str) -> Any:
         if name in _MATRICES:
             return self.fields()[name]
-        if name in _SIZES:
+        if name in _SIZES or name == "diffuse":
             self._refresh()
             return getattr(self._first, name)
         advice = "; for a LinearModel, use to_linear()" if hasattr(LinearModel, name) else ""
@@ -108,7 +126,22 @@ class GreyBox(PrebuiltModel):
         }
         if isinstance(self._first.P0, str):
             found["P0"] = self._first.P0
+        if self._first.diffuse is not None:
+            found["diffuse"] = self._first.diffuse
         return found | self.metadata.keywords()
+
+    @property
+    def initial_state(self) -> InitialState:
+        """What is known of the first state at the current parameters."""
+        self._refresh()
+        return self._start_at(self._blocks(self.parameters.theta))
+
+    def with_stationary_start(self) -> Self:
+        """A copy of a model with the default start, whose first state is stationary."""
+        new = self.with_parameters(self.parameters)
+        first = self._first.replace(P0="stationary", diffuse=None)
+        vars(new).update(_first=first, _modes=None, _stated={"P0": "stationary"})
+        return new
 
     @property
     def exact_derivatives(self) -> bool:
@@ -136,7 +169,7 @@ class GreyBox(PrebuiltModel):
             dt = data.dt if data.timed else None
         if dt is None and self.continuous and data is None and not self.timed:
             raise ModelError("give the sampling interval, as in to_linear(0.1) or to_linear(data)")
-        fields = self.fields()
+        fields = self.fields() | (self.initial_state.keywords() if self._modes else {})
         if dt is not None:
             fields["dt"] = checked_dt(dt)
         if not self.continuous:
@@ -176,20 +209,20 @@ class GreyBox(PrebuiltModel):
             self.metadata.check_interval(data)
         else:
             self.metadata.check_time_unit(data)
-            if str(self._first.P0) == "stationary" and (growth := self.poles[0].real) >= 0:
+            stationary = self._modes is None and self._first.initial_state.is_stationary
+            if stationary and (growth := self.poles[0].real) >= 0:
                 raise ModelError(
                     f"P0 is 'stationary', but A has a pole with real part {growth:.6g}, so there is"
-                    " no stationary law; start from a stable A, or use P0='diffuse' or a matrix"
+                    " no stationary distribution; start from a stable A, or use P0='auto'"
                 )
         return self.matrices_at(self.parameters.theta, data)[0]
 
     def matrices_at(self, theta: Array, data: Data) -> tuple[Matrices, PullBack]:
         """Like `matrices` at other parameter values, for data that it has accepted."""
-        system, noise_cov, x0, P0, u_offset = self._blocks(theta)
-        n, m = len(x0), len(u_offset)
+        system, noise_cov, x0, _, u_offset = blocks = self._blocks(theta)
+        n, m, start = len(x0), len(u_offset), self._start_at(blocks)
         if self._offset:
             system[:, -1] -= system[:, n:-1] @ u_offset
-        start = self._first.P0 if isinstance(self._first.P0, str) else P0
         if self.continuous:
             steps, which = self._steps(data)
             sampled = Discretised(system[:n], noise_cov[:n, :n], steps, self._ramps)
@@ -219,6 +252,39 @@ class GreyBox(PrebuiltModel):
 
         return matrices, pull_back
 
+    def _start_at(self, blocks: Blocks) -> InitialState:
+        """The kinds of start are those of the model's own parameters, so that a fit is smooth."""
+        if self._modes is None:
+            start = self._first.initial_state
+            return (
+                start if isinstance(self._first.P0, str) else InitialState(blocks.P0, start.unknown)
+            )
+        if self._chosen is None or self._chosen[0] is not self.parameters:
+            own = _dynamics(self._blocks(self.parameters.theta))
+            rows, lasting = self._modes.diffuse(*own)
+            turns = 0 < len(rows) < self.order and not self._modes.is_fixed(rows, lasting)
+            start = InitialState.partly_diffuse(rows, Implied.STATIONARY, turns)
+            vars(self)["_chosen"] = self.parameters, start, lasting
+        assert self._chosen
+        _, start, lasting = self._chosen
+        if not start.follows_dynamics:
+            return start
+        return replace(start, unknown=self._modes.diffuse(*_dynamics(blocks), lasting)[0])
+
+    def _typical(self) -> tuple[Array, Array, Array]:
+        """A, B and Q near the current values, where no parameter is zero or equal to another.
+
+        Fixed parameters move too, so that a model and its special cases start alike.
+        """
+        parameters, theta = self.parameters, self.parameters.theta
+        shares = np.random.default_rng(0).uniform(0.01, 0.05, len(theta))
+        moved = np.where(theta == 0, shares, theta * (1 - shares))
+        for values in (moved, np.where(parameters.fixed, theta, moved)):
+            with contextlib.suppress(ModelError, IndexError):
+                if np.isfinite(entries := self._entries.at(parameters, values)).all():
+                    return _dynamics(self._layout.spread(entries))
+        return _dynamics(self._blocks(theta))
+
     @property
     def _ramps(self) -> bool:
         return self.hold == "linear" and self._first.n_inputs > 0
@@ -240,6 +306,32 @@ class GreyBox(PrebuiltModel):
         return f"GreyBox({sizes}, {time})"
 
 
+def _dynamics(blocks: Blocks) -> tuple[Array, Array, Array]:
+    n = len(blocks.x0)
+    return blocks.system[:n, :n], blocks.system[:n, n:-1], blocks.noise_cov[:n, :n]
+
+
+def _start_keywords(
+    given: Mapping[str, Any], P0: str | None, diffuse: Any, continuous: bool
+) -> dict[str, Any]:
+    """`P0` and `diffuse`, from the function or the constructor."""
+    if not isinstance(P0, str | None):
+        raise ModelError("a matrix for P0 belongs in the dict that the function returns")
+    stated = {
+        name: value for name, value in zip(_START, (P0, diffuse), strict=True) if value is not None
+    }
+    if twice := [name for name in stated if name in given]:
+        raise ModelError(f"{twice[0]} is given both to GreyBox and by its function; drop one")
+    if "P0" in stated or "P0" in given:
+        return stated
+    if given.get("x0") is not None:
+        # "auto" would ignore this mean in the states that it takes as diffuse.
+        poles = LinearModel(given["A"], C=given.get("C")).poles
+        if (poles.real.max() < 0) if continuous else (abs(poles[0]) < 1 - 1e-8):
+            return stated | {"P0": "stationary"}
+    return stated | {"P0": "auto"}
+
+
 def _checked_keywords(function: Any, parameters: Parameters) -> Mapping[str, Any]:
     try:
         given = function(parameters.namespace())
@@ -254,10 +346,9 @@ def _checked_keywords(function: Any, parameters: Parameters) -> Mapping[str, Any
         raise ModelError(
             f"the function must return dict(A=..., C=..., Q=..., R=...), not {type(given).__name__}"
         )
-    if unknown := [name for name in given if name not in (*_MATRICES, *KEYWORDS)]:
-        raise ModelError(
-            f"the function returned {unknown}; the keywords are {[*_MATRICES, *KEYWORDS]}"
-        )
+    keywords = [*_MATRICES, "diffuse", *KEYWORDS]
+    if unknown := [name for name in given if name not in keywords]:
+        raise ModelError(f"the function returned {unknown}; the keywords are {keywords}")
     return {"A": None, **given}
 
 

@@ -10,9 +10,21 @@ from statefit.data.metadata import KEYWORDS, HasMetadata, Metadata
 from statefit.data.records import Data
 from statefit.data.units import quantity
 from statefit.errors import DataError, ModelError
+from statefit.models.bases import balanced_basis, modal_basis
+from statefit.models.diffuse_subspace import Modes
+from statefit.models.initial_state import (
+    WORDS,
+    Diffuse,
+    Implied,
+    InitialState,
+    as_diffuse,
+    directions_of,
+)
 from statefit.models.matrices import Matrices, as_covariance, as_matrix, check_semidefinite
 from statefit.numerics.arrays import Array, frozen
+from statefit.numerics.factors import root
 from statefit.numerics.resolvent import resolved
+from statefit.numerics.riccati import steady_state
 
 _FIELDS = ("A", "B", "C", "D", "Q", "R", "S", "x0", "P0", "u_offset", "y_offset")
 
@@ -42,7 +54,9 @@ class LinearModel(HasMetadata):
 
     Whatever is left out is zero. A covariance may be given as its diagonal, or as one variance.
     `P0` is a matrix, or "stationary", or "diffuse" (nothing is known of x[0]), or "estimated" (x0
-    is fitted to each record, and the filter starts in its steady state).
+    is fitted to each record, and the filter starts in its steady state), or "auto" (stationary for
+    the stable modes that only noise drives, and diffuse for the rest). `diffuse=[0, 1]` makes those
+    states diffuse, and leaves the others to a `P0` that is a matrix or stationary.
     """
 
     A: Array
@@ -54,6 +68,7 @@ class LinearModel(HasMetadata):
     S: Array
     x0: Array
     P0: Array | str
+    diffuse: Diffuse | None = None
     u_offset: Array
     y_offset: Array
 
@@ -70,6 +85,7 @@ class LinearModel(HasMetadata):
         P0: Any = "stationary",
         dt: float | None = None,
         *,
+        diffuse: Any = None,
         u_offset: Any = None,
         y_offset: Any = None,
         output_names: Sequence[str] | None = None,
@@ -92,8 +108,9 @@ class LinearModel(HasMetadata):
             m = 0 if D is None else as_matrix(D, "D", p, None).shape[1]
         else:
             m = as_matrix(B, "B", n, None).shape[1]
-        if isinstance(P0, str) and P0 not in ("stationary", "diffuse", "estimated"):
-            raise ModelError(f"P0 is {P0!r}; give a matrix, 'stationary', 'diffuse' or 'estimated'")
+        if isinstance(P0, str) and P0 not in WORDS:
+            raise ModelError(f"P0 is {P0!r}; give a matrix or one of {', '.join(map(repr, WORDS))}")
+        diffuse = as_diffuse(diffuse, n)
         vars(self).update(
             A=A,
             B=as_matrix(B, "B", n, m),
@@ -104,6 +121,7 @@ class LinearModel(HasMetadata):
             S=as_matrix(S, "S", n, p),
             x0=_vector(x0, "x0", n),
             P0=P0 if isinstance(P0, str) else as_covariance(P0, "P0", n),
+            diffuse=diffuse,
             u_offset=_vector(u_offset, "u_offset", m),
             y_offset=_vector(y_offset, "y_offset", p),
         )
@@ -125,7 +143,8 @@ class LinearModel(HasMetadata):
 
     def fields(self) -> dict[str, Any]:
         """The keywords that would build this model again."""
-        return {name: getattr(self, name) for name in _FIELDS} | self.metadata.keywords()
+        names = _FIELDS if self.diffuse is None else (*_FIELDS, "diffuse")
+        return {name: getattr(self, name) for name in names} | self.metadata.keywords()
 
     def replace(self, **changes: Any) -> "LinearModel":
         """A copy with some of the constructor's keywords changed."""
@@ -160,6 +179,18 @@ class LinearModel(HasMetadata):
         return frozen(W)
 
     @cached_property
+    def initial_state(self) -> InitialState:
+        """What `P0` and `diffuse` say together."""
+        n, automatic = self.order, isinstance(self.P0, str) and self.P0 == "auto"
+        if automatic and self.diffuse is None:
+            rows = Modes(self.A, self.B, self.Q).diffuse(self.A, self.B, self.Q)[0]
+            return InitialState.partly_diffuse(rows, Implied.STATIONARY, follows_dynamics=True)
+        rest = InitialState.of("stationary" if automatic else self.P0, n)
+        if self.diffuse is None or not rest.is_proper:
+            return rest
+        return InitialState.partly_diffuse(directions_of(self.diffuse, n), rest.cov)
+
+    @cached_property
     def poles(self) -> Array:
         """The eigenvalues of A, slowest first."""
         values = np.linalg.eigvals(self.A).astype(complex)
@@ -167,8 +198,6 @@ class LinearModel(HasMetadata):
 
     @cached_property
     def _innovations(self) -> tuple[Array, Array]:
-        from statefit.numerics.riccati import steady_state
-
         steady = steady_state(np.vstack([self.A, self.C]), self.noise_cov)
         seen = steady.root @ self.C.T
         return frozen(steady.K), frozen(seen.T @ seen + self.R)
@@ -184,7 +213,7 @@ class LinearModel(HasMetadata):
         return self._innovations[1]
 
     def innovations_form(self) -> InnovationsForm:
-        """The same outputs in law, from one white noise of unit variance for each."""
+        """Outputs with the same distribution, from one white noise of unit variance for each."""
         F = frozen(_lower_root(self.innovation_cov))
         return InnovationsForm(self.A, self.B, self.C, self.D, frozen(self.K @ F), F)
 
@@ -224,8 +253,6 @@ class LinearModel(HasMetadata):
         A pair of poles a +/- b j has the block [[a, b], [-b, a]], and each mode's largest entry of
         C is 1. Poles too close to be parted, such as those of a delay, share a triangular block.
         """
-        from statefit.models.bases import modal_basis
-
         A, basis = modal_basis(self.A, self.C)
         return self._in_basis(np.linalg.inv(basis), basis, A)
 
@@ -245,8 +272,6 @@ class LinearModel(HasMetadata):
         return frozen(self._balancing(noise)[0])
 
     def _balancing(self, noise: bool | None) -> tuple[Array, Array]:
-        from statefit.models.bases import balanced_basis
-
         noisy = not self.n_inputs if noise is None else noise
         B = np.hstack([self.B, self.innovations_form().G]) if noisy else self.B
         return balanced_basis(self.A, B, self.C)
@@ -259,6 +284,8 @@ class LinearModel(HasMetadata):
         P0 = self.P0 if isinstance(self.P0, str) else covariance(self.P0)
         moved: dict[str, Any] = {"A": A, "B": T @ self.B, "C": self.C @ back, "S": T @ self.S}
         moved |= {"Q": covariance(self.Q), "x0": T @ self.x0, "P0": P0}
+        if self.diffuse is not None:
+            moved["diffuse"] = as_diffuse(T @ directions_of(self.diffuse, len(T)).T, len(T))
         return LinearModel.unchecked(**self.fields() | moved)
 
     def check_data(self, data: Data) -> None:
@@ -284,7 +311,7 @@ class LinearModel(HasMetadata):
         theta[n:, :n], theta[n:, n:-1] = self.C, self.D
         theta[:, -1] = -theta[:, n:-1] @ self.u_offset
         theta[n:, -1] += self.y_offset
-        return Matrices(theta[None], self.noise_cov[None], self.x0, self.P0)
+        return Matrices(theta[None], self.noise_cov[None], self.x0, self.initial_state)
 
     def __repr__(self) -> str:
         sizes = f"{self.order} states, {self.n_inputs} inputs, {self.n_outputs} outputs"
@@ -297,8 +324,6 @@ def _restore(fields: dict[str, Any]) -> LinearModel:
 
 def _lower_root(covariance: Array) -> Array:
     """The Cholesky factor, also of a singular matrix."""
-    from statefit.numerics.factors import root
-
     factor = np.transpose(np.linalg.qr(root(covariance), "r"))
     return factor * np.where(factor.diagonal() < 0, -1.0, 1.0)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from statefit.errors import ModelError
+from statefit.models.initial_state import InitialState
 from statefit.numerics.arrays import Array, frozen
 
 
@@ -15,23 +16,22 @@ class Matrices:
     """[x[t+1]; y[t]] = theta[i] [x[t]; u[t]; 1] + noise of covariance noise_cov[i].
 
     For record r, i is `which[r][t]`, or 0 if `which` is None. With `lookahead`, u[t] stands for
-    [u[t]; u[t+1]]. `P0` is a matrix or one of LinearModel's words, which refer to `theta[0]`, or
-    "free": x0 is fitted to each record and then known exactly.
+    [u[t]; u[t+1]]. `P0` is anything that `InitialState.of` takes; read it as `start`. A covariance
+    that follows from the other matrices refers to `theta[0]`.
     """
 
     theta: Array
     noise_cov: Array
     x0: Array
-    P0: Array | str
+    P0: InitialState | Array | str
     which: tuple[Array, ...] | None = None
     lookahead: bool = False
     derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     """Where the filter keeps what it works out from these."""
 
     @property
-    def law(self) -> str:
-        """The word for the start; "given" where P0 is a matrix."""
-        return self.P0 if isinstance(self.P0, str) else "given"
+    def start(self) -> InitialState:
+        return InitialState.of(self.P0, len(self.x0))
 
     @property
     def sizes(self) -> tuple[int, int, int]:

@@ -22,12 +22,12 @@ from statefit.numerics.products import (
 from statefit.numerics.simd import LANES, fma, load, prefetch, store, total
 
 WIDTH = 16
-STRETCH = 20
+SEGMENT = 20
 """Slabs whose products are summed at a time, so that they stay in the nearest cache."""
 
 
 @kernel
-def trials_pass(
+def vectorised_pass(
     slabs: Array,
     bounds: Array,
     x0: Array,
@@ -64,7 +64,7 @@ def trials_pass(
         if not len(products):
             continue
         for t in range(len(tile) - 1, -1, -1):
-            entry, both, s = index[t], means[t + 1], found[t % STRETCH]
+            entry, both, s = index[t], means[t + 1], found[t % SEGMENT]
             copy_rows(both, r, n, 1.0)
             copy_rows(both[n:], both[n:], k - n, -1.0)
             multiply(r, closed[entry, :, :n].T, both)
@@ -73,8 +73,8 @@ def trials_pass(
             copy_rows(s, means[t], n, 1.0)
             _mask(s[:n], tile[t])
             add_product(s, 1.0, cov[entry, :, :n], r)
-            if t % STRETCH == 0:
-                done = found[: min(STRETCH, len(tile) - t)]
+            if t % SEGMENT == 0:
+                done = found[: min(SEGMENT, len(tile) - t)]
                 _add_inner_products(products[:, : n + kept], done, done)
                 _add_inner_products(products[:, n + kept :], done, tile[t:])
 

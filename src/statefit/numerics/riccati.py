@@ -7,6 +7,7 @@ import numpy as np
 from statefit.numerics.arrays import FIXED, Array, frozen
 from statefit.numerics.factors import root, triangular_roots
 from statefit.numerics.kalman_forward import covariance_pass
+from statefit.numerics.observability import state_information
 from statefit.numerics.recursions import lyapunov, spectral_radius
 from statefit.numerics.simd import pad, padded
 
@@ -23,15 +24,22 @@ class SteadyState(NamedTuple):
 
 def state_scale(G: Array, W: Array) -> Array:
     """For each state, a deviation that would show in the outputs about as much as noise does."""
-    n = G.shape[1]
-    A, C = G[:n], G[n:]
-    seen = [C]
-    for _ in range(n - 1):
-        seen.append(seen[-1] @ A)
-    stacked = np.array(seen)
-    noise = W.diagonal()[n:] + ((stacked @ W[:n, :n]) * stacked).sum((0, 2))
-    information = (stacked**2 / np.where(noise > 0, noise, 1.0)[:, None]).sum((0, 1))
+    information = state_information(G, W)
     return 1 / np.sqrt(np.where(information > 0, information, 1.0))
+
+
+def revealing_gain(G: Array, W: Array, noise: Array) -> Array | None:
+    """K, where the outputs reveal all the noise and A - K C is not unstable: an innovations form.
+
+    The steady-state covariance is then zero. `noise` is `triangular_roots` of W.
+    """
+    n = G.shape[1]
+    hidden, variances = noise[0].diagonal()[:n].tolist(), W.diagonal()[:n].tolist()
+    if any(pivot**2 > 1e-12 * variance for pivot, variance in zip(hidden, variances, strict=True)):
+        return None
+    state, _ = _iterate(pad(G.T)[None], noise, np.zeros((n, n)), 1)
+    revealed = (state.P.diagonal() <= 1e-14 * W.diagonal()[:n]).all()
+    return state.K if revealed and spectral_radius(G[:n] - state.K @ G[n:]) <= 1 + 1e-9 else None
 
 
 def steady_state(G: Array, W: Array, noise: Array | None = None) -> SteadyState:
@@ -41,13 +49,9 @@ def steady_state(G: Array, W: Array, noise: Array | None = None) -> SteadyState:
     """
     n, theta = G.shape[1], pad(G.T)[None]
     noise = triangular_roots(W[None]) if noise is None else noise
+    if (revealed := revealing_gain(G, W, noise)) is not None:
+        return SteadyState(np.zeros((n, n)), revealed)
     hidden, variances = noise[0].diagonal()[:n].tolist(), W.diagonal()[:n].tolist()
-    if all(pivot**2 <= 1e-12 * variance for pivot, variance in zip(hidden, variances, strict=True)):
-        # Perhaps the outputs reveal all the noise, as in an innovations form.
-        state, _ = _iterate(theta, noise, np.zeros((n, n)), 1)
-        revealed = (state.P.diagonal() <= 1e-14 * W.diagonal()[:n]).all()
-        if revealed and spectral_radius(G[:n] - state.K @ G[n:]) <= 1 + 1e-9:
-            return SteadyState(np.zeros((n, n)), state.K)
     # Where noise reaches every state unseen, the limit is the same from any start.
     regular = all(
         pivot**2 > 1e-6 * variance for pivot, variance in zip(hidden, variances, strict=True)

@@ -17,6 +17,7 @@ from statefit.fitting.linear.initial import Volume
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.redundancy import redundant_directions
 from statefit.fitting.linear.structure import Structure, splits_into_blocks
+from statefit.models.initial_state import InitialState
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.regression import Statistics
@@ -111,7 +112,7 @@ class Equations:
 
     def prior_root(self, values: Values, initial: str) -> Array:
         system = System(values[0][None], values[1][None], self.n, self.data.n_outputs)
-        return prior(system, initial).root
+        return prior(system, InitialState.of(initial, self.n)).root
 
     def initial_law(self, values: Values) -> tuple[Array, Array | str]:
         if self.initial == "shared":

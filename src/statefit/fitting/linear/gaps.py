@@ -9,7 +9,7 @@ from statefit.data.records import Data, Record
 from statefit.data.summary import summarise
 from statefit.models.matrices import Matrices
 from statefit.numerics.arrays import Array, frozen
-from statefit.states.kalman.plan import as_one_record
+from statefit.states.kalman.plan import Task, plan
 from statefit.states.kalman.simulation import simulate_record
 from statefit.states.kalman.smoother import expected_outputs
 
@@ -72,9 +72,9 @@ def drawn(matrices: Matrices, data: Data, rng: np.random.Generator) -> Data:
 
     Expected values would lack the noise of real samples, and so bias the next model.
     """
-    if one := as_one_record(matrices, data):
-        filled = drawn(one[0], one[1].data, rng).records[0].y
-        return with_outputs(data, np.split(filled, one[1].firsts[1:]))
+    if whole := (path := plan(matrices, data, Task.OUTPUTS)).concatenated:
+        filled = drawn(whole.matrices(matrices, path.filter.prior.cov), whole.data, rng)
+        return with_outputs(data, np.split(filled.records[0].y, whole.firsts[1:]))
     n, m, _ = matrices.sizes
     unforced = replace(matrices, theta=matrices.theta * (np.arange(n + m + 1) < n), x0=np.zeros(n))
     noise = [simulate_record(unforced, 0, r.read()[1], None, rng)[0] for r in data.records]

@@ -13,6 +13,7 @@ from statefit.data.units import TIME_UNITS
 from statefit.errors import ModelError, warn
 from statefit.io.exports.system import COMPLEX, System, as_model, channel_names, linear_model_of
 from statefit.io.writing import FilePath, replacing
+from statefit.models.initial_state import directions_of
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import as_covariance, as_matrix
 
@@ -47,6 +48,8 @@ def to_mat(model: Any, path: FilePath, *, dt: float | None = None, overwrite: bo
         for name, value in linear.fields().items()
         if name not in KEYWORDS and value is not None
     }
+    if "diffuse" in variables:  # as columns, which need no word on where numbering starts
+        variables["diffuse"] = directions_of(variables["diffuse"], linear.order).T
     for role, names in zip(("Input", "Output"), channel_names(linear), strict=True):
         variables[f"{role}Name"] = _cells(names)
         variables[f"{role}Unit"] = _cells([linear.units.get(name, "") for name in names])
@@ -117,8 +120,6 @@ def from_mat(path: FilePath, dt: float | None = None, **options: Any) -> Any:
     fields = {name: found[variable] for name, variable in theirs.items() if variable in found}
     if "P0" in fields and fields["P0"].dtype.kind == "U":
         fields["P0"] = fields["P0"].item()
-    if "diffuse" in fields:
-        fields["diffuse"] = fields["diffuse"].astype(int).ravel().tolist()
     fields |= _labels(found, plain)
     if not interval and "InterSample" in found:
         holds = {word: hold for hold, word in _HOLDS.items()}

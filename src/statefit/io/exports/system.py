@@ -161,7 +161,7 @@ def as_model(
         fields |= _offsets(measured, columns[:, -1])
     growth = np.linalg.eigvals(system.A).real.max() if continuous else spectral_radius(system.A) - 1
     fields |= {"P0": "stationary" if growth < -1e-12 else "diffuse"}
-    if unknown := sorted(set(keywords) - set(LinearModel(**fields).fields())):
+    if unknown := sorted(set(keywords) - {*LinearModel(**fields).fields(), "diffuse"}):
         raise ModelError(f"{unknown[0]!r} is not a keyword of LinearModel")
     fields |= keywords
     if not continuous:

@@ -78,9 +78,12 @@ def as_parametric(fields: dict[str, Any], model: Any) -> Any:
         for name, one in fields["parameters"].items()
     }
     restored = model.with_params(**declared)
+    # A GreyBox without a P0 was stationary in 0.1.0.
+    if str(fields["signature"].get("P0")) == "stationary" and str(restored.P0) == "auto":
+        restored = restored.with_stationary_start()
     theirs = _signature(restored, fields["n_inputs"])
     for part, ours in fields["signature"].items():
-        if not _agree(ours, theirs[part]):
+        if not _agree(ours, theirs.get(part)):
             raise ModelError(
                 f"model= differs in its {part} from the model that was saved, so the saved results"
                 " are not its own; pass that model unchanged"

@@ -13,8 +13,8 @@ from statefit.numerics.kalman_backward import (
 from statefit.numerics.simd import padded
 from statefit.numerics.threads import side_by_side
 from statefit.states.kalman.batches import Batch
-from statefit.states.kalman.fast.parallel_in_time import WARM_UP, over_blocks
-from statefit.states.kalman.forward import Block, Mark, advance, blocks
+from statefit.states.kalman.forward import Block, Checkpoint, advance, blocks
+from statefit.states.kalman.parallel_in_time import WARM_UP, over_blocks
 from statefit.states.kalman.system import System
 
 _NOTHING = np.zeros((0, 0, 0))
@@ -22,7 +22,7 @@ _NO_SUMS = (_NOTHING, _NOTHING, _NOTHING)
 _KEPT_BYTES = 1 << 23
 """Blocks past this much memory are computed again on the way back, which is as fast."""
 
-Stretch = tuple[Mark, int, Block | None]
+Segment = tuple[Checkpoint, int, Block | None]
 """Where a block starts and stops, and the block if it was kept."""
 Table = tuple[Array, Array, Array, Array, Array]
 """`lift`, `closed` and the prior covariance of each entry; then `index` and `which`."""
@@ -49,9 +49,9 @@ class Sums:
         """The gradients by theta and by the noise covariance, and the sum of E[z z']. Call once."""
         n, k, q = self._sizes
         by_theta, by_noise, gram = self.of_means
-        by_G, _, spread = self.of_covariances
+        by_G, _, cov_sum = self.of_covariances
         by_theta[:, :, :n] += by_G[:, :, :n]
-        gram[:, :n, :n] += spread
+        gram[:, :n, :n] += cov_sum
         by_noise = by_noise[:, :, :k]
         return by_theta[:, :, :q], 0.25 * (by_noise + by_noise.transpose(0, 2, 1)), gram[:, :, :q]
 
@@ -75,27 +75,31 @@ class Filtered:
     system: System
     batch: Batch
     real: bool
-    stretches: list[Stretch]
+    segments: list[Segment]
     logliks: Array
 
     def without_records(self) -> "Filtered":
         """Enough to undo the covariances, in little memory."""
-        marks = [(Mark(m.t, m.step, m.means[:0]), stop, None) for m, stop, _ in self.stretches]
-        return Filtered(self.system, self.batch, self.real, list(marks), self.logliks)
+        checkpoints = [
+            (Checkpoint(m.t, m.step, m.means[:0]), stop, None) for m, stop, _ in self.segments
+        ]
+        return Filtered(self.system, self.batch, self.real, list(checkpoints), self.logliks)
 
 
-def run_forward(system: System, batch: Batch, mark: Mark, stop: int, real: bool = True) -> Filtered:
+def run_forward(
+    system: System, batch: Batch, checkpoint: Checkpoint, stop: int, real: bool = True
+) -> Filtered:
     sizes: list[int] = []
 
-    def visit(begun: Mark, block: Block) -> tuple[Stretch, Array]:
+    def visit(begun: Checkpoint, block: Block) -> tuple[Segment, Array]:
         sizes.append(block.means.nbytes + block.steps.nbytes)
         keep = len(sizes) == 1 or (len(sizes) < 256 and sum(sizes) < _KEPT_BYTES)
         return (begun, block.stop, block if keep else None), block.logliks
 
     if real and stop == batch.length:
-        parts = over_blocks(system, batch, mark, visit)
+        parts = over_blocks(system, batch, checkpoint, visit)
     else:
-        parts = [visit(*each) for each in blocks(system, batch, mark, stop, real)]
+        parts = [visit(*each) for each in blocks(system, batch, checkpoint, stop, real)]
     logliks = sum((part[1] for part in parts[1:]), parts[0][1])
     return Filtered(system, batch, real, [part[0] for part in parts], logliks)
 
@@ -103,31 +107,32 @@ def run_forward(system: System, batch: Batch, mark: Mark, stop: int, real: bool 
 def run_backward(filtered: Filtered, wanted: Wanted) -> tuple[Array, Array]:
     """Returns r (records, n) and N (n, n) at the first sample; N only where it was needed.
 
-    The adjoint forgets its end as the filter does its start, so a long run is split as in `halves`.
+    The adjoint forgets its end as the filter does its start, so a long run is split as in
+    `parallel_in_time`.
     """
-    stretches, late = filtered.stretches, _Adjoint(filtered, wanted)
-    if len(stretches) < 6 or not filtered.batch.whole:
-        return late.undo(stretches, wanted)
-    starts = np.array([mark.t for mark, _, _ in stretches])
-    middle = int(starts.searchsorted((stretches[-1][1] - WARM_UP) // 2))
+    segments, late = filtered.segments, _Adjoint(filtered, wanted)
+    if len(segments) < 6 or not filtered.batch.whole:
+        return late.undo(segments, wanted)
+    starts = np.array([checkpoint.t for checkpoint, _, _ in segments])
+    middle = int(starts.searchsorted((segments[-1][1] - WARM_UP) // 2))
     warm = starts.searchsorted(starts[min(middle, len(starts) - 1)] + WARM_UP)
-    if not 0 < middle < warm < len(stretches):
-        return late.undo(stretches, wanted)
+    if not 0 < middle < warm < len(segments):
+        return late.undo(segments, wanted)
     early = _Adjoint(filtered, wanted)
     apart = replace(wanted, sums=wanted.sums and Sums(filtered.system))
 
     def half(first: bool) -> tuple[Array, Array]:
         if not first:
-            return late.undo(stretches[middle:], wanted)
-        guess = early.undo(stretches[middle:warm], Wanted())
-        early.undo(stretches[:middle], apart)
+            return late.undo(segments[middle:], wanted)
+        guess = early.undo(segments[middle:warm], Wanted())
+        early.undo(segments[:middle], apart)
         return guess
 
     (r, N), (r_guess, N_guess) = side_by_side(half, [False, True])
     scale = np.sqrt(abs(N.diagonal()))
     same_r = abs(r - r_guess) <= 1e-12 * (abs(r) + scale)
     if not (same_r.all() and (abs(N - N_guess) <= 1e-12 * np.outer(scale, scale)).all()):
-        return late.undo(stretches[:middle], wanted)
+        return late.undo(segments[:middle], wanted)
     if wanted.sums and apart.sums:
         wanted.sums.add(apart.sums)
     return early.undo([], wanted)
@@ -138,29 +143,29 @@ class _Adjoint:
 
     def __init__(self, filtered: Filtered, wanted: Wanted) -> None:
         self._filtered, n = filtered, filtered.system.n
-        self._r = padded(len(filtered.stretches[0][0].means), 2, n)
+        self._r = padded(len(filtered.segments[0][0].means), 2, n)
         self._N, self._next_cov = padded(n, n), padded(n, n)
         self._means = wanted.sums is not None or wanted.means is not None
-        spreads = (wanted.sums, wanted.cov, wanted.lag_cov)
-        self._covariances = filtered.real and any(part is not None for part in spreads)
+        covariances = (wanted.sums, wanted.cov, wanted.lag_cov)
+        self._covariances = filtered.real and any(part is not None for part in covariances)
 
-    def undo(self, stretches: list[Stretch], wanted: Wanted) -> tuple[Array, Array]:
-        """Returns copies of r and N where the stretches begin."""
+    def undo(self, segments: list[Segment], wanted: Wanted) -> tuple[Array, Array]:
+        """Returns copies of r and N where the segments begin."""
         filtered, system, r = self._filtered, self._filtered.system, self._r
         real = len(r) if filtered.real else 0
         rho, z = padded(32, system.k), padded(32, system.theta.shape[2])
-        for mark, stop, kept in reversed(stretches):
-            block = kept or advance(system, filtered.batch, mark, stop, filtered.real)
+        for checkpoint, stop, kept in reversed(segments):
+            block = kept or advance(system, filtered.batch, checkpoint, stop, filtered.real)
             table, window = adjoint_table(system, block), block.window
             if self._means:
                 adjoint_mean_pass(
-                    *(r, *table, block.means, real, window.u, mark.t - window.first, rho, z),
+                    *(r, *table, block.means, real, window.u, checkpoint.t - window.first, rho, z),
                     _NO_SUMS if wanted.sums is None else wanted.sums.of_means,
                     _NOTHING if wanted.means is None else wanted.means,
-                    mark.t,
+                    checkpoint.t,
                 )
             if self._covariances:
-                span = slice(mark.t, stop)
+                span = slice(checkpoint.t, stop)
                 carry_covariances(self._N, table, len(r), self._next_cov, wanted, span)
             self._next_cov = table[2][1]
         return r[:, 0, : system.n].copy(), self._N[:, : system.n].copy()

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -59,17 +58,17 @@ class Batch:
         self.held = held = Window(y[None, :size], u[None, :size], first, which)
         return held
 
+    def observed(self, start: int, stop: int) -> Array:
+        """Which outputs were measured at each of these samples."""
+        y = self.held.y[0, start:stop] if self.stored is None else self.stored.read(start, stop)[0]
+        return ~np.isnan(y)
 
-_known: WeakKeyDictionary[Data, dict[bool, tuple[object, list[Batch]]]] = WeakKeyDictionary()
-
-
-def batches(data: Data, matrices: Matrices) -> list[Batch]:
-    check_sizes(matrices, data)
-    known, which, lookahead = _known.setdefault(data, {}), matrices.which, matrices.lookahead
-    found = known.get(lookahead)
-    if found is None or found[0] is not which:
-        found = known[lookahead] = which, _group(data, which, lookahead)
-    return found[1]
+    def first_measured(self) -> int:
+        """The first sample with a measurement, or 0 if there is none."""
+        for start in range(0, self.length, 1024):
+            if (measured := self.observed(start, start + 1024).any(axis=1)).any():
+                return start + int(measured.argmax())
+        return 0
 
 
 def check_sizes(matrices: Matrices, data: Data) -> None:
@@ -88,24 +87,20 @@ def model_inputs(u: Array, lookahead: bool) -> Array:
     return frozen(np.hstack([u, np.vstack([u[1:], u[-1:]])])) if lookahead else u
 
 
-_alike: WeakKeyDictionary[Data, list[list[int]]] = WeakKeyDictionary()
-
-
 def alike_records(data: Data) -> list[list[int]]:
     """The records' places, grouped by length and gaps."""
     if len(data.records) == 1:
         return [[0]]
-    if data not in _alike:
-        groups = defaultdict(list)
-        for number, record in enumerate(data.records):
-            groups[number if record.stored else np.isnan(record.y).tobytes()].append(number)
-        _alike[data] = list(groups.values())
-    return _alike[data]
+    groups = defaultdict(list)
+    for number, record in enumerate(data.records):
+        groups[number if record.stored else np.isnan(record.y).tobytes()].append(number)
+    return list(groups.values())
 
 
-def _group(data: Data, which: tuple[Array, ...] | None, lookahead: bool) -> list[Batch]:
-    alike = defaultdict(list)
-    for kind, group in enumerate(alike_records(data)):
+def batches(data: Data, matrices: Matrices, groups: list[list[int]]) -> list[Batch]:
+    """Of the `alike_records` that also take the same steps."""
+    which, lookahead, alike = matrices.which, matrices.lookahead, defaultdict(list)
+    for kind, group in enumerate(groups):
         for number in group:
             alike[kind, which is None or len(group) == 1 or which[number].tobytes()].append(number)
     most = max(_BATCH_WIDTH // data.n_outputs, 1)

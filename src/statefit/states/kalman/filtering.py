@@ -1,7 +1,7 @@
 """Filtered states and predicted outputs of a linear model."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
 import numpy as np
@@ -11,9 +11,11 @@ from statefit.models.matrices import Matrices, apply
 from statefit.numerics.arrays import Array, frozen
 from statefit.states.kalman.batches import Batch, model_inputs
 from statefit.states.kalman.fast.collapsing import CollapsedBatch
-from statefit.states.kalman.forward import blocks, first_mark
-from statefit.states.kalman.moments import Spread, Track
-from statefit.states.kalman.plan import prepare
+from statefit.states.kalman.filter import Filter
+from statefit.states.kalman.forward import blocks, first_checkpoint
+from statefit.states.kalman.likelihood import concatenated_logliks
+from statefit.states.kalman.moments import Covariances, StateMoments
+from statefit.states.kalman.plan import Task, plan
 from statefit.states.results import Once, Prediction, States
 
 Piece = tuple[int, Array, Array]
@@ -21,13 +23,32 @@ Piece = tuple[int, Array, Array]
 
 
 def filter_states(matrices: Matrices, data: Data) -> list[States]:
-    ready, groups = prepare(matrices, data)
+    return record_states(_filtered, matrices, data, lagged=False)
+
+
+def record_states(
+    run: Callable[[Filter, list[Batch], Data], list[States]],
+    matrices: Matrices,
+    data: Data,
+    lagged: bool,
+) -> list[States]:
+    """What `run` finds of each record; `lagged` says that it has lag-one covariances."""
+    path = plan(matrices, data, Task.STATES)
+    if whole := path.concatenated:
+        varying = whole.matrices(matrices, path.filter.prior.cov)
+        if np.isfinite((found := record_states(run, varying, whole.data, lagged)[0]).loglik):
+            return whole.states(found, concatenated_logliks(varying, whole), data, lagged)
+        path = plan(matrices, data)
+    return run(path.filter, path.batches, data)
+
+
+def _filtered(ready: Filter, groups: list[Batch], data: Data) -> list[States]:
     found = {}
     for batch in groups:
-        track = Track(ready, batch, "filtered")
-        cov = Once(_state_cov, track)
+        moments = StateMoments(ready, batch, "filtered")
+        cov = Once(_state_cov, moments)
         for member, mean, value in zip(
-            batch.members, frozen(track.means), track.logliks, strict=True
+            batch.members, frozen(moments.means), moments.logliks, strict=True
         ):
             found[member] = States(mean, cov, float(value), index=data.records[member].index)
     return [found[member] for member in range(len(found))]
@@ -35,9 +56,10 @@ def filter_states(matrices: Matrices, data: Data) -> list[States]:
 
 def last_prediction(matrices: Matrices, data: Data) -> tuple[Array, Array]:
     """The mean and covariance of one record's last state, given the outputs before it."""
-    ready, (batch,) = prepare(matrices, data)
-    track = Track(ready, batch, "predicted")
-    return track.means[0, -1], _state_cov(track)[-1]
+    path = plan(matrices, data)
+    ready, (batch,) = path.filter, path.batches
+    moments = StateMoments(ready, batch, "predicted")
+    return moments.means[0, -1], _state_cov(moments)[-1]
 
 
 def state_at(matrices: Matrices, data: Data, t: int) -> tuple[Array, Array] | None:
@@ -45,33 +67,39 @@ def state_at(matrices: Matrices, data: Data, t: int) -> tuple[Array, Array] | No
 
     None while a diffuse start still matters.
     """
-    ready, (batch,) = prepare(matrices, data)
+    path = plan(matrices, data)
+    ready, (batch,) = path.filter, path.batches
     n, start = ready.system.n, ready.start(batch)
     if start.diffuse and start.diffuse.head >= t:
         return None
-    ((_, last),) = deque(blocks(ready.system, batch, start.mark, t), maxlen=1)
+    ((_, last),) = deque(blocks(ready.system, batch, start.checkpoint, t), maxlen=1)
     U = last.steps[-1, :n, :n]
     return last.means[0, -1, :n].copy(), U.T @ U
 
 
-def _state_cov(track: Track) -> Array:
-    return track.spread().expanded()
+def _state_cov(moments: StateMoments) -> Array:
+    return moments.covariances().expanded()
 
 
 def predict(matrices: Matrices, data: Data, steps: int) -> list[Prediction]:
     """Each output given those at least `steps` samples before it."""
-    ready, groups = prepare(matrices, data)
+    path = plan(matrices, data, Task.OUTPUTS)
+    ready, groups = path.filter, path.batches
+    if whole := path.concatenated:
+        steps = min(steps, max(map(len, data.records)))
+        (together,) = predict(whole.matrices(matrices, ready.prior.cov), whole.data, steps)
+        return whole.predictions(together, data)
     (n, _, p), found = matrices.sizes, {}
     for batch in groups:
         which = batch.which if len(batch.which) else np.zeros(1, int)
         theta, ahead = matrices.theta[which], min(steps, batch.length) - 1
         # Where no step follows, the covariance of a few outputs is all that need be kept.
-        direct = not ahead and p <= n and ready.law != "diffuse"
-        track = Track(ready, batch, "outputs" if direct else "predicted")
-        part = _OutputSpread(
-            track, None if direct else theta[:, :, :n], matrices.noise_cov[which], ahead
+        direct = not ahead and p <= n and not ready.initial.is_diffuse
+        moments = StateMoments(ready, batch, "outputs" if direct else "predicted")
+        part = _OutputCovariances(
+            moments, None if direct else theta[:, :, :n], matrices.noise_cov[which], ahead
         )
-        means = frozen(outputs_ahead(theta, track.means, _inputs(batch), ahead))
+        means = frozen(outputs_ahead(theta, moments.means, _inputs(batch), ahead))
         cov, names = partial(part, 0, None, False), data.output_names
         for member, mean in zip(batch.members, means, strict=True):
             index = data.records[member].index
@@ -104,11 +132,12 @@ def outputs_ahead(theta: Array, states: Array, u: Array, ahead: int) -> Array:
 
 def predicted_pieces(matrices: Matrices, data: Data, steps: int, x0: Array) -> Iterator[Piece]:
     """The means of `predict`, a block at a time."""
-    ready, groups = prepare(matrices, data)
+    path = plan(matrices, data)
+    ready, groups = path.filter, path.batches
     for batch in groups:
         n, ahead = ready.system.n, min(steps, batch.length) - 1
-        mark, held = first_mark(ready.system, x0[batch.members], ready.prior.root), None
-        for _, block in blocks(ready.system, batch, mark, batch.length):
+        checkpoint, held = first_checkpoint(ready.system, x0[batch.members], ready.prior.root), None
+        for _, block in blocks(ready.system, batch, checkpoint, batch.length):
             rows = np.concatenate([block.means[:, :-1, :n], block.u], axis=2)
             rows = rows if held is None else np.concatenate([held, rows], axis=1)
             held = rows[:, -ahead:] if ahead else None
@@ -117,60 +146,72 @@ def predicted_pieces(matrices: Matrices, data: Data, steps: int, x0: Array) -> I
             )
             curves = outputs_ahead(matrices.theta[which], rows[..., :n], rows[..., n:], ahead)
             for member, curve, y in zip(batch.members, curves, block.y, strict=True):
-                if ready.collapse:
+                if path.collapsed:
                     y = data.records[member].read(block.start, block.stop)[0]
                 yield member, y, curve[-len(y) :]
 
 
-class _OutputSpread:
+class _OutputCovariances:
     """The covariances of a batch's prediction errors over some samples, or their diagonals.
 
-    `G` is [A; C] at each sample, or None if the track already concerns the outputs.
+    `G` is [A; C] at each sample, or None if the moments already concerns the outputs.
     """
 
-    def __init__(self, track: Track, G: Array | None, W: Array, ahead: int) -> None:
-        self._track, self._G, self._W, self._ahead = track, G, W, ahead
+    def __init__(self, moments: StateMoments, G: Array | None, W: Array, ahead: int) -> None:
+        self._moments, self._G, self._W, self._ahead = moments, G, W, ahead
         self._known: dict[tuple[int, int | None, bool], Array] = {}
 
     def __call__(self, start: int, stop: int | None, diagonal: bool) -> Array:
         if (key := (start, stop, diagonal)) not in self._known:
-            # Whoever asks for one stretch of joined records will ask for the others.
-            spread = self._spread() if stop is None else self._shared
-            self._known[key] = self._project(spread, slice(start, stop), diagonal)
+            # Whoever asks for one segment of joined records will ask for the others.
+            covariances = self._covariances() if stop is None else self._shared
+            self._known[key] = self._project(covariances, slice(start, stop), diagonal)
         return self._known[key]
 
     @cached_property
-    def _shared(self) -> Spread:
-        return self._spread()
+    def _shared(self) -> Covariances:
+        return self._covariances()
 
-    def _spread(self) -> Spread:
-        n, G, W, spread = self._track.means.shape[2], self._G, self._W, self._track.spread()
-        if len(W) > 1:
-            spread = Spread(spread.table[spread.index], np.arange(len(W)), spread.unbounded)
-        return spread if G is None else _moved_on(spread, G, W[:, :n, :n], self._ahead)
-
-    def _project(self, spread: Spread, samples: slice, diagonal: bool) -> Array:
-        n, index, unbounded = (
-            self._track.means.shape[2],
-            spread.index[samples],
-            spread.unbounded[samples],
+    def _covariances(self) -> Covariances:
+        n, G, W, covariances = (
+            self._moments.means.shape[2],
+            self._G,
+            self._W,
+            self._moments.covariances(),
         )
-        table, index = spread.table[index[0] : index[-1] + 1], index - index[0]
+        if len(W) > 1:
+            covariances = Covariances(
+                covariances.table[covariances.index], np.arange(len(W)), covariances.unbounded
+            )
+        return covariances if G is None else _moved_on(covariances, G, W[:, :n, :n], self._ahead)
+
+    def _project(self, covariances: Covariances, samples: slice, diagonal: bool) -> Array:
+        n, index, unbounded = (
+            self._moments.means.shape[2],
+            covariances.index[samples],
+            covariances.unbounded[samples],
+        )
+        table, index = covariances.table[index[0] : index[-1] + 1], index - index[0]
         when = samples if len(self._W) > 1 else slice(None)
         C, R = None if self._G is None else self._G[when, n:], self._W[when, n:, n:]
         if not diagonal:
             table = table.copy() if C is None else C @ table @ C.mT
             table += R
-            return Spread(table, index, unbounded).expanded()
+            return Covariances(table, index, unbounded).expanded()
         signal = np.einsum("tii->ti", table) if C is None else np.einsum("...j,...j", C @ table, C)
         variances = np.maximum(signal + np.einsum("tii->ti", R), 0)[index]
         variances[: len(unbounded)][np.einsum("tii->ti", unbounded) > 1e-24] = np.inf
         return frozen(variances)
 
 
-def _moved_on(spread: Spread, G: Array, Q: Array, ahead: int) -> Spread:
+def _moved_on(covariances: Covariances, G: Array, Q: Array, ahead: int) -> Covariances:
     """The states' covariances so many samples later, with what is unbounded of the outputs'."""
-    n, table, index, unbounded = G.shape[2], spread.table, spread.index, spread.unbounded
+    n, table, index, unbounded = (
+        G.shape[2],
+        covariances.table,
+        covariances.index,
+        covariances.unbounded,
+    )
     A = G[:, :n]
     for _ in range(ahead):
         # Everything moves one sample later, and the first sample keeps its prior.
@@ -184,4 +225,4 @@ def _moved_on(spread: Spread, G: Array, Q: Array, ahead: int) -> Spread:
     C = G[: len(unbounded), n:]
     seen = C @ unbounded @ C.mT
     rounding = 1e-10 * (abs(C) @ abs(unbounded) @ abs(C).mT)
-    return Spread(table, index, np.where(abs(seen) > rounding, seen, 0))
+    return Covariances(table, index, np.where(abs(seen) > rounding, seen, 0))

@@ -19,7 +19,7 @@ _TABLE = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
-class Mark:
+class Checkpoint:
     """Enough to run the filter from sample `t`: the step before it, and each record's mean."""
 
     t: int
@@ -29,7 +29,7 @@ class Mark:
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """What the filter found over a stretch; the fields are those of `kalman_forward`."""
+    """What the filter found over a segment; the fields are those of `kalman_forward`."""
 
     start: int
     steps: Array
@@ -43,8 +43,8 @@ class Block:
     def stop(self) -> int:
         return self.start + len(self.index)
 
-    def after(self) -> Mark:
-        return Mark(self.stop, self.steps[-1].copy(), self.means[:, -1].copy())
+    def after(self) -> Checkpoint:
+        return Checkpoint(self.stop, self.steps[-1].copy(), self.means[:, -1].copy())
 
     def sample_logliks(self, n: int) -> Array:
         """(records, samples), of the outputs that the filter saw."""
@@ -63,30 +63,35 @@ class Block:
         return self.window.u[:, self.start - self.window.first : self.stop - self.window.first]
 
 
-def first_mark(system: System, x0: Array, root: Array) -> Mark:
-    """The start for means `x0` (records, n) and a root of P0."""
+def first_checkpoint(system: System, x0: Array, root: Array, t: int = 0) -> Checkpoint:
+    """The start for means `x0` (records, n) and a root of their covariance, at sample t."""
     step, means = padded(system.k, system.k), padded(len(x0), system.k)
     step[: system.n, : system.n], means[:, : system.n] = root, x0
-    return Mark(0, step, means)
+    return Checkpoint(t, step, means)
 
 
 def advance(
-    system: System, batch: Batch, mark: Mark, stop: int, real: bool = True, entries: int = 32
+    system: System,
+    batch: Batch,
+    checkpoint: Checkpoint,
+    stop: int,
+    real: bool = True,
+    entries: int = 32,
 ) -> Block:
     """Filter one block, ending at `stop` or earlier.
 
-    The mark's first means belong to the batch's records, unless `real` is false. The others have no
-    data, and give the filter's response to its initial state. The table has room for at least
-    `entries` distinct steps.
+    The checkpoint's first means belong to the batch's records, unless `real` is false. The others
+    have no data, and give the filter's response to its initial state. The table has room for at
+    least `entries` distinct steps.
     """
-    k, start, window = system.k, mark.t, batch.window(mark.t)
+    k, start, window = system.k, checkpoint.t, batch.window(checkpoint.t)
     system = window.system or system
-    width, records, offset = padded_width(k), len(mark.means), start - window.first
+    width, records, offset = padded_width(k), len(checkpoint.means), start - window.first
     length = min(
         stop - start, window.y.shape[1] - offset, max(_MEANS // (width * records + 1), 128)
     )
     steps = padded(min(length, max(_TABLE // (k * width), entries)) + 1, k, k, make=np.empty)
-    steps[0] = mark.step
+    steps[0] = checkpoint.step
     index, which = np.empty(length, np.int64), window.which[offset : offset + length]
     gaps, work = window.y[0, offset : offset + length], padded(k + 2, k)
     length, last, constant, singular = covariance_pass(
@@ -96,7 +101,7 @@ def advance(
     if singular:
         steps, index = with_stable_gains(system, steps, index, which, gaps[:length])
     means = padded(records, length + 1, k, make=np.empty)
-    means[:, 0] = mark.means
+    means[:, 0] = checkpoint.means
     count = min(len(window.y), records) if real else 0
     logliks = np.empty(count)
     logliks[:] = -constant
@@ -126,13 +131,18 @@ def _contradicted(system: System, block: Block, count: int) -> Array:
 
 
 def blocks(
-    system: System, batch: Batch, mark: Mark, stop: int, real: bool = True, longest: int = 1 << 30
-) -> Iterator[tuple[Mark, Block]]:
-    """Each block up to `stop`, with the mark it started from. `longest` grows with each."""
-    while mark.t < stop:
-        block = advance(system, batch, mark, min(stop, mark.t + longest), real)
-        yield mark, block
+    system: System,
+    batch: Batch,
+    checkpoint: Checkpoint,
+    stop: int,
+    real: bool = True,
+    longest: int = 1 << 30,
+) -> Iterator[tuple[Checkpoint, Block]]:
+    """Each block up to `stop`, with the checkpoint it started from. `longest` grows with each."""
+    while checkpoint.t < stop:
+        block = advance(system, batch, checkpoint, min(stop, checkpoint.t + longest), real)
+        yield checkpoint, block
         if block.stop == stop:
             return
-        mark = block.after()
+        checkpoint = block.after()
         longest = min(8 * longest, stop)

@@ -1,4 +1,4 @@
-"""The law of each state of a batch, given the outputs before it or up to it."""
+"""The distribution of each state of a batch, given the outputs before it or up to it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,16 +11,17 @@ from statefit.numerics.kalman_forward import moments_pass
 from statefit.numerics.simd import padded
 from statefit.numerics.threads import side_by_side
 from statefit.states.kalman.batches import Batch
-from statefit.states.kalman.fast.parallel_in_time import over_blocks
-from statefit.states.kalman.forward import Block, Mark, advance, blocks, first_mark
+from statefit.states.kalman.filter import Filter
+from statefit.states.kalman.forward import Block, Checkpoint, advance, blocks, first_checkpoint
 from statefit.states.kalman.initialisation import (
+    FORGOTTEN,
     mark_unbounded,
     pseudo_inverse_root,
-    response_mark,
+    response_checkpoint,
     undetermined,
 )
 from statefit.states.kalman.likelihood import batch_logliks
-from statefit.states.kalman.plan import Filter
+from statefit.states.kalman.parallel_in_time import over_blocks
 from statefit.states.kalman.system import System
 
 View = Literal["filtered", "predicted", "outputs"]
@@ -52,7 +53,7 @@ def block_states(system: System, block: Block, view: View, table: Array | None =
 
 
 @dataclass(frozen=True)
-class Spread:
+class Covariances:
     """Covariances `table[index]`, plus infinity times `unbounded` over the first samples."""
 
     table: Array
@@ -68,86 +69,101 @@ class Spread:
 
 
 @dataclass(frozen=True, slots=True)
-class _Stretch:
-    mark: Mark
+class _Segment:
+    checkpoint: Checkpoint
     index: Array
     table: Array | None
     logliks: Array
 
 
-class Track:
+class StateMoments:
     """`means` (records, samples, n) and `logliks` at once, and the covariances on demand."""
 
     def __init__(self, ready: Filter, batch: Batch, view: View) -> None:
         self._system, self._batch, self._view = ready.system, batch, view
-        n, diffuse = ready.system.n, ready.law == "diffuse"
+        n, diffuse = ready.system.n, ready.initial.is_diffuse
         self._size = ready.system.p if view == "outputs" else n
         self.means = np.empty((len(batch.members), batch.length, n))
         self._head: list[Array] = []
         self._unbounded: list[Array] = []
-        mark = self._diffuse_phase(ready) if diffuse else ready.start(batch).mark
-        self._stretches = over_blocks(ready.system, batch, mark, self._visit)
-        parts = [batch_logliks(ready, batch)] if diffuse else [s.logliks for s in self._stretches]
+        checkpoint = self._diffuse_phase(ready) if diffuse else ready.start(batch).checkpoint
+        self._segments = over_blocks(ready.system, batch, checkpoint, self._visit)
+        parts = [batch_logliks(ready, batch)] if diffuse else [s.logliks for s in self._segments]
         self.logliks = sum(parts[1:], parts[0])
 
-    def _visit(self, mark: Mark, block: Block) -> _Stretch:
+    def _visit(self, checkpoint: Checkpoint, block: Block) -> _Segment:
         means, shape = self.means[:, block.start : block.stop], self._table_shape(block)
         table = np.empty(shape) if shape[0] * self._size**2 <= _KEPT * means.size else None
         means[:] = block_states(self._system, block, self._view, table)
-        return _Stretch(Mark(mark.t, mark.step, mark.means[:0]), block.index, table, block.logliks)
+        return _Segment(
+            Checkpoint(checkpoint.t, checkpoint.step, checkpoint.means[:0]),
+            block.index,
+            table,
+            block.logliks,
+        )
 
     def _table_shape(self, block: Block) -> tuple[int, int, int]:
         return len(block.steps) - 1, self._size, self._size
 
-    def _diffuse_phase(self, ready: Filter) -> Mark:
+    def _diffuse_phase(self, ready: Filter) -> Checkpoint:
         """Estimate x0 afresh at every sample until the data determine it; then go on as usual."""
         system, batch = self._system, self._batch
         n, k, records = system.n, system.k, len(batch.members)
-        products, Z = np.zeros((records + n, n)), np.zeros((0, n))
-        mark = response_mark(system, ready.x0, ready.prior.root, records)
-        for _, block in blocks(system, batch, mark, batch.length, longest=2 * n):
+        unknown, D = ready.initial.unknown, ready.prior.directions
+        seen, d = D @ unknown.T, len(D)
+        products, Z = np.zeros((records + d, d)), np.zeros((0, d))
+        first = response_checkpoint(system, ready.x0, ready.prior.root, records, unknown)
+        for _, block in blocks(system, batch, first, batch.length, longest=2 * n):
             table = np.empty(self._table_shape(block))
             states = block_states(system, block, self._view, table)
             for t, entry in enumerate(block.index):
-                errors = block.means[:, t + 1, n:k]
+                errors, ahead = block.means[:, t + 1, n:k], block.means[:, t + 1, :n]
+                errors = np.vstack([errors[:records], seen @ errors[records:]])
                 before, products = (products, Z), products + errors @ errors[records:].T
                 Z = pseudo_inverse_root(products[records:])
                 known = (products, Z) if self._view == "filtered" else before
-                mean, cov = _with_start(states[:, t], table[entry - 1], *known)
-                open_moves = undetermined(known[1]) @ states[records:, t]
+                mean, cov = _with_start(states[:, t], table[entry - 1], seen, *known)
+                open_moves = undetermined(known[1] @ D, unknown) @ unknown.T @ states[records:, t]
                 self.means[:, block.start + t] = mean
                 self._head.append(cov)
                 self._unbounded.append(open_moves.T @ open_moves)
-                if len(Z) == n:
+                forgotten = products.any() and abs(ahead[records:]).max() < FORGOTTEN
+                if len(Z) == len(unknown) or forgotten:
                     U = block.steps[entry, :n, :n]
-                    mean, cov = _with_start(block.means[:, t + 1, :n], U.T @ U, products, Z)
-                    after = first_mark(system, mean, root(cov))
-                    return Mark(block.start + t + 1, after.step, after.means)
-        return Mark(batch.length, mark.step, mark.means[:0])
+                    mean, cov = _with_start(ahead, U.T @ U, seen, products, Z)
+                    return first_checkpoint(system, mean, root(cov), block.start + t + 1)
+        return Checkpoint(batch.length, first.step, first.means[:0])
 
-    def spread(self) -> Spread:
+    def covariances(self) -> Covariances:
         square, count = (self._size, self._size), len(self._head)
-        table = np.empty((count + sum(int(s.index[-1]) for s in self._stretches), *square))
+        table = np.empty((count + sum(int(s.index[-1]) for s in self._segments), *square))
         table[:count] = np.reshape(self._head, (-1, *square))
         index, dropped = np.arange(self._batch.length), []
-        for stretch in self._stretches:
-            index[stretch.mark.t :][: len(stretch.index)] = stretch.index + (count - 1)
-            part = table[count : (count := count + int(stretch.index[-1]))]
-            if stretch.table is None:
-                dropped.append((stretch, part))
+        for segment in self._segments:
+            index[segment.checkpoint.t :][: len(segment.index)] = segment.index + (count - 1)
+            part = table[count : (count := count + int(segment.index[-1]))]
+            if segment.table is None:
+                dropped.append((segment, part))
             else:
-                part[:] = stretch.table
+                part[:] = segment.table
         side_by_side(self._work_out, dropped, self._batch.whole)
-        return Spread(table, index, np.reshape(self._unbounded, (-1, *square)))
+        return Covariances(table, index, np.reshape(self._unbounded, (-1, *square)))
 
-    def _work_out(self, job: tuple[_Stretch, Array]) -> None:
-        (stretch, table), system = job, self._system
-        block = advance(system, self._batch, stretch.mark, stretch.mark.t + len(stretch.index))
+    def _work_out(self, job: tuple[_Segment, Array]) -> None:
+        (segment, table), system = job, self._system
+        block = advance(
+            system, self._batch, segment.checkpoint, segment.checkpoint.t + len(segment.index)
+        )
         block_states(system, block, self._view, table)
 
 
-def _with_start(states: Array, cov: Array, products: Array, Z: Array) -> tuple[Array, Array]:
-    """Moments once x0 is at its estimate; the last n `states` are the responses to it."""
-    records = len(states) - len(cov)
-    moves = Z @ states[records:]
+def _with_start(
+    states: Array, cov: Array, seen: Array, products: Array, Z: Array
+) -> tuple[Array, Array]:
+    """Moments once x0 is at its estimate.
+
+    The last `states` are the responses to its unknown directions, of which `seen` picks some.
+    """
+    records = len(states) - seen.shape[1]
+    moves = Z @ seen @ states[records:]
     return states[:records] - products[:records] @ Z.T @ moves, cov + moves.T @ moves

@@ -15,8 +15,8 @@ from statefit.numerics.factors import root
 from statefit.numerics.kalman_online import sample_pass
 from statefit.numerics.simd import padded
 from statefit.states.kalman import filtering
-from statefit.states.kalman.batches import Batch, Window, batches
-from statefit.states.kalman.forward import Block, Mark, blocks, first_mark
+from statefit.states.kalman.batches import Batch, Window, batches, check_sizes
+from statefit.states.kalman.forward import Block, Checkpoint, blocks, first_checkpoint
 from statefit.states.kalman.moments import block_states
 from statefit.states.kalman.system import System
 from statefit.states.results import Update
@@ -36,7 +36,7 @@ class KalmanStream:
     model: Any
     held: Samples | None = None
     """The samples that the next update begins with: the last, or all while the start is diffuse."""
-    mark: Mark | None = None
+    checkpoint: Checkpoint | None = None
     before: float = 0.0
     """The log-likelihood of what came before them."""
 
@@ -49,18 +49,21 @@ class KalmanStream:
         continuous = getattr(self.model, "continuous", False)
         data = _as_data(y, u, times if continuous else None)
         matrices, held = self.model.matrices(data), (y[-1:].copy(), u[-1:].copy(), times[-1:])
-        if matrices.law == "estimated":
+        if matrices.start.is_fitted:
             matrices = replace(matrices, P0="diffuse")  # a fitted x0 would need the future
+        check_sizes(matrices, data)
         n, _, p = matrices.sizes
         system = System(matrices.theta, matrices.noise_cov, n, p)
-        if self.mark is None:
+        if self.checkpoint is None:
             return self._begin(matrices, system, data, (y.copy(), u.copy(), times), count)
-        update, block = _resume(system, batches(data, matrices)[0], self.mark, self.before, count)
+        update, block = _resume(
+            system, batches(data, matrices, [[0]])[0], self.checkpoint, self.before, count
+        )
         if not continuous:
             return update, FixedStream.of(system, block.after(), update.loglik)
-        mark = Mark(0, block.steps[block.index[-1] - 1], block.means[:, -2])
+        checkpoint = Checkpoint(0, block.steps[block.index[-1] - 1], block.means[:, -2])
         before = update.loglik - float(block.sample_logliks(n)[0, -1])
-        return update, KalmanStream(self.model, held, mark, before)
+        return update, KalmanStream(self.model, held, checkpoint, before)
 
     def step(self, y: Array, u: Array, time: float) -> None:
         """There is no quicker way while the matrices may change."""
@@ -68,7 +71,7 @@ class KalmanStream:
     def _begin(
         self, matrices: Matrices, system: System, data: Data, samples: Samples, count: int
     ) -> "tuple[Update, KalmanStream]":
-        """By the batch filter, until the state has a proper law."""
+        """By the batch filter, until the state has a proper distribution."""
         (states,) = filtering.filter_states(matrices, data)
         (ahead,) = filtering.predict(matrices, data, 1)
         update = _last((states.mean, states.cov, ahead.mean, ahead.cov), count, states.loglik)
@@ -76,7 +79,9 @@ class KalmanStream:
         if not np.isfinite(cov).all():
             return update, replace(self, held=samples)
         y, u, times = (part[-1:] for part in samples)
-        stream = replace(self, held=(y, u, times), mark=first_mark(system, mean[None], root(cov)))
+        stream = replace(
+            self, held=(y, u, times), checkpoint=first_checkpoint(system, mean[None], root(cov))
+        )
         last = stream.advance(y[:0], u[:0], times[:0])[0].loglik
         return update, replace(stream, before=states.loglik - last)
 
@@ -91,7 +96,7 @@ class FixedStream(NamedTuple):
     loglik: float
 
     @classmethod
-    def of(cls, system: System, mark: Mark, loglik: float) -> "FixedStream":
+    def of(cls, system: System, checkpoint: Checkpoint, loglik: float) -> "FixedStream":
         k, q = system.theta.shape[1:]
         matrices = padded(4, max(k, q), k)
         for out, part in zip(
@@ -99,7 +104,7 @@ class FixedStream(NamedTuple):
         ):
             out[: part.shape[1]] = part[0]
         state = padded(3, k + 1, k)
-        state[0, :k], state[0, k] = mark.step, mark.means[0]
+        state[0, :k], state[0, k] = checkpoint.step, checkpoint.means[0]
         return cls(system, matrices, padded(k + 2, k), state, loglik)
 
     def with_matrices_of(self, model: Any) -> "FixedStream":
@@ -114,11 +119,11 @@ class FixedStream(NamedTuple):
 
     def advance(self, y: Array, u: Array, times: Array) -> "tuple[Update, FixedStream]":
         window = Window(frozen(np.array([y])), frozen(np.array([u])), 0, FIXED)
-        mark, batch = (
-            Mark(0, self.state[0, :-1], self.state[0, -1:]),
+        checkpoint, batch = (
+            Checkpoint(0, self.state[0, :-1], self.state[0, -1:]),
             Batch([0], len(y), FIXED, window),
         )
-        update, block = _resume(self.system, batch, mark, self.loglik, len(y))
+        update, block = _resume(self.system, batch, checkpoint, self.loglik, len(y))
         return update, self.of(self.system, block.after(), update.loglik)
 
     def step(self, y: Array, u: Array, time: float) -> "tuple[Update, FixedStream] | None":
@@ -141,11 +146,11 @@ def _as_data(y: Array, u: Array, times: Array | None) -> Data:
 
 
 def _resume(
-    system: System, batch: Batch, mark: Mark, total: float, count: int
+    system: System, batch: Batch, checkpoint: Checkpoint, total: float, count: int
 ) -> tuple[Update, Block]:
     """The update for the batch's last `count` samples, and the last block."""
     n, p, parts = system.n, system.p, []
-    for _, block in blocks(system, batch, mark, batch.length):
+    for _, block in blocks(system, batch, checkpoint, batch.length):
         which = block.which[: len(block.index)] if len(block.which) else slice(None)
         rows, R = system.theta[which, n:], system.noise_cov[which, n:, n:]
         cov, seen = (np.empty((len(block.steps) - 1, size, size)) for size in (n, p))

@@ -1,107 +1,207 @@
-"""A model made ready for the filter, and the quickest way through a set of records."""
+"""The one place that picks a fast path for a model and a set of records, and owns its caches.
 
-from dataclasses import dataclass
-from functools import cached_property
+    collapsed       many outputs with independent noise
+    decorrelated    many outputs with correlated noise, on complete records
+    vectorised      many short, complete records
+    concatenated    many short records with gaps of their own
+    preallocated    one short batch, whose gradient is wanted again and again
+
+On any path, `parallel_in_time` gives a long batch two threads.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from statefit.data.records import Data
+from statefit.data.summary import summarise
+from statefit.models.initial_state import Implied
 from statefit.models.matrices import Matrices
 from statefit.numerics.arrays import Array
-from statefit.states.kalman.backward import Filtered, run_forward
+from statefit.numerics.kalman_vectorised import WIDTH
+from statefit.numerics.simd import padded_width
 from statefit.states.kalman.batches import Batch, alike_records, batches, check_sizes
-from statefit.states.kalman.fast.collapsing import Collapse, CollapsedBatch, is_wide
-from statefit.states.kalman.fast.concatenation import FEWEST, Joined, joined
-from statefit.states.kalman.fast.decorrelation import Decorrelated
-from statefit.states.kalman.fast.vectorised import TrialFilter, as_trials
-from statefit.states.kalman.forward import Mark, first_mark
-from statefit.states.kalman.initialisation import FittedStart, Prior, fit_start, prior, split_vague
-from statefit.states.kalman.system import System
+from statefit.states.kalman.fast.collapsing import Collapse, CollapsedBatch, is_many, is_wide
+from statefit.states.kalman.fast.concatenation import Concatenation
+from statefit.states.kalman.fast.decorrelation import Decorrelated, centred_rows
+from statefit.states.kalman.fast.preallocated import Preallocated
+from statefit.states.kalman.fast.vectorised import Tiles, VectorisedFilter
+from statefit.states.kalman.filter import Filter
+from statefit.states.kalman.marginal import MarginalTerm
+
+_FEWEST_CONCATENATED = 16
+_LONGEST_VECTORISED = 4096
+_MOST_PREALLOCATED = 1 << 19
+_MOST_RESPONSES = 1 << 13
+"""Samples times diffuse states, past which it pays to stop where the start is forgotten."""
+
+Value = TypeVar("Value")
 
 
-class Filter:
-    """A model's matrices and start, ready to run on batches of records."""
+class Task(Enum):
+    BATCHES = auto()
+    """The caller goes through the batches itself."""
+    LIKELIHOOD = auto()
+    GRADIENT = auto()
+    STATES = auto()
+    OUTPUTS = auto()
 
-    def __init__(self, matrices: Matrices, collapse: bool) -> None:
-        n, _, p = matrices.sizes
-        self.x0, self.law = matrices.x0, matrices.law
-        self.collapse = Collapse(matrices) if collapse and is_wide(matrices) else None
-        if self.collapse:
-            self.system = self.collapse.system
-        else:
-            self.system = System(matrices.theta, matrices.noise_cov, n, p)
-        self.prior: Prior = prior(self.system, matrices.P0)
 
-    @cached_property
-    def vague(self) -> tuple[Array, Array] | None:
-        return split_vague(self.system, self.prior.root) if self.law == "given" else None
+@dataclass(slots=True)
+class Plan:
+    """`batches` is empty where the records are vectorised or concatenated."""
 
-    def view(self, batch: Batch) -> Batch:
-        return CollapsedBatch(batch, self.collapse) if self.collapse else batch
+    filter: Filter
+    batches: list[Batch] = field(default_factory=list)
+    collapsed: Collapse | None = None
+    vectorised: VectorisedFilter | None = None
+    concatenated: Concatenation | None = None
+    decorrelated: Decorrelated | None = None
+    centred: tuple[list[Array], Array] | None = None
+    """The `centred_rows` of the batches, where they are decorrelated."""
 
-    def start(self, batch: Batch) -> "Start":
-        system, root = self.system, self.prior.root
-        if self.law in ("given", "stationary"):
-            return Start(first_mark(system, self.x0[None].repeat(len(batch.members), 0), root))
-        fitted = fit_start(system, batch, self.x0, root)
-        mark = first_mark(system, fitted.x0, root)
-        if self.law != "diffuse":
-            return Start(mark)
-        return Start(mark, -fitted.half_logdet, fitted)
 
-    def uncertain_start(self, batch: Batch, fitted: FittedStart, states: Array) -> Filtered:
-        """The filter's response to these changes of x0, for as long as it lasts."""
-        mark = first_mark(self.system, states, self.prior.root)
-        return run_forward(self.system, batch, mark, fitted.head, real=False)
+def plan(matrices: Matrices, data: Data, task: Task = Task.BATCHES, collapse: bool = True) -> Plan:
+    """Without `collapse`, the gradient by S and by the off-diagonal of R is kept."""
+    check_sizes(matrices, data)
+    wide, fixed = is_wide(matrices), matrices.which is None and not matrices.lookahead
+    many = fixed and len(data.records) > 1 and matrices.start.is_proper and not data.stored
+    summed = task in (Task.LIKELIHOOD, Task.GRADIENT)
+    if many and summed and (found := _vectorised(matrices, data, wide)):
+        return found
+    if collapse and wide:
+        return _collapsed(matrices, data)
+    ready = _filter(matrices)
+    joinable = many and task is not Task.BATCHES and _share_little(data)
+    # A vague prior needs care that only the first of the concatenated records would get.
+    if joinable and not (task is Task.STATES and ready.vague):
+        return Plan(ready, concatenated=_cached(data, Concatenation, Concatenation.of))
+    groups = _grouping(matrices, data).batches
+    reducible = task is Task.GRADIENT and fixed
+    if reducible and (decorrelated := _decorrelated(matrices, data)):
+        centred = _cached(data, centred_rows, lambda data: centred_rows(data, groups))
+        return Plan(ready, groups, decorrelated=decorrelated, centred=centred)
+    return Plan(ready, groups)
+
+
+def preallocated(
+    matrices: Matrices, data: Data, collapse: bool, marginal: bool
+) -> Preallocated | None:
+    """For repeated gradients of matrices that are shaped and started like these."""
+    check_sizes(matrices, data)
+    start, k = matrices.start, matrices.theta.shape[1]
+    if start.is_fitted or (collapse and is_wide(matrices)) or data.stored:
+        return None
+    if len(_cached(data, alike_records, alike_records)) > 1:
+        return None
+    (batch, *others), d = _grouping(matrices, data).batches, len(start.unknown)
+    values = batch.length * (k + d + len(batch.members)) * padded_width(k)
+    if others or values > _MOST_PREALLOCATED or batch.length * d > _MOST_RESPONSES:
+        return None
+    term = marginal_terms(matrices, data)[0] if marginal and d else None
+    return None if term and term.first else Preallocated(matrices, batch, term)
+
+
+def marginal_terms(matrices: Matrices, data: Data) -> list[MarginalTerm]:
+    """One for each batch.
+
+    Samples before the first measurement do not change the marginal likelihood of a first state
+    that is as well known after them. But they would hide its fast modes in rounding.
+    """
+    grouping, start, n = _grouping(matrices, data), matrices.start, len(matrices.x0)
+    skip = len(start.unknown) == n
+    if start.cov is Implied.STATIONARY:
+        moves = np.column_stack([matrices.theta[0, :n, n:], matrices.x0])
+        skip = bool((abs(start.projector @ moves) <= 1e-9 * abs(moves).max(axis=0)).all())
+    if skip not in grouping.terms:
+        deviations = summarise(data).std[: data.n_outputs]
+        deviations = np.where(deviations > 0, deviations, 1.0)
+        grouping.terms[skip] = [
+            MarginalTerm(batch, deviations, batch.first_measured() if skip else 0)
+            for batch in grouping.batches
+        ]
+    return grouping.terms[skip]
+
+
+def _vectorised(matrices: Matrices, data: Data, wide: bool) -> Plan | None:
+    # Decorrelating takes the outputs' Gram matrix, whose cost is not linear in their number.
+    if wide and (data.n_outputs > 128 or data.n_outputs**2 > data.n_samples):
+        return None
+    if not (tiles := _cached(data, Tiles, _tiles)):
+        return None
+    ready, plain = _filter(matrices), _decorrelated(matrices, data)
+    system, mix = (plain.system, plain.mix) if plain else (ready.system, tiles.restoring)
+    found = VectorisedFilter.of(system, ready.prior.root, tiles, mix)
+    return Plan(ready, vectorised=found, decorrelated=plain) if found else None
+
+
+def _tiles(data: Data) -> Tiles | None:
+    """None unless the records are many, short, complete and alike enough in length."""
+    lengths = np.array([len(record) for record in data.records])
+    filled = WIDTH * np.sort(lengths)[::-WIDTH].sum() <= 3 * lengths.sum()
+    suited = len(lengths) >= WIDTH and filled and lengths.max() <= _LONGEST_VECTORISED
+    return Tiles(data, lengths) if suited and _is_complete(data) else None
+
+
+def _decorrelated(matrices: Matrices, data: Data) -> Decorrelated | None:
+    n, _, p = matrices.sizes
+    suited = is_many(p, n) and not data.stored and _is_complete(data)
+    return Decorrelated.of(matrices, data) if suited else None
+
+
+def _is_complete(data: Data) -> bool:
+    return bool((summarise(data).count == data.n_samples).all())
+
+
+def _share_little(data: Data) -> bool:
+    groups = len(_cached(data, alike_records, alike_records))
+    return groups >= max(_FEWEST_CONCATENATED, len(data) / 500, len(data.records) / 10)
+
+
+def _filter(matrices: Matrices) -> Filter:
+    if Filter not in matrices.derived:
+        matrices.derived[Filter] = Filter(matrices)
+    return matrices.derived[Filter]
+
+
+def _collapsed(matrices: Matrices, data: Data) -> Plan:
+    if Collapse not in matrices.derived:
+        collapse = Collapse(matrices)
+        matrices.derived[Collapse] = (
+            collapse,
+            Filter(matrices, collapse.system, collapse.projection),
+        )
+    collapse, ready = matrices.derived[Collapse]
+    groups = _grouping(matrices, data).batches
+    return Plan(ready, [CollapsedBatch(batch, collapse) for batch in groups], collapsed=collapse)
 
 
 @dataclass(frozen=True, slots=True)
-class Start:
-    mark: Mark
-    loglik: float = 0.0
-    """What a diffuse start adds to each record's log-likelihood."""
-    diffuse: FittedStart | None = None
+class _Grouping:
+    which: tuple[Array, ...] | None
+    batches: list[Batch]
+    terms: dict[bool, list[MarginalTerm]] = field(default_factory=dict)
 
 
-def filter_of(matrices: Matrices, collapse: bool = True) -> Filter:
-    ready: Filter | None = matrices.derived.get(collapse)
-    if ready is None:
-        ready = matrices.derived[collapse] = Filter(matrices, collapse)
-    return ready
+_caches: WeakKeyDictionary[Data, dict[Hashable, Any]] = WeakKeyDictionary()
+"""What depends on the records alone. A value that referred to its `Data` would keep it alive."""
 
 
-def prepare(matrices: Matrices, data: Data, collapse: bool = True) -> tuple[Filter, list[Batch]]:
-    groups, ready = batches(data, matrices), filter_of(matrices, collapse)
-    return ready, [ready.view(batch) for batch in groups]
+def _cached(data: Data, key: Hashable, build: Callable[[Data], Value]) -> Value:
+    cache = _caches.setdefault(data, {})
+    if key not in cache:
+        cache[key] = build(data)
+    return cache[key]
 
 
-def trial_filter(matrices: Matrices, data: Data) -> tuple[TrialFilter, Decorrelated | None] | None:
-    """Where all records can run side by side, with the stand-in that runs for many outputs."""
-    fixed = matrices.which is None and not matrices.lookahead
-    if len(data.records) == 1 or not fixed or matrices.law not in ("given", "stationary"):
-        return None
-    # The stand-in takes the outputs' Gram matrix, whose cost is not linear in their number.
-    p = data.n_outputs
-    if (is_wide(matrices) and (p > 128 or p * p > data.n_samples)) or not (
-        trials := as_trials(data)
-    ):
-        return None
-    check_sizes(matrices, data)
-    ready, plain = filter_of(matrices, collapse=False), Decorrelated.of(matrices, data)
-    system, mix = (plain.system, plain.mix) if plain else (ready.system, trials.restoring)
-    found = TrialFilter.of(system, ready.prior.root, trials, mix)
-    return (found, plain) if found else None
-
-
-def as_one_record(
-    matrices: Matrices, data: Data, collapse: bool = True
-) -> tuple[Matrices, Joined] | None:
-    """Where that is possible, and faster."""
-    if len(data.records) < FEWEST or matrices.which is not None or matrices.lookahead:
-        return None
-    check_sizes(matrices, data)
-    ready, groups = filter_of(matrices, collapse), alike_records(data)
-    plain = ready.law in ("given", "stationary") and not ready.collapse
-    if not plain or len(groups) < max(FEWEST, len(data) / 500, len(data.records) / 10):
-        return None
-    if data.stored:
-        return None
-    return joined(data).matrices(matrices, ready.prior.cov), joined(data)
+def _grouping(matrices: Matrices, data: Data) -> _Grouping:
+    cache, key = _caches.setdefault(data, {}), (_Grouping, matrices.lookahead)
+    found: _Grouping | None = cache.get(key)
+    if found is None or found.which is not matrices.which:
+        alike = _cached(data, alike_records, alike_records)
+        found = cache[key] = _Grouping(matrices.which, batches(data, matrices, alike))
+    return found

@@ -7,10 +7,11 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.models.matrices import Matrices, apply
 from statefit.numerics.arrays import Array
+from statefit.numerics.factors import root
 from statefit.numerics.recursions import state_sequence
 from statefit.states.kalman.batches import check_channels, model_inputs
-from statefit.states.kalman.initialisation import prior
-from statefit.states.kalman.plan import prepare
+from statefit.states.kalman.initialisation import proper_cov
+from statefit.states.kalman.plan import plan
 from statefit.states.kalman.system import System
 
 
@@ -28,10 +29,11 @@ def simulate_record(
             matrices.derived["system"] = System(matrices.theta, matrices.noise_cov, n, p)
         system = matrices.derived["system"]
         drive += apply(system.noise[which, :, : n + p].mT, rng.standard_normal(drive.shape))
-        # A diffuse start has no law to draw from.
-        if x0 is None and matrices.law != "diffuse":
+        # Diffuse directions have no distribution to draw from, and stay at x0.
+        initial = matrices.start
+        if x0 is None and not (initial.is_diffuse and len(initial.unknown) == n):
             if "start" not in matrices.derived:
-                matrices.derived["start"] = prior(system, matrices.P0).root
+                matrices.derived["start"] = root(proper_cov(system, initial))
             start = start + rng.standard_normal(n) @ matrices.derived["start"]
     x = np.ascontiguousarray(
         state_sequence(matrices.theta[:, :n, :n], start, drive[:-1, :n], which)
@@ -41,11 +43,14 @@ def simulate_record(
 
 
 def fitted_starts(matrices: Matrices, data: Data) -> Array:
-    """(records, n): the x0 that the filter starts each record from."""
-    ready, groups = prepare(matrices, data)
-    starts = np.empty((len(data.records), ready.system.n))
-    for batch in groups:
-        starts[batch.members] = ready.start(batch).mark.means[:, : ready.system.n]
+    """(records, n): the x0 that the filter starts each record from.
+
+    Unknown directions are at their least-squares estimates; see also `without_feedback`.
+    """
+    path, n = plan(matrices, data), len(matrices.x0)
+    starts = np.empty((len(data.records), n))
+    for batch in path.batches:
+        starts[batch.members] = path.filter.start(batch).checkpoint.means[:, :n]
     return starts
 
 

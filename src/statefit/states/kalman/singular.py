@@ -1,4 +1,4 @@
-"""Outputs that the model fixes exactly, given the others. The filter passes over them."""
+"""Singular innovations: outputs that the others fix exactly. The filter passes over them."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from statefit.numerics.riccati import state_scale
 from statefit.numerics.simd import padded
 from statefit.states.kalman.system import System
 
-_BLUR = 1e-13
+_JITTER = 1e-13
 """A relative variance that changes no result, but is far above rounding in a square root."""
 
 
@@ -22,15 +22,15 @@ def with_stable_gains(
     """
     n, k, G, W = system.n, system.k, system.theta[0, :, : system.n], system.noise_cov
     states = state_scale(G, W[0]) ** 2
-    blur = np.diag(W[0].diagonal() + np.concatenate([states, G[n:] ** 2 @ states]))
-    noise = triangular_roots(np.broadcast_to(W + _BLUR * blur, (len(system.theta), k, k)))
-    blurred, places = padded(len(index) + 1, k, k, make=np.empty), np.empty_like(index)
-    blurred[0], U = 0.0, steps[0, :n, :n]
-    blurred[0, :n, :n] = root(U.T @ U + _BLUR * blur[:n, :n])
-    covariance_pass(blurred, places, n, system.design, noise, which, y, padded(k + 2, k))
+    jitter = np.diag(W[0].diagonal() + np.concatenate([states, G[n:] ** 2 @ states]))
+    noise = triangular_roots(np.broadcast_to(W + _JITTER * jitter, (len(system.theta), k, k)))
+    noisier, places = padded(len(index) + 1, k, k, make=np.empty), np.empty_like(index)
+    noisier[0], U = 0.0, steps[0, :n, :n]
+    noisier[0, :n, :n] = root(U.T @ U + _JITTER * jitter[:n, :n])
+    covariance_pass(noisier, places, n, system.design, noise, which, y, padded(k + 2, k))
     new = (np.diff(index, prepend=0) | np.diff(places, prepend=0)) > 0
     merged = padded(new.sum() + 1, k, k)
     merged[0], merged[1:] = steps[0], steps[index[new]]
     passed_over = ((np.einsum("tii->ti", merged[1:, n:, n:k]) == 0) & ~np.isnan(y[new])).any(1)
-    merged[1:][passed_over, n:, :n] = blurred[places[new][passed_over], n:, :n]
+    merged[1:][passed_over, n:, :n] = noisier[places[new][passed_over], n:, :n]
     return merged, new.cumsum(dtype=np.int64)

@@ -1,4 +1,9 @@
-"""Smoothed states of a linear model. Covariances are worked out only when asked for."""
+"""The fixed-interval smoother, from the filter's adjoint (de Jong, 1989).
+
+    E[x | all] = a + P r,    cov(x | all) = P - P N P
+
+for the predicted mean a and covariance P. Covariances are worked out only when asked for.
+"""
 
 from dataclasses import dataclass
 
@@ -10,10 +15,12 @@ from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.factors import inverse_root
 from statefit.states.kalman.backward import Filtered, Wanted, run_backward, run_forward
 from statefit.states.kalman.batches import Batch
-from statefit.states.kalman.forward import Mark, first_mark
+from statefit.states.kalman.filter import Filter, Start
+from statefit.states.kalman.filtering import record_states
+from statefit.states.kalman.forward import Checkpoint, first_checkpoint
 from statefit.states.kalman.initialisation import fit_start, mark_unbounded, undetermined
 from statefit.states.kalman.likelihood import batch_logliks
-from statefit.states.kalman.plan import Filter, Start, as_one_record, prepare
+from statefit.states.kalman.plan import Task, plan
 from statefit.states.results import Once, States
 
 
@@ -21,7 +28,7 @@ from statefit.states.results import Once, States
 class _Origin:
     """Where the smoother starts the filter, and what is still uncertain about that."""
 
-    mark: Mark
+    checkpoint: Checkpoint
     head: int = 0
     uncertain: Array | None = None
     """Rows: independent changes of x0, of one deviation each."""
@@ -29,17 +36,20 @@ class _Origin:
 
 
 def smooth(matrices: Matrices, data: Data) -> list[States]:
-    ready, groups = prepare(matrices, data)
+    return record_states(_smoothed, matrices, data, lagged=True)
+
+
+def _smoothed(ready: Filter, groups: list[Batch], data: Data) -> list[States]:
     found = {}
     for batch in groups:
         start = ready.start(batch)
         origin = _origin(ready, batch, start)
-        filtered = run_forward(ready.system, batch, origin.mark, batch.length)
+        filtered = run_forward(ready.system, batch, origin.checkpoint, batch.length)
         means = np.empty((len(batch.members), batch.length, ready.system.n))
         run_backward(filtered, Wanted(means=means))
         # A lone block is small, and saves running the filter again.
         bare = (
-            filtered if len(groups) == len(filtered.stretches) == 1 else filtered.without_records()
+            filtered if len(groups) == len(filtered.segments) == 1 else filtered.without_records()
         )
         cov, lag_cov = (Once(_covariances, bare, origin, lag) for lag in (0, 1))
         logliks = batch_logliks(ready, batch) if ready.vague else filtered.logliks + start.loglik
@@ -50,50 +60,59 @@ def smooth(matrices: Matrices, data: Data) -> list[States]:
 
 def _origin(ready: Filter, batch: Batch, start: Start) -> _Origin:
     if fitted := start.diffuse:
-        unbounded = undetermined(fitted.inverse) if len(fitted.inverse) < ready.system.n else None
-        return _Origin(start.mark, fitted.head, fitted.inverse, unbounded)
+        unbounded = undetermined(fitted.inverse, ready.initial.unknown)
+        if not len(unbounded):
+            return _Origin(start.checkpoint, fitted.head, fitted.inverse)
+        followed = len(ready.prior.directions) == len(ready.initial.unknown)
+        return _Origin(
+            start.checkpoint, fitted.head if followed else batch.length, fitted.inverse, unbounded
+        )
     if not ready.vague:
-        return _Origin(start.mark)
+        return _Origin(start.checkpoint)
     root, rest = ready.vague
-    fitted = fit_start(ready.system, batch, ready.x0, root)
+    fitted = fit_start(ready.system, batch, ready.x0, root, np.eye(len(root)))
     Z = inverse_root(np.eye(len(rest)) + rest @ fitted.information @ rest.T, 0.0) @ rest
     x0 = ready.x0 + (fitted.x0 - ready.x0) @ fitted.information @ Z.T @ Z
-    return _Origin(first_mark(ready.system, x0, root), fitted.head, Z)
+    return _Origin(first_checkpoint(ready.system, x0, root), fitted.head, Z)
 
 
 def _covariances(filtered: Filtered, origin: _Origin, lag: int) -> Array:
     """cov(x[t + lag], x[t]) given all the data."""
     system, batch = filtered.system, filtered.batch
-    n, step, head = system.n, origin.mark.step, origin.head - lag
+    n, step, head = system.n, origin.checkpoint.step, origin.head - lag
     cov = np.empty((batch.length, n, n))
     run_backward(filtered, Wanted(lag_cov=cov) if lag else Wanted(cov=cov))
 
-    def spread(changes: Array) -> Array:
-        moves, mark = (
+    def cov_of(changes: Array) -> Array:
+        moves, checkpoint = (
             np.empty((len(changes), origin.head, n)),
-            first_mark(system, changes, step[:n, :n]),
+            first_checkpoint(system, changes, step[:n, :n]),
         )
-        run_backward(run_forward(system, batch, mark, origin.head, real=False), Wanted(means=moves))
+        run_backward(
+            run_forward(system, batch, checkpoint, origin.head, real=False), Wanted(means=moves)
+        )
         return moves[:, lag:].transpose(1, 2, 0) @ moves[:, :head].transpose(1, 0, 2)
 
     if origin.uncertain is not None:
-        cov[:head] += spread(origin.uncertain)
+        cov[:head] += cov_of(origin.uncertain)
     if origin.unbounded is not None:
-        mark_unbounded(cov[:head], spread(origin.unbounded))
+        mark_unbounded(cov[:head], cov_of(origin.unbounded))
     return frozen(cov[: batch.length - lag])
 
 
 def expected_outputs(matrices: Matrices, data: Data) -> list[Array]:
     """The outputs, with each gap at its expected value given what was observed."""
-    if one := as_one_record(matrices, data):
-        return np.split(expected_outputs(one[0], one[1].data)[0], one[1].firsts[1:])
-    ready, groups = prepare(matrices, data)
+    path = plan(matrices, data, Task.OUTPUTS)
+    ready, groups = path.filter, path.batches
+    if whole := path.concatenated:
+        (together,) = expected_outputs(whole.matrices(matrices, ready.prior.cov), whole.data)
+        return np.split(together, whole.firsts[1:])
     n, found = ready.system.n, {}
     # Independent noise, the only kind that is collapsed, has expectation zero in a gap.
-    columns = n if ready.collapse else n + ready.system.k
+    columns = n if path.collapsed else n + ready.system.k
     for batch in groups:
         smoothed = np.empty((len(batch.members), batch.length, columns))
-        filtered = run_forward(ready.system, batch, ready.start(batch).mark, batch.length)
+        filtered = run_forward(ready.system, batch, ready.start(batch).checkpoint, batch.length)
         run_backward(filtered, Wanted(means=smoothed))
         which = batch.which if len(batch.which) else [0]
         theta, W = matrices.theta[which, n:], matrices.noise_cov[which, n:, : columns - n]

@@ -1,7 +1,7 @@
 """Many outputs with independent noise, at a cost linear in their number.
 
 At each sample, the outputs tell about the state only through its least-squares estimate. They are
-collapsed to n such values before filtering (Jungbacker and Koopman's device), and what is left over
+collapsed to n such values before filtering (Jungbacker and Koopman, 2015), and what is left over
 adds a term to the likelihood that needs no filter.
 """
 
@@ -29,21 +29,21 @@ def is_wide(matrices: Matrices) -> bool:
 
 
 class Collapse:
-    """The output equation of a wide model, and its n-output stand-in for each pattern of gaps."""
+    """The output equation of a wide model, and its n-output form for each pattern of gaps."""
 
     def __init__(self, matrices: Matrices) -> None:
         self.n = n = matrices.sizes[0]
         self._theta, self._Q = matrices.theta[0], matrices.noise_cov[0, :n, :n]
         self.variances = matrices.noise_cov[0].diagonal()[n:]
         self._weighted = self._theta[n:, :n] / self.variances[:, None]
-        self.system, self._inverse = self._stand_in(np.ones((1, len(self.variances))))
+        self.system, self._inverse = self._reduced(np.ones((1, len(self.variances))))
 
     @property
     def projection(self) -> Array:
         """The map (n, p) from a complete row of outputs to its collapsed values."""
         return self._inverse[0] @ self._weighted.T
 
-    def _stand_in(self, observed: Array) -> tuple[System, Array]:
+    def _reduced(self, observed: Array) -> tuple[System, Array]:
         n, C = self.n, self._theta[self.n :, : self.n]
         each = (C[:, :, None] * self._weighted[:, None, :]).reshape(len(C), -1)
         information = observed @ each
@@ -70,7 +70,7 @@ class Collapse:
         else:
             rest[:, ~observed] = 0.0
             changes = np.concatenate([[True], (observed[1:] != observed[:-1]).any(1)])
-            system, inverse = self._stand_in(observed[changes].astype(float))
+            system, inverse = self._reduced(observed[changes].astype(float))
             which = frozen(changes.cumsum(dtype=np.int64) - 1)
             values = np.einsum("tij,rtj->rti", inverse[which], rest @ self._weighted)
             estimate = np.einsum("tij,rti->rtj", inverse[which], values)
@@ -83,23 +83,23 @@ class Collapse:
         values, u = (frozen(np.ascontiguousarray(part)) for part in (values, u))
         return Window(values, u, first, which, system, remainder)
 
-    def output_gradient(self, window: Window, states: Array, spread: Array) -> tuple[Array, Array]:
+    def output_gradient(self, window: Window, states: Array, cov: Array) -> tuple[Array, Array]:
         """Gradients by the output rows of theta and by the variances, by Fisher's identity.
 
-        `states` (records, samples, n) are smoothed, and `spread` is their covariance summed over
+        `states` (records, samples, n) are smoothed, and `cov` is their covariance summed over
         records: (samples, n, n), or one matrix summed over samples too if nothing is missing.
         """
         n, y, rows = self.n, window.y, self._theta[self.n :]
         z = np.concatenate([states, window.u, np.ones((*y.shape[:2], 1))], axis=2)
         error, observed = y - z @ rows.T, ~np.isnan(y[0])
-        if spread.ndim == 3:
+        if cov.ndim == 3:
             error[:, ~observed] = 0.0
-            spread = (observed.T.astype(float) @ spread.reshape(len(spread), -1)).reshape(-1, n, n)
+            cov = (observed.T.astype(float) @ cov.reshape(len(cov), -1)).reshape(-1, n, n)
         error, z = error.reshape(-1, len(rows)), z.reshape(-1, z.shape[2])
-        spread_C = (spread @ rows[:, :n, None])[:, :, 0]
+        cov_C = (cov @ rows[:, :n, None])[:, :, 0]
         by_rows = error.T @ z
-        by_rows[:, :n] -= spread_C
-        squares = np.einsum("tj,tj->j", error, error) + (spread_C * rows[:, :n]).sum(1)
+        by_rows[:, :n] -= cov_C
+        squares = np.einsum("tj,tj->j", error, error) + (cov_C * rows[:, :n]).sum(1)
         by_variances = 0.5 * (squares / self.variances - len(y) * observed.sum(0)) / self.variances
         return by_rows / self.variances[:, None], by_variances
 

@@ -1,13 +1,12 @@
 """Many short records that share no covariances, filtered as one.
 
 Handling each costs more than its arithmetic. Joined end to end, they are one time-varying system:
-at a record's last sample, the next state is drawn afresh from the initial law.
+at a record's last sample, the next state is drawn afresh from the initial distribution.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -16,15 +15,22 @@ from statefit.models.matrices import Matrices
 from statefit.numerics.arrays import Array, frozen
 from statefit.states.results import Moments, Prediction, States
 
-FEWEST = 16
-
 
 @dataclass(frozen=True, eq=False)
-class Joined:
+class Concatenation:
     data: Data
     which: tuple[Array]
     firsts: Array
     """Where each record begins."""
+
+    @classmethod
+    def of(cls, data: Data) -> "Concatenation":
+        signals = zip(*(record.read() for record in data.records), strict=True)
+        y, u = (frozen(np.concatenate(parts)) for parts in signals)
+        ends, which = np.cumsum(list(map(len, data.records))), np.zeros(len(y), np.int64)
+        which[ends - 1] = 1
+        whole = replace(data.records[0], y=y, u=u, time=None, index=None)
+        return cls(data.with_records([whole]), (frozen(which),), np.append(0, ends[:-1]))
 
     def matrices(self, matrices: Matrices, P0: Array) -> Matrices:
         n, theta, W = (
@@ -64,22 +70,3 @@ def _rows(whole: Moments, name: str, start: int, stop: int) -> Array:
 
 def _part(whole: Prediction, first: int, end: int, start: int, _: None, diagonal: bool) -> Array:
     return whole.variance[first + start : end] if diagonal else whole.cov_from(first + start, end)
-
-
-_known: WeakKeyDictionary[Data, Joined] = WeakKeyDictionary()
-
-
-def joined(data: Data) -> Joined:
-    if data not in _known:
-        y, u = (
-            frozen(np.concatenate(parts))
-            for parts in zip(*(r.read() for r in data.records), strict=True)
-        )
-        ends, which = (
-            np.cumsum([len(record) for record in data.records]),
-            np.zeros(len(y), np.int64),
-        )
-        which[ends - 1] = 1
-        whole = replace(data.records[0], y=y, u=u, time=None, index=None)
-        _known[data] = Joined(data.with_records([whole]), (frozen(which),), np.append(0, ends[:-1]))
-    return _known[data]

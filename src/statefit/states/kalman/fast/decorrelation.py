@@ -5,8 +5,6 @@ outputs as further inputs. The outputs then matter to the filter only through 2 
 to the gradient through their products with the states and with themselves.
 """
 
-from weakref import WeakKeyDictionary
-
 import numpy as np
 
 from statefit.data.records import Data
@@ -16,40 +14,33 @@ from statefit.numerics.arrays import FIXED, Array, frozen
 from statefit.numerics.factors import inverse_root, symmetric
 from statefit.numerics.lapack import solve_upper, upper_root
 from statefit.states.kalman.batches import Batch, Window
-from statefit.states.kalman.fast.collapsing import is_many
 from statefit.states.kalman.system import System
 
 _SHARPEST = 1e5
 """The signal-to-noise ratio up to which sums of products keep enough digits."""
 
-_known: WeakKeyDictionary[Data, tuple[list[Array], Array]] = WeakKeyDictionary()
-
 
 def centred_rows(data: Data, groups: list[Batch]) -> tuple[list[Array], Array]:
     """Each batch's [y - its mean; u; 1], a row to a sample, and the Gram matrix of them all."""
-    if data not in _known:
-        level, found = summarise(data).mean[: data.n_outputs], []
-        for y, u in ((batch.held.y, batch.held.u) for batch in groups):
-            rows = np.concatenate([y - level, u, np.ones_like(y[:, :, :1])], axis=2)
-            found.append(rows.reshape(-1, rows.shape[2]))
-        _known[data] = found, np.sum([rows.T @ rows for rows in found], axis=0)
-    return _known[data]
+    level, found = summarise(data).mean[: data.n_outputs], []
+    for y, u in ((batch.held.y, batch.held.u) for batch in groups):
+        rows = np.concatenate([y - level, u, np.ones_like(y[:, :, :1])], axis=2)
+        found.append(rows.reshape(-1, rows.shape[2]))
+    return found, np.sum([rows.T @ rows for rows in found], axis=0)
 
 
 class Decorrelated:
-    """A stand-in `system` with n outputs, and the way back from its gradient.
+    """A reduced `system` with n outputs, and the way back from its gradient.
 
     Its [y; u; 1] is `mix` times the data's [y - its mean; u; 1].
     """
 
     @classmethod
     def of(cls, matrices: Matrices, data: Data) -> "Decorrelated | None":
+        """None where its sums of products would lose too many digits."""
         n, _, p = matrices.sizes
-        plain = matrices.which is None and not matrices.lookahead
-        if not (plain and is_many(p, n)) or data.stored:
-            return None
         summary, R = summarise(data), matrices.noise_cov[0, n:, n:]
-        if (summary.count < data.n_samples).any() or (root_R := upper_root(R)) is None:
+        if (root_R := upper_root(R)) is None:
             return None
         if len(white := inverse_root(R)) < p:
             return None
@@ -80,13 +71,13 @@ class Decorrelated:
         mix[:n, :p], mix[n + m : -1, :p] = self._collapse, gain
         mix[n : n + m, p:-1], mix[-1, -1] = np.eye(m), 1.0
 
-    def stand_in(self, batch: Batch, rows: Array) -> Batch:
+    def reduced(self, batch: Batch, rows: Array) -> Batch:
         mixed = (rows @ self.mix[:-1].T).reshape(len(batch.members), batch.length, -1)
         y, u = (frozen(part.copy()) for part in np.split(mixed, [self._n], axis=2))
         return Batch(batch.members, batch.length, FIXED, Window(y, u, 0, FIXED))
 
     def remainder(self, known: Array) -> float:
-        """The log-likelihood that the stand-in leaves out, from the Gram matrix of the data."""
+        """The log-likelihood that the reduced model leaves out, from the data's Gram matrix."""
         p, rest = len(self._rows), self._rows[:, self._n :]
         half = (known[:p, p:] - 0.5 * rest @ known[p:, p:]) @ rest.T
         unseen = self._weight - self._collapse.T @ self._collapse
@@ -96,7 +87,7 @@ class Decorrelated:
     def restore(
         self, by_theta: Array, by_noise: Array, gram: Array, cross: Array, known: Array
     ) -> tuple[Array, Array, Array]:
-        """The model's own gradients and Gram matrix, from the stand-in's.
+        """The model's own gradients and Gram matrix, from the reduced model's.
 
         `cross` is the sum of products of the smoothed states and the adjoint r with the data.
         """

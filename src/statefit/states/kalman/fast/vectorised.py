@@ -3,28 +3,26 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from statefit.data.records import Data
 from statefit.data.summary import summarise
 from statefit.numerics.arrays import FIXED, Array, frozen
-from statefit.numerics.kalman_vectorised import STRETCH, WIDTH, trials_pass
+from statefit.numerics.kalman_vectorised import SEGMENT, WIDTH, vectorised_pass
 from statefit.numerics.simd import padded
 from statefit.numerics.threads import side_by_side
 from statefit.states.kalman.backward import Sums, Table, Wanted, adjoint_table, carry_covariances
 from statefit.states.kalman.batches import Batch, Window
-from statefit.states.kalman.forward import advance, first_mark
+from statefit.states.kalman.forward import advance, first_checkpoint
 from statefit.states.kalman.system import System
 
-_LONGEST = 4096
 _ENTRIES = 256
 _SHARE = 1 << 23
 """Multiplications that repay a thread."""
 
 
-class Trials:
+class Tiles:
     """The records in the tiles of `kalman_vectorised`, longest first, as [y - its mean; u; 1]."""
 
     def __init__(self, data: Data, lengths: Array) -> None:
@@ -64,22 +62,6 @@ class Trials:
         return mix
 
 
-_known: WeakKeyDictionary[Data, Trials | None] = WeakKeyDictionary()
-
-
-def as_trials(data: Data) -> Trials | None:
-    """None unless the records are many, short, complete, in memory and alike enough in length."""
-    if len(data.records) < WIDTH:
-        return None
-    if data not in _known:
-        lengths = np.array([len(record) for record in data.records])
-        filled = WIDTH * np.sort(lengths)[::-WIDTH].sum() <= 3 * lengths.sum()
-        suited = filled and lengths.max() <= _LONGEST and not data.stored
-        complete = suited and (summarise(data).count == lengths.sum()).all()
-        _known[data] = Trials(data, lengths) if complete else None
-    return _known[data]
-
-
 @dataclass(frozen=True)
 class Smoothed:
     loglik: float
@@ -91,28 +73,28 @@ class Smoothed:
     """The sum of [x; rho] [y - its mean; u; 1]'."""
 
 
-class TrialFilter:
+class VectorisedFilter:
     """The filter of a system whose [y; u; 1] is `mix` times a column of a slab."""
 
     @classmethod
-    def of(cls, system: System, root: Array, trials: Trials, mix: Array) -> "TrialFilter | None":
+    def of(cls, system: System, root: Array, tiled: Tiles, mix: Array) -> "VectorisedFilter | None":
         """None if the covariances do not fit one table, or an output is fixed exactly."""
-        longest, n = len(trials.present), system.n
+        longest, n = len(tiled.present), system.n
         y, u = (frozen(np.zeros((1, longest, size))) for size in (system.p, 0))
-        no_records = first_mark(system, np.zeros((0, n)), root)
+        no_records = first_checkpoint(system, np.zeros((0, n)), root)
         blank = Batch([], longest, FIXED, Window(y, u, 0, FIXED))
         block = advance(system, blank, no_records, longest, entries=_ENTRIES)
         whitening = np.einsum("tii->ti", block.steps[1:, n:, n : system.k])
         if block.stop < longest or not whitening.all():
             return None
-        counts = np.bincount(block.index - 1, trials.present)
+        counts = np.bincount(block.index - 1, tiled.present)
         constant = counts @ (np.log(whitening) - 0.5 * np.log(2 * np.pi)).sum(1)
-        return cls(system, trials, mix, adjoint_table(system, block), float(constant))
+        return cls(system, tiled, mix, adjoint_table(system, block), float(constant))
 
     def __init__(
-        self, system: System, trials: Trials, mix: Array, table: Table, constant: float
+        self, system: System, tiled: Tiles, mix: Array, table: Table, constant: float
     ) -> None:
-        self.system, self.trials, self._mix = system, trials, mix
+        self.system, self.tiled, self._mix = system, tiled, mix
         self._table, self._constant = table, constant
 
     def loglik(self, x0: Array) -> float:
@@ -120,7 +102,7 @@ class TrialFilter:
 
     def smooth(self, x0: Array, sums: Sums, targets: int) -> Smoothed:
         """Adds to `sums`, which are right for the first so many targets."""
-        n, trials, rest = self.system.n, self.trials, self._mix[self.system.p :]
+        n, tiled, rest = self.system.n, self.tiled, self._mix[self.system.p :]
         loglik, r, products = self._run(x0, n + targets)
         own, cross = products[:, : n + targets], products[:, n + targets :]
         with_z, q = np.hstack([own[:, :n], cross @ rest.T]), n + len(rest)
@@ -128,14 +110,14 @@ class TrialFilter:
         by_theta[:targets, :q] += with_z[n:]
         by_noise[:targets, :targets] += own[n:, n:]
         gram[:n, :q] += with_z[:n]
-        gram[n:q, :q] += np.hstack([with_z[:n, n:].T, rest @ trials.gram @ rest.T])
+        gram[n:q, :q] += np.hstack([with_z[:n, n:].T, rest @ tiled.gram @ rest.T])
         return Smoothed(loglik, r, self._carry_covariances(sums), cross)
 
     def _carry_covariances(self, sums: Sums) -> Array:
         """The sums are linear in N, so its mean over the records that are present serves."""
-        n, present = self.system.n, self.trials.present
+        n, present = self.system.n, self.tiled.present
         N, (lift, closed, cov, index, which) = padded(n, n), self._table
-        ends = [0, *np.unique(self.trials.lengths).tolist()]
+        ends = [0, *np.unique(self.tiled.lengths).tolist()]
         for start, stop in reversed(list(pairwise(ends))):
             N *= present[stop] / present[start] if stop < len(present) else 0.0
             table = (lift, closed, cov, index[start:stop], which)
@@ -144,8 +126,8 @@ class TrialFilter:
 
     def _run(self, x0: Array, rows: int) -> tuple[float, Array, Array]:
         """The log-likelihood, each record's r, and the kernel's `products` with so many rows."""
-        system, trials, (lift, closed, cov, index, _) = self.system, self.trials, self._table
-        n, k, tiles = system.n, system.k, len(trials.bounds) - 1
+        system, tiled, (lift, closed, cov, index, _) = self.system, self.tiled, self._table
+        n, k, tiles = system.n, system.k, len(tiled.bounds) - 1
         by_data = np.hstack([-np.eye(k, system.p, -n), system.theta[0, :, n:]]) @ self._mix
         drive = np.zeros((len(lift), *by_data.shape))
         np.matmul(lift[1:, :, :k], by_data, out=drive[1:])
@@ -155,14 +137,14 @@ class TrialFilter:
         def run(span: tuple[int, int]) -> Array:
             part, products = slice(*span), np.zeros((rows, rows + by_data.shape[1]))
             means = padded(len(index) + 1, k, WIDTH, make=np.empty)
-            bounds, found = trials.bounds[span[0] : span[1] + 1], padded(STRETCH, rows, WIDTH)
+            bounds, found = tiled.bounds[span[0] : span[1] + 1], padded(SEGMENT, rows, WIDTH)
             results = squares[part], firsts[part], products
-            trials_pass(trials.slabs, bounds, start, table, index, means, found, *results)
+            vectorised_pass(tiled.slabs, bounds, start, table, index, means, found, *results)
             return products
 
-        shares = min(trials.slabs.size * (k + rows) // _SHARE + 1, tiles, 8)
-        cuts = trials.bounds.searchsorted(np.linspace(0, trials.bounds[-1], shares + 1))
+        shares = min(tiled.slabs.size * (k + rows) // _SHARE + 1, tiles, 8)
+        cuts = tiled.bounds.searchsorted(np.linspace(0, tiled.bounds[-1], shares + 1))
         products = np.sum(side_by_side(run, list(pairwise(cuts.tolist()))), axis=0)
-        r = np.empty((len(trials.order), n))
-        r[trials.order] = firsts.mT.reshape(-1, n)[: len(r)]
+        r = np.empty((len(tiled.order), n))
+        r[tiled.order] = firsts.mT.reshape(-1, n)[: len(r)]
         return self._constant - 0.5 * squares.sum(), r, products

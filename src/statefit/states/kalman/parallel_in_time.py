@@ -1,7 +1,7 @@
 """A long record on two cores.
 
-A filter forgets its start. So the second half can begin a little early from any law, and is kept if
-it agrees with the first half, to rounding, where they meet.
+A filter forgets its start. So the second half can begin a little early from any distribution, and
+is kept if it agrees with the first half, to rounding, where they meet.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import numpy as np
 
 from statefit.numerics.threads import side_by_side
 from statefit.states.kalman.batches import Batch
-from statefit.states.kalman.forward import Block, Mark, blocks
+from statefit.states.kalman.forward import Block, Checkpoint, blocks
 from statefit.states.kalman.system import System
 
 WARM_UP = 400
@@ -22,27 +22,32 @@ Found = TypeVar("Found")
 
 
 def over_blocks(
-    system: System, batch: Batch, mark: Mark, visit: Callable[[Mark, Block], Found]
+    system: System,
+    batch: Batch,
+    checkpoint: Checkpoint,
+    visit: Callable[[Checkpoint, Block], Found],
 ) -> list[Found]:
-    """What `visit` makes of each block up to the end, and of the mark that it started from.
+    """What `visit` makes of each block up to the end, and of the checkpoint that it started from.
 
     It may be called from two threads, and again for the same samples; the last call counts.
     """
 
-    def run(mark: Mark, stop: int, keep: bool = True) -> tuple[list[Found], Mark]:
+    def run(checkpoint: Checkpoint, stop: int, keep: bool = True) -> tuple[list[Found], Checkpoint]:
         found = []
-        for begun, block in blocks(system, batch, mark, stop):
+        for begun, block in blocks(system, batch, checkpoint, stop):
             found += [visit(begun, block)] if keep else []
         return found, block.after()
 
-    end, middle = batch.length, (mark.t + batch.length + WARM_UP) // 2
-    if not _worth_splitting(system, batch, mark.t):
-        return [visit(*each) for each in blocks(system, batch, mark, end)]
+    end, middle = batch.length, (checkpoint.t + batch.length + WARM_UP) // 2
+    if not _worth_splitting(system, batch, checkpoint.t):
+        return [visit(*each) for each in blocks(system, batch, checkpoint, end)]
 
-    def half(second: bool) -> tuple[list[Found], Mark]:
+    def half(second: bool) -> tuple[list[Found], Checkpoint]:
         if not second:
-            return run(mark, middle)
-        warm = run(Mark(middle - WARM_UP, mark.step, mark.means), middle, keep=False)[1]
+            return run(checkpoint, middle)
+        warm = run(
+            Checkpoint(middle - WARM_UP, checkpoint.step, checkpoint.means), middle, keep=False
+        )[1]
         return run(warm, end)[0], warm
 
     (first, reached), (second, warm) = side_by_side(half, [False, True])
@@ -58,9 +63,9 @@ def _worth_splitting(system: System, batch: Batch, start: int) -> bool:
     return left * system.k > (_WORTHWHILE if unsettled else 10 * _WORTHWHILE)
 
 
-def _agree(system: System, a: Mark, b: Mark) -> bool:
+def _agree(system: System, a: Checkpoint, b: Checkpoint) -> bool:
     n = system.n
-    P, other = (mark.step[:n, :n].T @ mark.step[:n, :n] for mark in (a, b))
+    P, other = (checkpoint.step[:n, :n].T @ checkpoint.step[:n, :n] for checkpoint in (a, b))
     deviations = np.sqrt(P.diagonal() + system.noise_cov[0].diagonal()[:n])
     sizes = abs(a.means[:, :n]) + deviations
     close = abs(P - other) <= 1e-12 * np.outer(deviations, deviations)
