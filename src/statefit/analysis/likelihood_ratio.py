@@ -29,38 +29,34 @@ def likelihood_ratio(restricted: Fit, full: Fit) -> LikelihoodRatio:
     Where the restriction holds a parameter on its bound, as with a variance of zero, the statistic
     follows an even mixture of two chi-squares (Self and Liang), and the p-value does too. With
     several such parameters that p-value is an upper bound.
+
+    Fits with equally many diffuse states are compared by their marginal likelihoods. Otherwise
+    those states count as fitted parameters, as in `aic`.
     """
     from scipy.special import chdtrc
 
     restricted, full = at_maximum(restricted), at_maximum(full)
-    dof = full.n_params - restricted.n_params
+    (low, fewer), (high, more) = restricted.information_terms, full.information_terms
+    dof = more - fewer
     if dof < 1:
         raise ModelError(
-            f"the first fit has {restricted.n_params} parameters and the second {full.n_params};"
+            f"the first fit has {fewer} parameters and the second {more};"
             " give the smaller model first, or compare models that are not nested by their aic"
         )
     if restricted.n_observed != full.n_observed or not same_outputs(restricted.data, full.data):
         raise DataError("the two fits are of different outputs; fit both models to the same data")
-    if is_diffuse(restricted) != is_diffuse(full):
-        raise ModelError(
-            "only one of the fits has a diffuse start, so their likelihoods are on different"
-            " scales; give both the same kind of P0"
-        )
     orders = [
         getattr(fit, "order", None) or getattr(fit.model, "order", 0) for fit in (restricted, full)
     ]
-    if orders[0] != orders[1] and is_diffuse(full):
-        raise ModelError(
-            "diffuse likelihoods do not compare across numbers of states; state the smaller model"
-            " with the same states and Fixed parameters, or give P0 as a matrix"
-        )
     if orders[0] != orders[1] and not isinstance(full.model, Parametric):
         warn(
             "between black-box orders the statistic is not chi-square, because the extra poles mean"
             " nothing under the smaller model; the p-value is too small, so compare bic instead"
         )
-    gain = full.loglik - restricted.loglik
-    if gain < -0.01:
+    alike = _alike_diffuse(restricted, full)
+    gain = full.maximum - restricted.maximum if alike else high - low
+    # With unlike diffuse states, the values compared are not quite those that were maximised.
+    if gain < -0.01 and (alike or restricted.marginal_loglik is full.marginal_loglik is None):
         raise ModelError(
             f"the larger model's log-likelihood is {-gain:.3g} below the smaller one's, so it is"
             " not at its maximum or does not contain the other; refit it from the other's values"
@@ -70,13 +66,19 @@ def likelihood_ratio(restricted: Fit, full: Fit) -> LikelihoodRatio:
     statistic, on_bound = max(2 * gain, 0.0), _held_on_bounds(restricted, full)
     p_value = float(chdtrc(dof, statistic))
     if on_bound:
-        fewer = float(chdtrc(dof - 1, statistic)) if dof > 1 else float(statistic == 0)
-        p_value = 0.5 * (p_value + fewer)
+        bounded = float(chdtrc(dof - 1, statistic)) if dof > 1 else float(statistic == 0)
+        p_value = 0.5 * (p_value + bounded)
     return LikelihoodRatio(statistic, dof, p_value, on_bound)
 
 
-def is_diffuse(fit: Fit) -> bool:
-    return str(getattr(fit.model, "P0", "")) == "diffuse"
+def _alike_diffuse(restricted: Fit, full: Fit) -> bool:
+    """Whether both marginal likelihoods are densities of equally many contrasts."""
+    counts = [
+        (len(fit.model.initial_state.unknown), fit.information_terms[1] - fit.n_params)
+        for fit in (restricted, full)
+        if fit.marginal_loglik is not None
+    ]
+    return len(counts) == 2 and counts[0] == counts[1]
 
 
 def same_outputs(ours: Data | None, theirs: Data | None) -> bool:

@@ -117,12 +117,12 @@ def profile(
     sides = [(one, sign) for one in slices.values() for sign in (-1, 1)]
     with Progress("profile", progress, len(sides)) as bar:
         outcomes = run_jobs(
-            lambda i: _Side(fit.loglik, goal).walk(*sides[i]), range(len(sides)), executor, bar
+            lambda i: _Side(fit.maximum, goal).walk(*sides[i]), range(len(sides)), executor, bar
         )
 
     def side(i: int) -> _Side:
         failure = outcomes.failures.get(i)
-        missing = _Side(fit.loglik, goal, failure=failure, interrupted=failure is None)
+        missing = _Side(fit.maximum, goal, failure=failure, interrupted=failure is None)
         return outcomes.results.get(i, missing)
 
     found = {
@@ -134,7 +134,7 @@ def profile(
 
 
 def _joined(name: str, cut: Slice, below: "_Side", above: "_Side", level: float) -> Profile:
-    top = cut.fit.loglik
+    top = cut.fit.maximum
     values, loglik = np.array(sorted([(cut.value, top), *below.curve, *above.curve])).T
     failures = [f"{name}: {side.failure}" for side in (below, above) if side.failure]
     noise = 1.0 if hasattr(cut.fit.method, "particles") else 0.05

@@ -8,7 +8,7 @@ import numpy as np
 
 from statefit.analysis.compare import Comparison, compare
 from statefit.analysis.evaluation import Evaluation
-from statefit.analysis.likelihood_ratio import is_diffuse, same_outputs
+from statefit.analysis.likelihood_ratio import same_outputs
 from statefit.analysis.refitting import check_fit
 from statefit.analysis.tabular import Tabular
 from statefit.analysis.validation import validate
@@ -79,7 +79,8 @@ def compare_fits(fits: Any, data: Any = None, steps: int = 1, *, rng: Seed = 0) 
     for fit in fits.values():
         check_fit(fit)
         evaluation = Evaluation.of(fit, data)
-        row = {"params": fit.n_params, "loglik": fit.loglik, "aic": fit.aic, "bic": fit.bic}
+        value, count = fit.information_terms
+        row = {"params": count, "loglik": value, "aic": fit.aic, "bic": fit.bic}
         row["simulation"] = _score(evaluation, None, rng) if evaluation.data.n_inputs else np.nan
         row["prediction"] = _score(evaluation, steps, rng)
         row["residual_p"] = validate(fit, data, rng=rng).p_value
@@ -94,6 +95,8 @@ def compare_fits(fits: Any, data: Any = None, steps: int = 1, *, rng: Seed = 0) 
     elif not obstacle:
         best = list(fits)[columns["bic"].argmin()]
         remarks.append(f"Lowest BIC: {best}")
+    if any(fit.marginal_loglik is not None for fit in fits.values()):
+        remarks.append("Diffuse states count as fitted, in params, loglik, aic and bic.")
     if obstacle:
         remarks.append(
             f"Warning: loglik, aic and bic cannot be compared, because {obstacle}; go by the scores"
@@ -113,6 +116,4 @@ def _incomparable(fits: list[Fit]) -> str | None:
     first = fits[0]
     if any(f.n_observed != first.n_observed or not same_outputs(f.data, first.data) for f in fits):
         return "the fits are of different outputs"
-    if any(is_diffuse(fit) != is_diffuse(first) for fit in fits):
-        return "only some of the fits have a diffuse start"
     return None

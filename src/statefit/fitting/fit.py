@@ -10,8 +10,12 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.fitting.markup import table, tag
+from statefit.models.matrices import Matrices
+from statefit.models.parameters import Parametric
+from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array, frozen
 from statefit.optimise.result import Stopped
+from statefit.states.kalman import likelihood
 
 TWO_STAGES = "the dynamics minimise the simulation error, and the noise was then fitted to the rest"
 """The note of a fit with a simulation focus."""
@@ -31,6 +35,9 @@ class Fit(Stopped):
     n_observed: int
     """Output values that were not missing."""
     _loglik: float | Callable[[], float]
+    _marginal_loglik: float | None = None
+    _information_terms: tuple[float, int] | None = None
+    """Both come from a saved file; otherwise they follow from the model and the data."""
     _history: Mapping[str, Array] | None = None
     method: Any = None
     """The inference method that `loglik` belongs to; None is the exact one of a linear model."""
@@ -65,18 +72,57 @@ class Fit(Stopped):
     def iterations(self) -> int:
         return 0 if self._history is None else len(self._history["loglik"]) - 1
 
+    @cached_property
+    def _diffuse(self) -> tuple[Matrices, Data] | None:
+        if self.data is None or not is_linear(self.model):
+            return None
+        matrices = self.model.matrices(self.data)
+        return (
+            (matrices, self.data)
+            if matrices.start.is_diffuse and matrices.noise_cov.any()
+            else None
+        )
+
+    @cached_property
+    def marginal_loglik(self) -> float | None:
+        """With diffuse states, the likelihood that a fit maximises; it is free of their basis."""
+        if self._marginal_loglik is None and self._diffuse:
+            return likelihood.loglik(*self._diffuse, marginal=True)
+        return self._marginal_loglik
+
+    @property
+    def maximum(self) -> float:
+        """`marginal_loglik` where there is one, and otherwise `loglik`."""
+        return self.loglik if self.marginal_loglik is None else self.marginal_loglik
+
+    @cached_property
+    def information_terms(self) -> tuple[float, int]:
+        """The log-likelihood and the number of parameters in `aic`, `aicc` and `bic`.
+
+        Diffuse states count as fitted parameters here (Verbyla, 2019), so that any two fits of the
+        same outputs compare, in any units.
+        """
+        if self._information_terms or not self._diffuse:
+            return self._information_terms or (self.loglik, self.n_params)
+        value, states = likelihood.profile_loglik(*self._diffuse)
+        # The `n_params` of a black box has its first states already.
+        return value, self.n_params + (states if isinstance(self.model, Parametric) else 0)
+
     @property
     def aic(self) -> float:
-        return 2 * self.n_params - 2 * self.loglik
+        value, k = self.information_terms
+        return 2 * k - 2 * value
 
     @property
     def aicc(self) -> float:
-        k, spare = self.n_params, self.n_observed - self.n_params - 1
+        k = self.information_terms[1]
+        spare = self.n_observed - k - 1
         return self.aic + 2 * k * (k + 1) / spare if spare > 0 else math.inf
 
     @property
     def bic(self) -> float:
-        return self.n_params * math.log(self.n_observed) - 2 * self.loglik
+        value, k = self.information_terms
+        return k * math.log(self.n_observed) - 2 * value
 
     @property
     def _ending(self) -> str:
@@ -90,12 +136,18 @@ class Fit(Stopped):
             f"Log-likelihood  {self.loglik:.4f}    AIC {self.aic:.2f}    BIC {self.bic:.2f}",
             f"Observations    {self.n_observed}    Parameters {self.n_params}",
             f"Converged       {self._ending}",
-            *(f"{title:<16}{text}" for title, text in self._units()),
+            *(f"{title:<16}{text}" for title, text in self._criterion() + self._units()),
         ]
         tail = [f"Note: {note}" for note in self.notes]
         tail += [f"Warning: {warning}" for warning in self.warnings]
         parts = (head, self._details(), tail)
         return Text("\n\n".join("\n".join(lines) for lines in parts if lines))
+
+    def _criterion(self) -> list[tuple[str, str]]:
+        if self.marginal_loglik is None:
+            return []
+        text = f"marginal likelihood {self.marginal_loglik:.4f}; AIC and BIC count them as fitted"
+        return [("Diffuse states", text)]
 
     def _units(self) -> list[tuple[str, str]]:
         known = self.model.metadata
@@ -112,6 +164,7 @@ class Fit(Stopped):
             ("AIC, BIC", f"{self.aic:.2f}, {self.bic:.2f}"),
             ("Observations, parameters", f"{self.n_observed}, {self.n_params}"),
             ("Converged", self._ending),
+            *self._criterion(),
             *self._units(),
         ]
         doubt = "border-left: 4px solid #d55e00; padding-left: 0.6em"

@@ -76,7 +76,8 @@ class Encoder:
             return kind.__name__, {"name": value.name}
         fields = {name: getattr(value, own) for name, own in saved_fields(kind).items()}
         if isinstance(value, Fit):
-            fields["loglik"] = value.loglik
+            for name in ("loglik", "marginal_loglik", "information_terms"):
+                fields[name] = getattr(value, name)
             if not self._with_data or (value.data and value.data.stored):
                 fields["data"], fields["error_moves"] = None, moves_to_save(value)
         if kind is Record and value.index is not None:
