@@ -236,8 +236,8 @@ def test_a_pickled_model_takes_its_constants_along():
         ({"S": 0.1}, {"continuous": True}, "S has no meaning"),
         ({}, {"hold": "linear"}, "continuous=True"),
         ({}, {"hold": "foh"}, "'zero' or 'linear'"),
-        ({"A": 1.05}, {}, "pole of modulus 1.05"),
-        ({}, {"continuous": True}, "pole with real part 0.5"),
+        ({"A": 1.05, "P0": "stationary"}, {}, "pole of modulus 1.05"),
+        ({"P0": "stationary"}, {"continuous": True}, "pole with real part 0.5"),
         ({"dt": 2.0}, {}, "the model has dt=2"),
     ],
 )

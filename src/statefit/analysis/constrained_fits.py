@@ -79,7 +79,7 @@ class Held(Slice):
         held = start.with_params(**{self._name: Fixed(self.quantity(place))})
         found = refit(self.fit, held, data_of(self.fit), self._seed)
         _check(found)
-        return place, found.loglik, found.model
+        return place, found.maximum, found.model
 
 
 class Penalised(Slice):
@@ -130,4 +130,4 @@ class Penalised(Slice):
         found = on_suitable_steps(deterministic_fit, start, self.fit.method, problem)
         _check(found)
         reached = float(self._function(found.model.parameters.theta))
-        return self.place_of(reached), found.loglik, found.model
+        return self.place_of(reached), found.maximum, found.model

@@ -73,12 +73,16 @@ def likelihood_ratio(restricted: Fit, full: Fit) -> LikelihoodRatio:
 
 def _alike_diffuse(restricted: Fit, full: Fit) -> bool:
     """Whether both marginal likelihoods are densities of equally many contrasts."""
-    counts = [
-        (len(fit.model.initial_state.unknown), fit.information_terms[1] - fit.n_params)
-        for fit in (restricted, full)
-        if fit.marginal_loglik is not None
-    ]
-    return len(counts) == 2 and counts[0] == counts[1]
+    fits = restricted, full
+    if any(fit.marginal_loglik is None for fit in fits):
+        return False
+    states = {
+        fit.information_terms[1] - fit.n_params
+        if isinstance(fit.model, Parametric)
+        else fit.model.order
+        for fit in fits
+    }
+    return len(states) == 1
 
 
 def same_outputs(ours: Data | None, theirs: Data | None) -> bool:

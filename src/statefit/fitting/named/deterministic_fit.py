@@ -16,6 +16,7 @@ from statefit.fitting.uncertainty import Directions, Uncertainty
 from statefit.optimise.boundary import maximise_to_bounds
 from statefit.optimise.penalty import unpenalised
 from statefit.optimise.result import Interruption, Optimum, Status
+from statefit.states.kalman.method import Kalman
 from statefit.states.protocols import FitsStarts, Method, ScoresBySmoothing
 
 _ON_KINK = 0.1  # a predicted gain
@@ -46,6 +47,8 @@ def deterministic_fit(model: Any, method: Any, problem: Problem) -> ParametricFi
     found, fitted = found.as_interrupted() if stop.happened else found, named.model(found.x)
     if equation:
         found, loglik = equation.with_likelihoods(found), method.loglik(fitted, data)
+    elif isinstance(method, Kalman) and model.initial_state.is_diffuse:
+        loglik = method.loglik(fitted, data)  # the objective is the marginal likelihood
     else:
         loglik = unpenalised(found.point).value
     if found.status in (Status.STALLED, Status.NOT_A_MAXIMUM) and isinstance(method, Method):

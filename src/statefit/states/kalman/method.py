@@ -1,11 +1,9 @@
 """`Kalman`: the exact method for linear models."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 import math
-from functools import cached_property
-from statefit.models.nonlinear import parameter_points
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +13,7 @@ from statefit.errors import ModelError, NumericalError
 from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import Matrices
+from statefit.models.nonlinear import parameter_points
 from statefit.models.protocols import Linear, is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.lapack import one_blas_thread
