@@ -13,8 +13,8 @@ from statefit.data.steps import distinct_steps
 from statefit.data.timing import checked_dt
 from statefit.errors import DataError, ModelError, ignoring
 from statefit.models.constraints import Bounded, Free
-from statefit.models.function_model import PrebuiltModel
 from statefit.models.diffuse_subspace import Modes
+from statefit.models.function_model import PrebuiltModel
 from statefit.models.initial_state import Implied, InitialState
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import Matrices
@@ -60,8 +60,8 @@ class GreyBox(PrebuiltModel):
     """What the constructor was told of the start."""
     _modes: Modes | None
     """Where the diffuse states are chosen automatically."""
-    _chosen: "tuple[Parameters, InitialState, int] | None"
-    """The last choice: for which parameters, and with how many lasting modes."""
+    _chosen: list[tuple[Parameters, InitialState, int] | None]
+    """The last choice, which copies share: its parameters, and its number of lasting modes."""
 
     def __init__(
         self,
@@ -98,10 +98,12 @@ class GreyBox(PrebuiltModel):
         vars(self).update(_offset="u_offset" in given, metadata=first.metadata)
         automatic = isinstance(first.P0, str) and first.P0 == "auto" and first.diffuse is None
         modes = Modes(*self._typical(), self.continuous) if automatic else None
-        vars(self).update(_modes=modes, _chosen=None, _stated={"P0": P0, "diffuse": diffuse})
+        vars(self).update(_modes=modes, _chosen=[None], _stated={"P0": P0, "diffuse": diffuse})
 
     def _rebuilt(self, **functions: Any) -> "GreyBox":
-        return GreyBox(functions["function"], self.parameters, self.continuous, self.hold, **self._stated)
+        return GreyBox(
+            functions["function"], self.parameters, self.continuous, self.hold, **self._stated
+        )
 
     def _is_like(self, other: "GreyBox") -> bool:
         theirs = other.fields()
@@ -259,14 +261,13 @@ class GreyBox(PrebuiltModel):
             return (
                 start if isinstance(self._first.P0, str) else InitialState(blocks.P0, start.unknown)
             )
-        if self._chosen is None or self._chosen[0] is not self.parameters:
+        if (chosen := self._chosen[0]) is None or chosen[0] is not self.parameters:
             own = _dynamics(self._blocks(self.parameters.theta))
             rows, lasting = self._modes.diffuse(*own)
             turns = 0 < len(rows) < self.order and not self._modes.is_fixed(rows, lasting)
             start = InitialState.partly_diffuse(rows, Implied.STATIONARY, turns)
-            vars(self)["_chosen"] = self.parameters, start, lasting
-        assert self._chosen
-        _, start, lasting = self._chosen
+            chosen = self._chosen[0] = self.parameters, start, lasting
+        _, start, lasting = chosen
         if not start.follows_dynamics:
             return start
         return replace(start, unknown=self._modes.diffuse(*_dynamics(blocks), lasting)[0])
