@@ -24,6 +24,8 @@ def from_format_1(kind: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any
         fields["time_unit"] = "s"
     if kind.endswith("Fit"):
         fields["status"] = _status(fields.pop("converged"), fields["message"])
+        # Its criteria used this likelihood also where states were diffuse.
+        fields["information_terms"] = fields["loglik"], fields["n_params"]
     return kind, fields
 
 

@@ -114,8 +114,10 @@ class FixedStream(NamedTuple):
         matrices = model.matrices(blank)
         if model.n_states != old.n:
             raise ModelError("the model's number of states has changed; start a new OnlineFilter")
-        mark = Mark(0, self.state[0, :-1], self.state[0, -1:])
-        return self.of(System(matrices.theta, matrices.noise_cov, old.n, old.p), mark, self.loglik)
+        checkpoint = Checkpoint(0, self.state[0, :-1], self.state[0, -1:])
+        return self.of(
+            System(matrices.theta, matrices.noise_cov, old.n, old.p), checkpoint, self.loglik
+        )
 
     def advance(self, y: Array, u: Array, times: Array) -> "tuple[Update, FixedStream]":
         window = Window(frozen(np.array([y])), frozen(np.array([u])), 0, FIXED)
