@@ -49,12 +49,6 @@ class Grid:
     def __len__(self) -> int:
         return int(np.ceil(self.positions[-1] - 0.5)) + 1
 
-    def with_step(self, step: float) -> "Grid":
-        """The same points, at their nominal step."""
-        return replace(
-            self, step=step, exact=self.exact and abs(step / self.step - 1) < timing.EVEN
-        )
-
     def has_strays(self) -> bool:
         return bool(len(self.late) or len(self.extra))
 
@@ -109,19 +103,29 @@ def grid_with_step(stamps: Any, step: float) -> Grid:
     return Grid(positions, step, local=local)
 
 
-def find_grid(stamps: Any, pauses: bool = False) -> Grid | None:
+def find_grid(stamps: Any, step: float | None = None, pauses: bool = False) -> Grid | None:
     """The grid that stamps lie on, or None if they are uneven or run backwards.
 
-    With `pauses`, the record may go on at any phase after a gap of any length.
+    A `step` is the nominal one, which the grid must meet to 1%. With `pauses`, the record may go on
+    at any phase after a gap of any length.
     """
     local = zones.goes_by_local_days(stamps)
     stamps = zones.without_zone(stamps, local)
     if len(stamps) < 2 or (stamps[1:] < stamps[:-1]).any():
         return None
+    if step:  # Most intervals of an even record are one step long, which a few of them show.
+        stride = 1 + len(stamps) // 1000
+        some = as_floats(np.column_stack([stamps[:-1:stride], stamps[1::stride]]).ravel())
+        if np.mean(np.rint((some[1::2] - some[::2]) / step) == 1) < 0.4:
+            return None
     grid = _regular(stamps) if (stamps[1:] > stamps[:-1]).all() else None
     if grid is None and len(stamps) >= _ROWS_PER_STRAY:
         grid = _with_strays(as_floats(stamps), pauses)
-    return None if grid is None else replace(grid, local=local)
+    if grid is None or (error := abs((step or grid.step) / grid.step - 1)) > 0.01:
+        return None
+    return replace(
+        grid, step=step or grid.step, exact=grid.exact and error < timing.EVEN, local=local
+    )
 
 
 def _regular(stamps: Array) -> Grid | None:

@@ -187,15 +187,18 @@ def _in_memory(table: Table, roles: _Roles, dt: float | None, options: Options) 
             stamps = stamps_of(table, roles.time, options, rows)
     values = values[rows] if signals and len(rows) < len(values) else values[: len(rows)]
     whole = Samples(rows, stamps, values[:, :count], values[:, count:])
-    groups = long_format.group_rows(table, choose(table, options.by), rows)
-    parts = [whole] if groups is None else list(map(whole.take, groups))
+    parts = [whole]
+    if options.by:
+        numbers = long_format.group_numbers(table, choose(table, options.by), rows)
+        order = np.argsort(numbers, kind="stable")
+        parts = list(map(whole.take, np.split(order, np.cumsum(np.bincount(numbers))[:-1])))
     labels = [table.label(choice.position) for choice in roles.inputs]
     parts, dt = on_time_grid(parts, dt, options, labels, table.place)
     _, time, y, u = map(list, zip(*parts, strict=True))
     times = time if roles.time else None
     u = fill_inputs(u, options.fill, time=times) if options.fill and roles.inputs else u
     data = roles.data(y, u, dt, times)
-    several = options.stamps == "split" or groups is not None
+    several = options.stamps == "split" or bool(options.by)
     return data.with_records(data.records, dt=dt or data.dt, several=several)
 
 

@@ -30,8 +30,7 @@ Place = Callable[[int], str]
 
 def stamps_of(table: Table, time: list[Choice], options: Options, rows: Array) -> Any:
     """Numbers, dates or durations from these rows of a column, or of a date and a time of day."""
-    parts = [table.columns[choice.position].load() for choice in time]
-    parts = [part if len(part) == len(rows) else part[rows] for part in parts]
+    parts = [table.entries(choice.position, rows) for choice in time]
     column, decimal, form = parts[0], table.decimal, options.date_format
     if len(parts) > 1:
         column = np.array([" ".join(map(cells.text, x)) for x in zip(*parts, strict=True)], object)

@@ -3,7 +3,7 @@
 import io
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -41,18 +41,20 @@ def table_by_pandas(
         skiprows=layout.first_line - 1,
         decimal=decimal,
         encoding=encoding,
-        na_values={cell.strip() for cell in seen if cells.kind(cell) == "missing"} or None,
+        na_values={cell.strip() for cell in seen if cell.strip().lower() in cells.MISSING} or None,
         skipinitialspace=any(cell.startswith(" ") for cell in seen),
         skip_blank_lines=width > 1,
         **_ROUNDING,
     )
-    # Left to guess the types piece by piece, pandas warns wherever the pieces differ.
-    numeric = [
-        n
-        for n in layout.valued
-        if all(cells.number(x[n], decimal) is not None for x in rows if x[n:])
-    ]
-    types = {n: float if n in numeric else str for n in range(max(map(len, rows), default=0))}
+    # Left to guess the types piece by piece, pandas warns wherever the pieces differ. Dates are
+    # always text, and it reads them five times faster untold.
+    types = {
+        n: float
+        if n in layout.valued and None not in (cells.number(x, decimal) for x in column)
+        else str
+        for n, column in enumerate(zip_longest(*rows[-20:], fillvalue=""))
+        if not cells.is_date(column[-1])
+    }
     for settings in {"dtype": types}, {"low_memory": False}:
         with suppress(ValueError):
             frame = parse(opened() if isinstance(source, bytes) else source, **settings)

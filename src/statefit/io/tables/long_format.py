@@ -28,7 +28,8 @@ def widened(table: Table, options: Options) -> tuple[Table, Options]:
         return table, options
     names = [column.name for column in table.columns]
     across = options.transpose or (options.names and not options.values)
-    if across or (options.header is None and not options.time and _runs_across(table, names)):
+    stated = options.header is not None or options.time
+    if across or (not stated and cells.is_time_axis(names) and _is_text(table, 0, 0)):
         if not across and not options.by:
             raise DataError(
                 f"time runs along its header, up to {names[-1]}; to read each row as a channel,"
@@ -41,7 +42,7 @@ def widened(table: Table, options: Options) -> tuple[Table, Options]:
     keys = choose(table, [*(options.by or []), *(options.names or [])])
     # A large file stays on disk unless it is to be rearranged.
     if options.by != [] and (keys or not table.stored):
-        rows = np.delete(np.arange(len(table.columns[0].load())), list(table.blank))
+        rows = table.filled_rows()
         for stride in {1, 1 + len(rows) // 1000}:
             _refuse_joined(table, keys, options, rows[::stride][:1000])
     if not options.names:
@@ -54,24 +55,21 @@ def widened(table: Table, options: Options) -> tuple[Table, Options]:
     return _pivoted(table, options, time, values[0].position)
 
 
-def group_rows(table: Table, by: list[Choice], rows: Array) -> list[Array] | None:
-    """Which of the rows each record has, in order of first appearance."""
-    if not by:
-        return None
-    return list(_groups(table, by, rows).indices.values())
+def group_numbers(table: Table, keys: list[Choice], rows: Array) -> Array:
+    """For each of the rows, the number of its labels, in order of first appearance."""
+    numbers = np.zeros(len(rows), int)
+    for position, _ in keys:
+        import pandas
+
+        codes, labels = pandas.factorize(table.entries(position, rows))
+        for row in rows[np.isin(codes, [-1, *np.flatnonzero(np.asarray(labels, object) == "")])]:
+            raise DataError(f"{table.cell(position, row)} is empty; fill it in")
+        numbers = pandas.factorize(numbers * len(labels) + codes)[0] if numbers.any() else codes
+    return numbers
 
 
-def _groups(table: Table, keys: list[Choice], rows: Array) -> Any:
-    import pandas
-
-    labels = pandas.DataFrame({n: table.columns[n].load()[rows] for n, _ in keys})
-    for row, column in np.argwhere((labels.isna() | (labels == "")).to_numpy())[:1]:
-        raise DataError(f"{table.cell(labels.columns[column], rows[row])} is empty; fill it in")
-    return labels.groupby(labels.groupby(list(labels), sort=False).ngroup())
-
-
-def _runs_across(table: Table, names: list[Any]) -> bool:
-    return cells.is_time_axis(names) and cells.kind(table.columns[0].load()[0]) == "text"
+def _is_text(table: Table, position: int, row: int) -> bool:
+    return cells.kind(table.columns[position].load()[row]) == "text"
 
 
 def _melted(table: Table, options: Options) -> tuple[Table, Options]:
@@ -84,54 +82,52 @@ def _melted(table: Table, options: Options) -> tuple[Table, Options]:
             "no times follow a column of names in its header; for a long table, pass both names="
             f" and values=; {table.listing()}"
         )
-    values = np.array([np.asarray(column.load(), object) for column in dated]).T
-    rows = np.repeat(np.delete(np.arange(len(values)), list(table.blank)), len(dated))
-    values = np.delete(values, list(table.blank), axis=0)
-    stamps = np.tile(np.array([column.name for column in dated], object), len(values))
+    rows = table.filled_rows()
+    values = np.array([np.asarray(column.load()[rows], object) for column in dated]).T
+    stamps = np.tile(np.array([column.name for column in dated], object), len(rows))
+    rows = np.repeat(rows, len(dated))
     columns = [replace(column, load=column.load()[rows].copy) for column in labels]
     columns += [Column("time", stamps.copy), Column("value", values.ravel)]
-    names = options.names or (None if options.by else [1])
-    roles: Any = (
-        {"names": names, "values": [first + 2]}
-        if names
-        else {"outputs": options.outputs or [first + 2]}
+    options = replace(
+        options, time=[first + 1], names=options.names or (None if options.by else [1])
     )
-    options = replace(options, time=[first + 1], **roles)
-    return table.derived(columns, rows), options
+    role: Any = {"values" if options.names else "outputs": [first + 2]}
+    return table.derived(columns, rows), replace(options, **role)
 
 
-def _pivoted(table: Table, options: Options, time: list[Choice], values: int) -> Any:
-    import pandas
-
-    entries = table.columns[values].load()
-    rows = np.flatnonzero(~pandas.isna(entries) & (np.asarray(entries, object) != ""))
-    stamps, names = stamps_of(table, time, options, rows), choose(table, options.names)
-    by, channels = choose(table, options.by), _groups(table, names, rows)
-    keys = pandas.DataFrame({"record": 0, "time": as_floats(stamps), "name": channels.ngroup()})
-    keys["record"] = _groups(table, by, rows).ngroup() if by else 0
+def _pivoted(
+    table: Table, options: Options, time: list[Choice], values: int
+) -> tuple[Table, Options]:
+    """Unlike `pandas.pivot`, this fills and parses only the channels that are then chosen."""
+    rows, by, names = table.filled_rows(), choose(table, options.by), choose(table, options.names)
+    stamps, entries = stamps_of(table, time, options, rows), table.entries(values, rows)
+    channel, times = group_numbers(table, names, rows), as_floats(stamps)
+    record = group_numbers(table, by, rows)
+    order = np.lexsort((channel, times, record))
     # Two values of a channel at one time stay two rows, as they would be in a wide table.
-    keys["repeat"] = keys.groupby(list(keys)).cumcount()
-    wide_rows = keys.groupby(["record", "time", "repeat"]).ngroup().to_numpy()
-    firsts = np.unique(wide_rows, return_index=True)[1]
+    new = np.diff(times[order]).astype(bool) | np.diff(record[order]).astype(bool)
+    new = np.append(True, new | (np.diff(channel[order]) == 0))
+    wide_rows, firsts = np.cumsum(new) - 1, order[new]
 
-    def channel(members: Array) -> Array:
-        signal, own = np.full(len(firsts), np.nan), rows[members]
-        signal[wide_rows[members]] = cells.as_numbers(
-            entries[own], table.decimal, options.missing, lambda row: table.cell(values, own[row])
+    def load(number: int) -> Array:
+        signal, mine = np.full(len(firsts), np.nan), np.flatnonzero(channel[order] == number)
+        own = order[mine]
+        signal[wide_rows[mine]] = cells.as_numbers(
+            entries[own], table.decimal, options.missing, lambda n: table.cell(values, rows[own[n]])
         )
         return signal
 
-    columns, labels = [], [table.columns[n].load() for n, _ in names]
-    for members in channels.indices.values():
-        name = " ".join(cells.text(label[rows[members[0]]]) for label in labels)
-        unit = cells.quantity(entries[rows[members[0]]])[1] or table.columns[values].unit
-        columns.append(Column(name, partial(channel, members), unit=unit))
-    numbers = list(range(len(columns) + 1, len(columns) + len(by) + 2))
-    columns += [
-        replace(c, load=c.load()[rows[firsts]].copy) for c in (table.columns[n] for n, _ in by)
-    ]
+    columns = []
+    for number, row in enumerate(
+        np.flatnonzero(np.diff(np.maximum.accumulate(channel), prepend=-1))
+    ):
+        name = " ".join(cells.text(table.columns[n].load()[rows[row]]) for n, _ in names)
+        unit = cells.quantity(entries[row])[1] or table.columns[values].unit
+        columns.append(Column(name, partial(load, number), unit=unit))
+    keys = list(range(len(columns) + 1, len(columns) + len(by) + 2))
+    columns += [replace(table.columns[n], load=table.entries(n, rows)[firsts].copy) for n, _ in by]
     columns.append(replace(table.columns[time[0].position], load=stamps[firsts].copy))
-    options = replace(options, by=numbers[:-1], time=numbers[-1:], date_format=None)
+    options = replace(options, by=keys[:-1], time=keys[-1:], date_format=None)
     return table.derived(columns, rows[firsts]), options
 
 
@@ -154,7 +150,7 @@ def _refuse_joined(table: Table, keys: list[Choice], options: Options, rows: Arr
     others = [n for n in range(len(table.columns)) if n not in dict(clocks + keys)]
     others = [n for n in others if not cells.is_date(table.columns[n].load()[0])]
     others = [n for n in others if not _CALENDAR.match(folded(table.columns[n].name))]
-    known, found = _groups(table, keys, rows).ngroup().to_numpy() if keys else 0 * rows, []
+    known, found = group_numbers(table, keys, rows), []
     for clock in ([time] if time else [[choice] for choice in clocks]) if others else ():
         with suppress(DataError):
             found.append(as_floats(stamps_of(table, clock, options, rows)))
@@ -162,7 +158,7 @@ def _refuse_joined(table: Table, keys: list[Choice], options: Options, rows: Arr
         return
     times = min(found, key=lambda times: _overlap(times, known))
     overlap, entries = _overlap(times, known), {n: table.columns[n].load() for n in others}
-    measured = [n for n in others if cells.kind(entries[n][rows[len(rows) // 2]]) != "text"]
+    measured = [n for n in others if not _is_text(table, n, rows[len(rows) // 2])]
     measured.sort(key=lambda n: folded(table.columns[n].name) in _VALUES)
     for key in others if overlap >= _OVERLAP or (len(measured) == 1 and not options.names) else ():
         labels, codes = np.unique(np.asarray(entries[key][rows], str), return_inverse=True)

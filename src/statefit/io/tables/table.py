@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from statefit.data.preparation import Fill
 from statefit.errors import DataError
+from statefit.numerics.arrays import Array
 
 _NUMBERS = re.compile(r"(\d+)(?:\s*[-:]\s*(\d+))?")
 _PART = re.compile(r"(.+)\[(.+)\]")
@@ -92,6 +95,14 @@ class Table:
         """Other columns, whose rows come from these rows."""
         lines = self.lines
         return Table(columns, lines=lines and (lambda row: lines(rows[row])), decimal=self.decimal)
+
+    def filled_rows(self) -> Array:
+        return np.delete(np.arange(len(self.columns[0].load())), list(self.blank))
+
+    def entries(self, position: int, rows: Array) -> Any:
+        """A column at these increasing rows."""
+        column = self.columns[position].load()
+        return column if len(column) == len(rows) else column[rows]
 
     def place(self, row: int) -> str:
         return f"data row {row + 1}" if self.lines is None else f"line {self.lines(row)}"

@@ -64,7 +64,7 @@ def _with_grid(
     stamps, split = samples.stamps, options.stamps == "split"
     if timing.is_dated(stamps) and stamps[-1] < stamps[0] and not _increases(samples).any():
         samples = samples.take(slice(None, None, -1))  # Newest first.
-    grid = find_grid(samples.stamps, split)
+    grid = find_grid(samples.stamps, dt, split)
     channels = [*samples.y.T, *samples.u.T]
     empty = np.logical_and.reduce([np.isnan(channel) for channel in channels] or [[False]])
     if empty.any() and not empty.all():
@@ -73,12 +73,10 @@ def _with_grid(
         kept = gaps_allowed and (options.stamps == "exact" or (grid and not grid.has_strays()))
         if not kept or (grid and grid.skips().size):
             readings = samples.take(np.flatnonzero(~empty))
-            theirs = find_grid(readings.stamps, split)
+            theirs = find_grid(readings.stamps, dt, split)
             if not (kept and grid) or (theirs and theirs.step > 1.5 * grid.step):
                 samples, grid = readings, theirs
-    if dt and grid and abs(grid.step / dt - 1) < 0.01:  # An even record, with dt its nominal step.
-        return samples, grid.with_step(dt)
-    if dt:
+    if dt and grid is None:
         steps = np.diff(times := as_floats(samples.stamps))
         if (steps < -dt).any():
             raise _disorder(samples, int(steps.argmin()), place)
