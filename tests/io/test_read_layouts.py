@@ -137,3 +137,6 @@ def test_numbered_channels_go_by_name(tmp_path):
         assert (data.u[0, 0], data.y[0, 0], data.dt, data.time_unit) == (5, 7, 1e-3, "s")
     with pytest.raises(sf.DataError, match="channels are numbered"):
         sf.read(path, inputs=1)
+    with pytest.raises(sf.DataError, match="put a label in quotes"):
+        sf.read(pd.DataFrame(np.eye(3)), 1)
+    assert sf.read(pd.DataFrame(np.eye(3)), "1").y[1, 0] == 1

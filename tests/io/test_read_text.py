@@ -278,6 +278,10 @@ def test_units_that_a_file_states_are_kept(read, content):
     assert (data.dt, data.time_unit, data.units) == (2, "h", {"temp": "K", "heat": "W"})
 
 
+def test_a_column_named_with_a_hash_does_not_shift_the_names(read):
+    assert read("#\tt\ty\tevent\n1\t0\t5\t\n2\t2\t6\tdoor\n", "y").y[:, 0].tolist() == [5, 6]
+
+
 def test_units_in_cells_after_a_stamp_with_spaces(read):
     content = "".join(f"03/15/2021 0{n}:00:00 2{n}.50C, 21.00C\n" for n in range(4))
     data = read(content, 3, 4, "1,2")

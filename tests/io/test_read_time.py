@@ -227,6 +227,12 @@ def test_dt_puts_channels_with_their_own_stamps_on_one_grid(tmp_path):
     assert sf.read(tmp_path / "log.csv", "y", "u", "t", 0.1, fill="hold").y[0] == 5
 
 
+def test_an_input_that_is_logged_on_change_holds_through_a_split():
+    log = pd.DataFrame({"t": [0, 0.9, 2.2, 9, 10], "u": [1, None, None, None, 2], "y": 1.0})
+    data = sf.read(log, "y", "u", "t", 1, stamps="split")
+    assert [u[:, 0].tolist() for u in data.u] == [[1, 1, 1], [1, 2]]
+
+
 CALENDARS = {
     "working days": pd.bdate_range(end="2024-05-31", periods=200),
     "holidays": pd.bdate_range(end="2024-05-31", periods=202).delete([20, 90]),

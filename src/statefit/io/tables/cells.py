@@ -4,7 +4,6 @@ import datetime
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any, Literal
 
 import numpy as np
@@ -89,16 +88,20 @@ def kind(cell: Any) -> Kind:
 
 
 def is_date(cell: Any) -> bool:
-    dated = isinstance(cell, str) and _DATE.match(cell.lower()) and number(cell, ".") is None
+    dated = (
+        isinstance(cell, str) and _DATE.match(cell.strip().lower()) and number(cell, ".") is None
+    )
     return bool(dated) or isinstance(cell, datetime.date | np.datetime64)
 
 
-def is_time_axis(row: Sequence[Any]) -> bool:
-    """Whether a row has labels, and then dates or numbers that increase as samples would not."""
-    stamps = list(takewhile(lambda cell: kind(cell or "") == "value", map(text, row[::-1])))
+def is_time_axis(row: Sequence[Any], calendar: bool = False) -> bool:
+    """Whether a row has dates, years or, unless only a `calendar` counts, many ordered numbers."""
+    stamps = [cell for cell in row if kind(cell or "") == "value"]
     times = np.array([number(cell, ".") for cell in stamps], float)
-    rising = (np.diff(times) < 0).all() and (len(times) > 7 or (times == np.rint(times)).all())
-    return 3 <= len(stamps) < len(row) and (rising or all(map(is_date, stamps)))
+    ordered = (times[1:] > times[:-1]).all() or (times[1:] < times[:-1]).all()
+    years = np.isin(times, range(1700, 2200)).all()
+    numbers = ordered and (years or (len(times) > 7 and not calendar))
+    return len(stamps) >= 3 and bool(numbers or all(map(is_date, stamps)))
 
 
 def decimal_mark(cells: Sequence[Any]) -> str | None:

@@ -49,7 +49,8 @@ def data_from_table(table: Table, options: Options) -> Data:
         times = table.interval[0] * np.arange(len(columns[position].load()))
         columns[position] = replace(columns[position], load=times.copy, unit=table.interval[1])
         table = replace(table, columns=columns)
-    unit = table.columns[roles.time[0].position].unit if roles.time else None
+    clock = table.columns[roles.time[0].position] if roles.time else None
+    unit = clock and (clock.unit or (clock.name or "").rpartition("_")[2])  # As in time_ms.
     if table.interval and not roles.time and dt is None:
         dt, unit = table.interval
     unit = units.time_unit(options.time_unit) or units.time_symbol(unit or "")

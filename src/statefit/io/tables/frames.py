@@ -1,6 +1,6 @@
 """pandas objects as tables."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,7 @@ import pandas
 from statefit.data.timing import as_dates, is_dated
 from statefit.errors import DataError
 from statefit.io.tables import cells
-from statefit.io.tables.table import Options, Table
-from statefit.io.tables.table_detection import named_column
+from statefit.io.tables.table import Column, Options, Table
 
 
 def table_from_frame(frame: Any, options: Options) -> Table:
@@ -19,12 +18,10 @@ def table_from_frame(frame: Any, options: Options) -> Table:
     if frame.empty:
         raise DataError("the table is empty")
     items = [(cells.text(name), column) for name, column in frame.items()]
-    keys = [
-        str(key)
-        for item in (options.by or []) + (options.names or [])
-        for key in str(item).split(",")
-    ]
-    times = []
+    chosen = [*(options.outputs or []), *(options.inputs or []), *(options.time or [])]
+    if labels := [n for n in chosen if not isinstance(n, str) and n in frame.columns]:
+        raise DataError(f"{labels[0]} may be a column's label or its number; put a label in quotes")
+    keys, times = ",".join(map(str, (options.by or []) + (options.names or []))).split(","), []
     for n, name in enumerate(index.names):
         level, name = index.get_level_values(n), f"level_{n}" if name is None else str(name)
         dated = is_dated(as_dates(level))
@@ -32,7 +29,7 @@ def table_from_frame(frame: Any, options: Options) -> Table:
             items.append((name, level))
             if name not in keys and (dated or (index.nlevels > 1 and level.dtype.kind in "fiu")):
                 times.append((dated, len(items)))
-    columns = [named_column(name, cache(partial(cells_of, column))) for name, column in items]
+    columns = [Column.headed(name, partial(cells_of, column)) for name, column in items]
     return Table(columns, roles={"time": [max(times)[1]]} if times else {})
 
 

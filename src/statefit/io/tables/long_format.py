@@ -27,14 +27,16 @@ def widened(table: Table, options: Options) -> tuple[Table, Options]:
     if not table.rectangular:
         return table, options
     names = [column.name for column in table.columns]
-    across = options.transpose or (options.names and not options.values)
-    stated = options.header is not None or options.time
-    if across or (not stated and cells.is_time_axis(names) and _is_text(table, 0, 0)):
-        if not across and not options.by:
+    stated = options.transpose or (options.names and not options.values)
+    seen = options.header is None and not options.time and cells.is_time_axis(names)
+    labels = [n for n, name in enumerate(names) if cells.kind(name or "") != "value"]
+    labels = [n for n in labels if _is_text(table, n, 0)] if seen else labels
+    if stated or (seen and labels):
+        if not stated and not options.by:
+            label = names[labels[0]] or str(labels[0] + 1)
             raise DataError(
-                f"time runs along its header, up to {names[-1]}; to read each row as a channel,"
-                f" pass names={names[0] or '1'!r} and choose the outputs among that column's"
-                f" entries, or for a record of each, by={names[0] or '1'!r}"
+                f"time runs along its header; to read each row as a channel, pass names={label!r}"
+                f" and choose the outputs among its entries, or for a record of each, by={label!r}"
             )
         table, options = _melted(table, options)
     if options.values and not options.names:
@@ -62,7 +64,9 @@ def group_numbers(table: Table, keys: list[Choice], rows: Array) -> Array:
         import pandas
 
         codes, labels = pandas.factorize(table.entries(position, rows))
-        for row in rows[np.isin(codes, [-1, *np.flatnonzero(np.asarray(labels, object) == "")])]:
+        merged, labels = pandas.factorize(np.array(list(map(cells.text, labels)), object))
+        codes = np.append(merged, -1)[codes]  # 7, 7.0 and ' 7' are one label.
+        for row in rows[np.isin(codes, [-1, *np.flatnonzero(labels == "")])]:
             raise DataError(f"{table.cell(position, row)} is empty; fill it in")
         numbers = pandas.factorize(numbers * len(labels) + codes)[0] if numbers.any() else codes
     return numbers
@@ -74,12 +78,11 @@ def _is_text(table: Table, position: int, row: int) -> bool:
 
 def _melted(table: Table, options: Options) -> tuple[Table, Options]:
     """The long table with a row for each cell under a time."""
-    kinds = [cells.kind(column.name or "") for column in table.columns]
-    first = max((n + 1 for n, kind in enumerate(kinds) if kind != "value"), default=0)
-    labels, dated = table.columns[:first], table.columns[first:]
+    dated = [column for column in table.columns if cells.kind(column.name or "") == "value"]
+    labels = [column for column in table.columns if cells.kind(column.name or "") != "value"]
     if not labels or len(dated) < 2:
         raise DataError(
-            "no times follow a column of names in its header; for a long table, pass both names="
+            "its header has no times beside a column of names; for a long table, pass both names="
             f" and values=; {table.listing()}"
         )
     rows = table.filled_rows()
@@ -89,9 +92,9 @@ def _melted(table: Table, options: Options) -> tuple[Table, Options]:
     columns = [replace(column, load=column.load()[rows].copy) for column in labels]
     columns += [Column("time", stamps.copy), Column("value", values.ravel)]
     options = replace(
-        options, time=[first + 1], names=options.names or (None if options.by else [1])
+        options, time=[len(labels) + 1], names=options.names or (None if options.by else [1])
     )
-    role: Any = {"values" if options.names else "outputs": [first + 2]}
+    role: Any = {"values" if options.names else "outputs": [len(labels) + 2]}
     return table.derived(columns, rows), replace(options, **role)
 
 

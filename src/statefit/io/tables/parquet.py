@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,7 @@ from statefit.data import stored
 from statefit.errors import DataError
 from statefit.extras import require
 from statefit.io.tables.frames import cells_of
-from statefit.io.tables.table import Options, Table
-from statefit.io.tables.table_detection import named_column
+from statefit.io.tables.table import Column, Options, Table
 from statefit.numerics.arrays import Array
 
 
@@ -23,7 +22,7 @@ def read_table(path: Path, options: Options) -> Table:
         schema, rows = file.schema_arrow, file.metadata.num_rows
     if not rows:
         raise DataError("it has no rows; export it again")
-    columns = [named_column(name, cache(partial(_column, path, name))) for name in schema.names]
+    columns = [Column.headed(name, partial(_column, path, name)) for name in schema.names]
     if 8 * rows * len(schema) <= stored.LARGE_BYTES:
         return Table(columns)
 

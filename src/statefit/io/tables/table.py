@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from statefit.errors import DataError
 from statefit.numerics.arrays import Array
 
 _NUMBERS = re.compile(r"(\d+)(?:\s*[-:]\s*(\d+))?")
+_NAME_AND_UNIT = re.compile(r"(.+?) ?[\[(]([^\d\])][^\])]*)[\])]")
 _PART = re.compile(r"(.+)\[(.+)\]")
 
 
@@ -65,6 +67,13 @@ class Column:
     variable: str | None = None
     """The matrix that it is a column of."""
     unit: str | None = None
+
+    @staticmethod
+    def headed(name: str, load: Callable[[], Any], unit: str | None = None) -> "Column":
+        """A heading such as "temp (K)" states the unit, and may be chosen as "temp"."""
+        if match := _NAME_AND_UNIT.fullmatch(name):
+            return Column(name, cache(load), (match[1],), unit=match[2])
+        return Column(name or None, cache(load), unit=unit)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from itertools import chain, pairwise, zip_longest
 from typing import Any, NamedTuple
 
@@ -22,7 +22,6 @@ _SAMPLED_ROWS, _SAMPLED_CELLS = 40, 400
 
 _UNIT = re.compile(r"[\[(].*[\])]|[-°%µ].*|\w{1,3}/\w{1,3}|deg ?[cf]?|sec|ms|k[gw]|k?pa|bar|rpm")
 _SYMBOL = re.compile(rf"{_UNIT.pattern}|[mk]?[agjmnsvw]|k|k?hz|(volt|amp|second)s?")
-_NAME_AND_UNIT = re.compile(r"(.+?) ?[\[(]([^\d\])][^\])]*)[\])]")
 _INTERVAL = re.compile(
     r"\b(?:delta[_ ]?[xt]|[xt]? ?inc(?:r|rement)?|dt"
     r"|sampl\w*[_ ](?:interval|period|(rate|freq\w*)))\b"
@@ -60,17 +59,9 @@ class Layout:
         columns = []
         for n, load in enumerate(loaders):
             aliases = [header[n] for header in self.other_headers if header[n]]
-            column = named_column(self.names[n], cache(load), self.units[n])
+            column = Column.headed(self.names[n], load, self.units[n])
             columns.append(replace(column, aliases=(*aliases, *column.aliases)))
         return replace(self.table, columns=columns, **rest)
-
-
-def named_column(name: str, load: Callable[[], Any], unit: str | None = None) -> Column:
-    """A name such as "temp (K)" or "ms" states the unit, and the first may be chosen as "temp"."""
-    if match := _NAME_AND_UNIT.fullmatch(name):
-        return Column(name, load, (match[1],), unit=match[2])
-    implied = name.lower() in ("ms", "millis", "s", "sec", "seconds", "hours", "days", "year")
-    return Column(name or None, load, unit=unit or (name if implied else None))
 
 
 def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> Layout:
@@ -98,8 +89,9 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
     if short and (0 not in valued or all(row.labelled for row in sample)):
         above[-1] = Row(above[-1].line, ["", *above[-1].cells])  # R leaves its row names unnamed.
     headers = _headers(above, valued, width, options)
-    across = options.transpose or options.names or cells.is_time_axis(first.cells[: _used(first)])
-    if across and not headers and options.header is None and cells.kind(first.cells[0]) != "value":
+    stated = (options.transpose or options.names) and not options.values and not headers
+    across = stated or cells.is_time_axis(first.cells, calendar=bool(headers))
+    if across and options.header is None and "text" in _kinds(first):
         return find_layout(head, replace(options, header=first.line), delimiter)
     used = max(map(_used, chain(sample, headers[:1])))
     # A stated header may name last columns that most rows leave out, such as LabVIEW's comments.
@@ -272,7 +264,9 @@ def table_from_rows(rows: list[Row], layout: Layout, options: Options) -> Table:
         used = _used(row)
         ragged = len(row.cells) < width or (used > width and len(row.cells) > len(layout.names))
         # A status message is text, after a time stamp at most.
-        if not used or (ragged and "text" in _kinds(row)[-1:] and "value" not in _kinds(row)[1:]):
+        if not used or (
+            ragged and "text" in _kinds(row)[used - 1 :] and "value" not in _kinds(row)[1:]
+        ):
             blank += [n] if width > 1 or used or not row.cells else []
             body[n] = Row(row.line, [""] * width)
         elif ragged:

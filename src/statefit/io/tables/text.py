@@ -25,7 +25,7 @@ imported, above a fiftieth of this."""
 _SAMPLE_BYTES = 1_000_000
 # Numbers with a few letters give no evidence between code pages: given all, detectors pick Big5.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-_COMMENT = re.compile(r"\s*(#(?!N/?A|NV|[A-Z/0]+[!?])|%|//|```|sep=.$)[#%\s]*")
+_COMMENT = re.compile(r"\s*(#(?!N/?A|NV|[A-Z/0]+[!?])|%|//|```|sep=.$)[#% ]*")
 _COMMA_NUMBER = r"-?(\d+(\.\d{3})*(,\d+)?(e[+-]\d+)?|\d{1,3}(,\d{3})+\.\d+)"
 _COMMA_NUMBERS = re.compile(rf"\s*(({_COMMA_NUMBER}|nan?)(\s+|$))+", re.IGNORECASE)
 _WORD = re.compile(r'"([^"]*)"|(\S+(?: [\[(][^\s\])]*[\])](?<=[^\d\s].))?)')
@@ -123,7 +123,7 @@ def _rows(lines: Iterable[str], delimiter: str, skipped: int) -> Iterator[Row]:
         if not line.strip():
             fields = line.split(delimiter) if delimiter == "\t" and "\t" in line else []
         elif delimiter == " ":
-            fields = _words(line.partition(" #")[0].replace(", ", " "))
+            fields = _words((line.partition(" #")[0] + " ").replace(", ", " "))
         elif '"' in line:
             fields = next(csv.reader([line], delimiter=delimiter or "\0", skipinitialspace=True))
         else:

@@ -93,7 +93,10 @@ def _increases(samples: Samples) -> Array:
 
 
 def _disorder(samples: Samples, row: int, place: Place) -> DataError:
-    repair = "sort the rows or, if they are several runs, name the column that says which in by="
+    repair = (
+        "if the rows are several runs, name the column that says which in by=; if a clock was put"
+        " back, write the times in UTC; otherwise sort the rows"
+    )
     if samples.stamps[row] == samples.stamps[row + 1]:
         repair = (
             "if another column has the time of day, add it to time=; if the rows are evenly spaced,"
@@ -130,6 +133,9 @@ def _gridded(
     too_long = len(grid) > max(MOST_POINTS_PER_ROW * len(samples.rows), 10_000)
     if options.stamps == "split":
         cuts[1:1] = skips + 1
+        if options.fill != "linear":  # An input holds through the pause.
+            rows = np.arange(len(samples.u))
+            samples = samples._replace(u=on_grid(Grid(rows, 1), samples.y[:, :0], samples.u)[1])
     elif len(skips) and not stated and (too_long or (samples.u.size and not options.fill)):
         longest = np.diff(grid.points).argmax()
         raise DataError(
