@@ -83,6 +83,15 @@ def test_a_long_table_of_several_subjects(saved):
         sf.read(source, "value", None, "t", by="id")
 
 
+def test_a_large_long_table_is_not_mixed_either(tmp_path, monkeypatch):
+    pytest.importorskip("pyarrow")
+    monkeypatch.setattr("statefit.data.stored.LARGE_BYTES", 100)
+    LONG.sort_values("when").to_parquet(path := tmp_path / "long.parquet", index=False)
+    with pytest.raises(sf.DataError, match="long table"):
+        sf.read(path, "state", time="when", dt=3600)
+    assert_array_equal(sf.read(path, "heat,temp", names="sensor", values="state").y, WIDE)
+
+
 def test_subjects_keep_their_own_times_unless_all_share_a_grid():
     times = np.r_[np.arange(10), np.geomspace(1, 9, 10), np.delete(np.arange(11), 4)]
     data = sf.read(PANEL.assign(t=times), "y", "u", "t", by="id")

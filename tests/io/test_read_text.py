@@ -252,6 +252,26 @@ def test_an_interval_in_the_header_is_used(read, head, row, dt, unit):
     assert read(content, "temp", dt=3).dt == 3
 
 
+@pytest.mark.parametrize(
+    ("head", "choices"),
+    [("Sample rate,5", "dt=5 or dt=0.2"), ("Delta_X,0.5,0.25", "dt=0.5 or dt=0.25")],
+)
+def test_an_unclear_interval_in_the_header_is_named(read, head, choices):
+    content = f"{head}\n\nn,heat,temp\n0,1,2.5\n1,3,4.5\n"
+    with pytest.warns(sf.StatefitWarning, match=choices):
+        assert not read(content, "temp").timed
+    assert read(content, "temp", dt=0.2).dt == 0.2
+
+
+@pytest.mark.parametrize("head", ["Voltage increment,5", "dT,5", "Interval: 5 mm", "Sample,5"])
+def test_other_numbers_in_the_header_are_no_interval(read, head):
+    assert not read(f"{head}\n\nn,heat,temp\n0,1,2.5\n1,3,4.5\n", "temp").timed
+
+
+def test_a_column_of_times_outranks_the_header(read):
+    assert read("Interval,1000\n\ntime,u,y\n0,1,2.5\n1,3,4.5\n", "y", time="time").dt == 1
+
+
 @pytest.mark.parametrize("message", ["RELAY ON", "150,RELAY ON", "Setpoint changed to 25"])
 @pytest.mark.parametrize("row", [1, 2, 4])
 def test_a_status_line_is_no_sample(read, message, row):

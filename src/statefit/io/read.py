@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from statefit.data.columns import is_pandas
 from statefit.data.preparation import FILLS, Fill
@@ -19,7 +19,7 @@ from statefit.io.writing import FilePath
 if TYPE_CHECKING:
     import pandas
 
-    Source = FilePath | pandas.DataFrame | pandas.Series
+    Source: TypeAlias = FilePath | pandas.DataFrame | pandas.Series
 
 Columns = str | int | Iterable[str | int] | None
 
@@ -108,7 +108,7 @@ def read(
         transpose=transpose,
     )
     single = is_pandas(path) or isinstance(path, str | os.PathLike)
-    sources = [path] if single else _listed(path)
+    sources: list[Any] = [path] if single else _listed(path)
     if not sources or not all(is_pandas(x) or isinstance(x, str | os.PathLike) for x in sources):
         raise DataError("give the path of a file, a DataFrame or a list; for arrays, use Data")
     labels = [f"table {n}" if is_pandas(x) else os.fspath(x) for n, x in enumerate(sources, 1)]

@@ -1,7 +1,6 @@
 """From a table to `Data`: giving columns their roles, and checking their values."""
 
 from collections import Counter
-from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 from statefit.data import timing, units
 from statefit.data.preparation import fill_inputs
 from statefit.data.records import Data, default_names
-from statefit.errors import DataError
+from statefit.errors import DataError, warn
 from statefit.io.tables import cells, long_format
 from statefit.io.tables.dates import stamps_of
 from statefit.io.tables.table import Choice, Options, Table, choose, folded
@@ -44,19 +43,22 @@ def data_from_table(table: Table, options: Options) -> Data:
     unstated = {name: x for name, x in table.roles.items() if getattr(options, name) is None}
     table, options = long_format.widened(table, replace(options, **unstated))
     roles, dt = _roles(table, options), _interval(table, options)
-    if table.interval and len(roles.time) == 1 and _counts_rows(table, roles.time[0], options):
-        columns, position = list(table.columns), roles.time[0].position
-        times = table.interval[0] * np.arange(len(columns[position].load()))
-        columns[position] = replace(columns[position], load=times.copy, unit=table.interval[1])
-        table = replace(table, columns=columns)
+    table = _with_header_interval(table, roles.time, options)
     clock = table.columns[roles.time[0].position] if roles.time else None
     unit = clock and (clock.unit or (clock.name or "").rpartition("_")[2])  # As in time_ms.
-    if table.interval and not roles.time and dt is None:
-        dt, unit = table.interval
+    if not clock and dt is None and len(table.intervals) == 1:
+        dt, unit = table.intervals[0]
+    elif not clock and dt is None and table.intervals:
+        choices = " or ".join(f"dt={step:g}" for step, _ in table.intervals[:5])
+        warn(f"the interval in the header is unclear, so time counts in samples; pass {choices}")
     unit = units.time_unit(options.time_unit) or units.time_symbol(unit or "")
     if dt and timing.is_duration(options.dt):
         dt, unit = dt * units.time_ratio("s", unit), unit or "s"
-    data = _on_disk(table, roles, dt, options) or _in_memory(table, roles, dt, options)
+    data = _on_disk(table, roles, dt, options)
+    if data is None:
+        if table.stored and roles.time:  # It was spared this while it could stay on disk.
+            long_format.refuse_joined(table, options)
+        data = _in_memory(table, roles, dt, options)
     outputs, inputs = roles.names()
     pairs = zip(outputs + inputs, roles.outputs + roles.inputs, strict=True)
     stated = {name: table.columns[choice.position].unit for name, choice in pairs}
@@ -69,17 +71,8 @@ def _roles(table: Table, options: Options) -> _Roles:
     outputs = choose(table, options.outputs) if wanted else []
     if not wanted and not inputs and not time:
         raise DataError(f"say which columns are the inputs= or the time=; {table.listing()}")
-    names = [column.name for column in table.columns]
-    for n in [] if options.time == [1] else [*(options.outputs or []), *(options.inputs or [])]:
-        if (
-            isinstance(n, Integral)
-            and "0" not in names
-            and str(n) in set(names) - {names[int(n) - 1]}
-        ):
-            raise DataError(
-                f"its channels are numbered, so {n} may be the column named '{n}' or column {n},"
-                f" {names[int(n) - 1]!r}; choose by name, in quotes; {table.listing()}"
-            )
+    if options.time != [1]:  # That shows that numbers mean places.
+        _refuse_numbered(table, [*(options.outputs or []), *(options.inputs or [])])
     named = [choice.position for choice in (*outputs, *inputs, *time)]
     # A first column with another role than output implies a second.
     if table.comma_doubt and not any(named) and not (options.outputs is None and named):
@@ -92,12 +85,22 @@ def _roles(table: Table, options: Options) -> _Roles:
     return _Roles(outputs, inputs, time)
 
 
+def _refuse_numbered(table: Table, chosen: list[Any]) -> None:
+    names = [column.name for column in table.columns]
+    for n in (int(n) for n in chosen if isinstance(n, Integral)):
+        if str(n) in names and names[n - 1] != str(n) and "0" not in names:
+            raise DataError(
+                f"its channels are numbered, so {n} may be the column named '{n}' or column {n},"
+                f" {names[n - 1]!r}; choose by name, in quotes; {table.listing()}"
+            )
+
+
 def _left_over(table: Table, taken: list[Choice], options: Options) -> list[Choice]:
     """The outputs, where none are named, provided that nothing else could be meant."""
     used = {choice.position for choice in taken}
     rest = [Choice(n, column.name) for n, column in enumerate(table.columns) if n not in used]
     rest = [choice for choice in rest if not choice.name or choice.name != options.dt]
-    rest = [choice for choice in rest if not (table.interval and _is_empty(table, choice))]
+    rest = [choice for choice in rest if not (table.intervals and _is_empty(table, choice))]
     if not rest or (len(rest) > 1 and options.inputs is None):
         raise DataError(f"say which columns are the outputs; {table.listing()}")
     for choice in rest if len(rest) > 1 else ():
@@ -116,11 +119,19 @@ def _is_empty(table: Table, choice: Choice) -> bool:
     return "value" not in map(cells.kind, table.columns[choice.position].load()[:1000])
 
 
-def _counts_rows(table: Table, time: Choice, options: Options) -> bool:
-    """Whether the time column is empty or 0, 1, 2, ..., and leaves the interval to the header."""
-    with suppress(DataError):
-        return not (np.abs(np.diff(_numbers(table, time, options)) - 1) > 0).any()
-    return False
+def _with_header_interval(table: Table, time: list[Choice], options: Options) -> Table:
+    """An axis that is empty, or only counts the rows, leaves the interval to the header."""
+    if len(table.intervals) != 1 or len(time) != 1:
+        return table
+    columns, (step, unit) = list(table.columns), table.intervals[0]
+    column = columns[time[0].position]
+    if not _is_empty(table, time[0]):
+        counter = folded(column.name) in ("x", "n", "#", "index", "sample", "sequence")
+        if not counter or (np.diff(_numbers(table, time[0], options)) != 1).any():
+            return table
+    times = step * np.arange(len(column.load()))
+    columns[time[0].position] = replace(column, load=times.copy, unit=unit)
+    return replace(table, columns=columns)
 
 
 def _interval(table: Table, options: Options) -> float | None:

@@ -35,7 +35,7 @@ def stamps_of(table: Table, time: list[Choice], options: Options, rows: Array) -
     if len(parts) > 1:
         column = np.array([" ".join(map(cells.text, x)) for x in zip(*parts, strict=True)], object)
 
-    def place(row: int) -> str:
+    def place(row: Any) -> str:
         return table.cell(time[0].position, rows[row])
 
     numeric = cells.number(column[0], decimal or ".") is not None
@@ -60,7 +60,7 @@ def _in_zone(utc: Array, texts: Any) -> Any:
     import pandas
 
     codes, endings = pandas.Series(texts).str[-6:].factorize()
-    parts = [m.groups("0") if (m := _OFFSET.search(ending)) else "000" for ending in endings]
+    parts = [m.groups("0") if (m := _OFFSET.search(ending)) else ("0",) * 3 for ending in endings]
     offsets = np.array([int(sign + h) * 3600 + int(sign + m) * 60 for sign, h, m in parts])
     return zones.with_zone(utc, zones.zone_of_offsets(utc, offsets[codes]))
 

@@ -27,7 +27,7 @@ def table_by_pandas(
     decimal, width = layout.table.decimal or ".", layout.width
     if delimiter == decimal:
         return None
-    opened = (
+    opened: Any = (
         partial(io.BytesIO, source) if isinstance(source, bytes) else partial(source.open, "rb")
     )
     rows = [row.cells for row in head if row.line >= layout.first_line][-1 - 1000 // width :]
@@ -93,8 +93,8 @@ def _hides_lines(opened: Any, columns: list[Any], delimiter: str, layout: Layout
         list(islice(file, layout.first_line - 1))
         for block in iter(partial(file.read, 1 << 18), b""):
             codes = np.frombuffer(block, np.uint8)
-            breaks += np.count_nonzero(codes == 10) if worded else 0
-            marks += np.count_nonzero(codes == ord(delimiter)) if padded else 0
+            breaks += int(np.count_nonzero(codes == 10)) if worded else 0
+            marks += int(np.count_nonzero(codes == ord(delimiter))) if padded else 0
             quoted |= b'"' in block
     joined = quoted and breaks > len(first)
     return joined or (padded and marks != len(first) * (len(columns) - 1))

@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -41,12 +42,8 @@ def widened(table: Table, options: Options) -> tuple[Table, Options]:
         table, options = _melted(table, options)
     if options.values and not options.names:
         raise DataError("values= goes with names=, the column that names each row's channel")
-    keys = choose(table, [*(options.by or []), *(options.names or [])])
-    # A large file stays on disk unless it is to be rearranged.
-    if options.by != [] and (keys or not table.stored):
-        rows = table.filled_rows()
-        for stride in {1, 1 + len(rows) // 1000}:
-            _refuse_joined(table, keys, options, rows[::stride][:1000])
+    if not table.stored or options.names:
+        refuse_joined(table, options)
     if not options.names:
         return table, options
     time, values = choose(table, options.time) or _clocks(table), choose(table, options.values)
@@ -121,9 +118,7 @@ def _pivoted(
         return signal
 
     columns = []
-    for number, row in enumerate(
-        np.flatnonzero(np.diff(np.maximum.accumulate(channel), prepend=-1))
-    ):
+    for number, row in enumerate(np.unique(channel, return_index=True)[1]):
         name = " ".join(cells.text(table.columns[n].load()[rows[row]]) for n, _ in names)
         unit = cells.quantity(entries[row])[1] or table.columns[values].unit
         columns.append(Column(name, partial(load, number), unit=unit))
@@ -142,48 +137,61 @@ def _clocks(table: Table) -> list[Choice]:
     ]
 
 
-def _refuse_joined(table: Table, keys: list[Choice], options: Options, rows: Array) -> None:
+def refuse_joined(table: Table, options: Options) -> None:
+    """The first rows show short series, and rows from all over the table long ones."""
+    if table.rectangular and options.by != []:
+        rows = table.filled_rows()
+        for stride in {1, 1 + len(rows) // 1000}:
+            _refuse_joined(table, options, rows[::stride][:1000])
+
+
+def _refuse_joined(table: Table, options: Options, rows: Array) -> None:
     """Refuse series that would be joined end to end or mixed, judging by these rows.
 
     The sign is that time goes back over itself, but not among the rows that share some label. Where
     channels take turns at times of their own, it is that the values jump whenever the label does.
     """
-    time = choose(table, options.time)
+    time, keys = choose(table, options.time), choose(table, [options.by, options.names])
     clocks = time or _clocks(table)
-    others = [n for n in range(len(table.columns)) if n not in dict(clocks + keys)]
-    others = [n for n in others if not cells.is_date(table.columns[n].load()[0])]
-    others = [n for n in others if not _CALENDAR.match(folded(table.columns[n].name))]
+    names = {n: folded(c.name) for n, c in enumerate(table.columns) if n not in dict(clocks + keys)}
+    others = [n for n, name in names.items() if not _CALENDAR.match(name)]
     known, found = group_numbers(table, keys, rows), []
     for clock in ([time] if time else [[choice] for choice in clocks]) if others else ():
         with suppress(DataError):
             found.append(as_floats(stamps_of(table, clock, options, rows)))
-    if not found:
+    overlap, times = min(
+        ((_overlap(x, known), x) for x in found), key=itemgetter(0), default=(0, rows)
+    )
+    if not found or (overlap < _OVERLAP and (options.names or len(others) > 5)):
         return
-    times = min(found, key=lambda times: _overlap(times, known))
-    overlap, entries = _overlap(times, known), {n: table.columns[n].load() for n in others}
+    others = [n for n in others if not cells.is_date(table.columns[n].load()[0])]
     measured = [n for n in others if not _is_text(table, n, rows[len(rows) // 2])]
-    measured.sort(key=lambda n: folded(table.columns[n].name) in _VALUES)
-    for key in others if overlap >= _OVERLAP or (len(measured) == 1 and not options.names) else ():
-        labels, codes = np.unique(np.asarray(entries[key][rows], str), return_inverse=True)
+    measured.sort(key=lambda n: names[n] in _VALUES)
+    for key in others if overlap >= _OVERLAP or len(measured) == 1 else ():
+        labels, codes = np.unique(np.asarray(table.entries(key, rows), str), return_inverse=True)
         groups, rest = known * len(labels) + codes, [n for n in measured if n != key]
         if overlap >= _OVERLAP:
             apart = _overlap(times, groups) <= _OVERLAP * overlap
         else:
-            apart = bool(rest) and _take_turns(entries[rest[0]][rows], groups)
+            apart = bool(rest) and _take_turns(table.entries(rest[0], rows), groups)
         if apart and 1 < len(labels) <= len(rows) / 2:
-            name, value = (table.columns[n].name or str(n + 1) for n in (key, [key, *rest][-1]))
-            by = ",".join([*map(str, options.by or []), name])
-            advice = [
-                f"if they are subjects or runs (a panel), pass by={by!r} for a record of each"
-            ]
-            if rest and not options.names and (len(rest) == 1 or key not in measured):
-                long = f"names={name!r} and values={value!r}, and choose the outputs among them"
-                advice.insert(key in measured, f"if they are channels (a long table), pass {long}")
-            raise DataError(
-                f"it holds several series, which {table.label(key)} tells apart"
-                f" ({', '.join(labels[:3])}{', ...' * (len(labels) > 3)}); {'; '.join(advice)}; if"
-                " the rows do make one record, pass by=''"
-            )
+            long = rest and not options.names and (len(rest) == 1 or key not in measured)
+            raise _several_series(table, options, key, labels, rest[-1] if long else None)
+
+
+def _several_series(
+    table: Table, options: Options, key: int, labels: Array, values: int | None
+) -> DataError:
+    name, value = (table.columns[n].name or str(n + 1) for n in (key, values or 0))
+    by = ",".join([*map(str, options.by or []), name])
+    advice = [f"if they are subjects or runs (a panel), pass by={by!r} for a record of each"]
+    if values is not None:
+        long = f"pass names={name!r} and values={value!r}, and choose the outputs among them"
+        advice.insert(not _is_text(table, key, 0), f"if they are channels (a long table), {long}")
+    return DataError(
+        f"it holds several series, which {table.label(key)} tells apart ({', '.join(labels[:3])}"
+        f"{', ...' * (len(labels) > 3)}); {'; '.join(advice)}; if they are one record, pass by=''"
+    )
 
 
 def _overlap(times: Array, groups: Array) -> float:
@@ -199,4 +207,4 @@ def _take_turns(entries: Any, groups: Array) -> bool:
     values, groups = values[np.isfinite(values)], groups[np.isfinite(values)]
     order = np.argsort(groups, kind="stable")
     jumps, own = (np.abs(np.diff(x)).sum() for x in (values, values[order]))
-    return np.count_nonzero(np.diff(groups)) >= _OVERLAP * len(groups) and jumps > 3 * own
+    return bool(np.count_nonzero(np.diff(groups)) >= _OVERLAP * len(groups) and jumps > 3 * own)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pandas.io.parquet import get_engine
 
 from statefit.data import stored
 from statefit.errors import DataError
@@ -20,35 +21,35 @@ from statefit.numerics.arrays import Array
 def read_table(path: Path, options: Options) -> Table:
     with _opened(path) as file:
         schema, rows = file.schema_arrow, file.metadata.num_rows
+        small = 8 * rows * len(schema) <= stored.LARGE_BYTES
+        whole = file.read().to_pandas(ignore_metadata=True) if small else None
     if not rows:
         raise DataError("it has no rows; export it again")
+    if whole is not None:
+        return Table([Column.headed(name, partial(cells_of, x)) for name, x in whole.items()])
     columns = [Column.headed(name, partial(_column, path, name)) for name in schema.names]
-    if 8 * rows * len(schema) <= stored.LARGE_BYTES:
-        return Table(columns)
 
-    def on_disk(positions: list[int], dates: bool = False) -> stored.StoredColumns | None:
+    def on_disk(positions: list[int], epoch: Any = None) -> stored.StoredColumns | None:
         fields = [schema.field(position) for position in positions]
-        kinds = "timestamp" if dates else ("float", "double", "half", "int", "uint", "bool")
-        if not all(str(field.type).startswith(kinds) for field in fields):
+        kinds = "float", "double", "half", "int", "uint", "bool"
+        if epoch is None and not all(str(field.type).startswith(kinds) for field in fields):
             return None
-        names = [field.name for field in fields]
-        with _opened(path) as file:
-            epoch = next(file.iter_batches(1, columns=names))[0].to_numpy(False)[0]
-        source = _RowReader(path.resolve(), names, epoch if dates else None)
+        source = _RowReader(path.resolve(), [field.name for field in fields], epoch)
         return stored.StoredColumns(source, range(rows), len(fields))
 
     def dates(position: int) -> tuple[stored.StoredColumns | None, Any]:
-        if (seconds := on_disk([position], dates=True)) is None:
+        if not str(schema.field(position).type).startswith("timestamp"):
             return None, None
         with _opened(path) as file:
-            first = next(file.iter_batches(1, columns=[schema.names[position]]))
-        return seconds, first[0].to_pandas().iloc[0]
+            first = next(file.iter_batches(1, columns=[schema.names[position]]))[0]
+        return on_disk([position], first.to_numpy(False)[0]), first.to_pandas().iloc[0]
 
     return Table(columns, stored=on_disk, stored_dates=dates)
 
 
 def _open(path: Path) -> Any:
     parquet = require("pyarrow.parquet", "files", "reading Parquet")
+    get_engine("pyarrow")  # It teaches Arrow the types of pandas, such as periods.
     # Buffering keeps memory bounded even where the whole file is one row group.
     return parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
 

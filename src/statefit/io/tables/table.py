@@ -89,8 +89,8 @@ class Table:
     """What else the file holds, for when a column is not found."""
     comma_doubt: str = ""
     """The error to give unless the second column is asked for: it may be the first's decimals."""
-    interval: tuple[float, str | None] | None = None
-    """The sampling interval that the header states, and its unit."""
+    intervals: Sequence[tuple[float, str | None]] = ()
+    """The sampling intervals that the header may state, with their units."""
     roles: dict[str, Any] = field(default_factory=dict)
     """The choices of columns that the file itself makes."""
     rectangular: bool = True
@@ -116,7 +116,7 @@ class Table:
     def place(self, row: int) -> str:
         return f"data row {row + 1}" if self.lines is None else f"line {self.lines(row)}"
 
-    def cell(self, position: int, row: int) -> str:
+    def cell(self, position: int, row: Any) -> str:
         return f"{self.label(position)}, {self.place(row)},"
 
     def label(self, position: int) -> str:

@@ -23,10 +23,9 @@ _SAMPLED_ROWS, _SAMPLED_CELLS = 40, 400
 _UNIT = re.compile(r"[\[(].*[\])]|[-°%µ].*|\w{1,3}/\w{1,3}|deg ?[cf]?|sec|ms|k[gw]|k?pa|bar|rpm")
 _SYMBOL = re.compile(rf"{_UNIT.pattern}|[mk]?[agjmnsvw]|k|k?hz|(volt|amp|second)s?")
 _INTERVAL = re.compile(
-    r"\b(?:delta[_ ]?[xt]|[xt]? ?inc(?:r|rement)?|dt"
-    r"|sampl\w*[_ ](?:interval|period|(rate|freq\w*)))\b"
-    r"[ \t:=]*(?:[\[(](\S+)[\])])?[ \t:=]*(\d*[.,]?\d+(?:e[+-]?\d+)?)"
-    r"[ \t]*([^\s\d]*)[\d\t.,e+-]*$",
+    r"(?:^|\t)(?:delta_x|(?-i:dt|delta_t)|(?:[xt]|time)?[_ ]?inc(?:rement|r)?|time[_ ]?step"
+    r"|(?:(?:sampl|log|scan|time)\w*\W?)?interval|sampl\w*\W?(?:period|(rate|freq\w*)))"
+    r"[ \t:=]*(?:[\[(](\S+)[\])])?[ \t:=]*(\.?\d(?:[\d.,\t]|e[+-]?\d)*+) ?([^\s\d]*)\t*$",
     re.IGNORECASE | re.MULTILINE,
 )
 _HERTZ = {"hz": 1, "khz": 1e3, "sa/s": 1, "s/s": 1}
@@ -59,7 +58,9 @@ class Layout:
         columns = []
         for n, load in enumerate(loaders):
             aliases = [header[n] for header in self.other_headers if header[n]]
-            column = Column.headed(self.names[n], load, self.units[n])
+            column = Column.headed(
+                self.names[n], load, self.units[n] if n < len(self.units) else None
+            )
             columns.append(replace(column, aliases=(*aliases, *column.aliases)))
         return replace(self.table, columns=columns, **rest)
 
@@ -81,8 +82,8 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
     valued = [n for n, count in enumerate(counts) if count["value"] > count["text"]]
     first = _first_data_row(rows, valued, width, options)
     above = [row for row in head if row.line < first.line]
-    interval = _stated_interval(above)
-    if interval and options.header is None:  # It may stand to the right of the names.
+    intervals = _stated_intervals(above)
+    if intervals and options.header is None:  # It may stand to the right of the names.
         cut = max(map(_used, sample))
         above = [Row(row.line, row.cells[:cut], row.comment) for row in above]
     short = _lacks_one_name(above, width)
@@ -110,27 +111,34 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
     names = texts[0] if texts else [""] * width
     # Blank rows right below a header may be samples, like blank rows anywhere else.
     line = above[-1].line + 1 if headers and not headers[0].comment else first.line
-    units = [cells.quantity(cell)[1] for cell in [*sample[-1].cells, *[""] * named]]
-    for row in reversed([row for row in above if headers and row.line > headers[0].line]):
-        if any(_SYMBOL.fullmatch(cells.text(cell).lower()) for cell in row.cells):
-            stated = [cells.text(cell).strip("[]()-") for cell in row.cells]
-            units = [one or other for one, other in zip_longest(stated, units)]
-    table = Table([], decimal=decimal, hint=hint, interval=interval)
+    units = _units(sample[-1], [row for row in above if headers and row.line > headers[0].line])
+    table = Table([], decimal=decimal, hint=hint, intervals=intervals)
     return Layout(line, min(used, width), names, texts[1:], units, valued, table)
 
 
-def _stated_interval(above: list[Row]) -> tuple[float, str | None] | None:
-    """The interval or rate that stands beside or below its name, if there is just one."""
+def _units(sample: Row, below_names: list[Row]) -> list[str | None]:
+    """Those of a row of units, or else those in the cells."""
+    rows = [list(map(cells.text, row.cells)) for row in below_names]
+    stated = next((row for row in rows if any(_SYMBOL.fullmatch(x.lower()) for x in row)), [])
+    pairs = zip_longest(stated, sample.cells, fillvalue="")
+    return [unit.strip("[]()-") or cells.quantity(cell)[1] for unit, cell in pairs]
+
+
+def _stated_intervals(above: list[Row]) -> list[tuple[float, str | None]]:
+    """What the intervals and rates that stand beside or below their names may mean."""
     lines = [row.cells for row in above]
     lines += [pair for a, b in pairwise(above[-2:]) for pair in zip(a.cells, b.cells, strict=False)]
-    found: set[tuple[float, str | None]] = set()
+    found: list[tuple[float, str | None]] = []
     for match in _INTERVAL.finditer("\n".join("\t".join(map(cells.text, x)) for x in lines)):
-        value, unit = float(match[3].replace(",", ".")), match[2] or match[4]
-        if match[1] and value and unit and unit.lower() in _HERTZ:
-            found.add((1 / (value * _HERTZ[unit.lower()]), "s"))
-        elif not match[1] and value and (not unit or time_symbol(unit)):
-            found.add((value, unit or None))
-    return found.pop() if len(found) == 1 else None
+        unit = (match[2] or match[4]).lower()
+        values = (
+            cells.number(x, mark) for x in match[3].split() for mark in ".,"[: 1 + ("," in x)]
+        )
+        for value in filter(None, values):
+            found += [(value, time_symbol(unit))] if not unit or time_symbol(unit) else []
+            if match[1] and (not unit or unit in _HERTZ):
+                found.append((1 / (value * _HERTZ.get(unit, 1)), "s" if unit else None))
+    return list(dict.fromkeys(found))
 
 
 def _lacks_one_name(above: list[Row], width: int) -> bool:
