@@ -175,6 +175,7 @@ def test_empty_rows_on_the_grid_stay_missing_samples():
 LATE = {
     "one": COUNT + 0.4 * (COUNT == 50),
     "past the middle": COUNT + 0.7 * np.isin(COUNT, [50, 90]),
+    "two alike": COUNT + 0.85 * np.isin(COUNT, [50, 51]),
     "the first": COUNT + 0.3 * (COUNT == 0),
     "the last": COUNT + 0.6 * (COUNT == 399),
     "a burst": np.where((COUNT > 50) & (COUNT < 54), 53.9 + COUNT / 1000, COUNT),

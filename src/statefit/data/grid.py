@@ -15,6 +15,9 @@ _JITTER_RMS = 0.05
 _JITTER_PEAK = 0.25
 """How far intervals may stray, in steps, on average and at worst, and still count as regular."""
 
+_ON_GRID = 0.02
+"""So close to a point, in steps, a stamp is on it, however exact the others are."""
+
 _ROWS_PER_STRAY = 20
 """An even record may have one late or extra sample, and one more for every so many rows."""
 
@@ -172,7 +175,7 @@ def _resolution(intervals: Array, step: float) -> float:
 def _with_strays(times: Array, pauses: bool) -> Grid | None:
     """An even record with a few late or extra samples, after which its clock may start anew.
 
-    The samples that lie one step from a neighbour anchor the grid. Each other one is placed from
+    Runs of three or more samples, one step apart, anchor the grid. Each other sample is placed from
     the anchor before it.
     """
     intervals = np.diff(times)
@@ -182,12 +185,12 @@ def _with_strays(times: Array, pauses: bool) -> Grid | None:
     if typical <= 0 or near.mean() < 0.75:
         return None
     # Five standard deviations of Gaussian jitter, from a quantile that the strays do not reach.
-    tolerance = np.clip(3 * np.quantile(deviations[near], 0.9) / typical, 0.02, _JITTER_PEAK)
+    tolerance = np.clip(3 * np.quantile(deviations[near], 0.9) / typical, _ON_GRID, _JITTER_PEAK)
     single = deviations <= tolerance * typical
     step, jitter = intervals[single].mean(), intervals[single].std()
     if jitter > _JITTER_RMS * step:
         return None
-    rows, anchored = np.arange(len(times)), np.append(single, False) | np.append(False, single)
+    rows, anchored = np.arange(len(times)), np.convolve(single[1:] & single[:-1], np.ones(3)) > 0
     anchors = np.union1d(np.flatnonzero(anchored), rows[[0, -1]])
     spans, between = np.diff(times[anchors]) / step, np.diff(anchors)
     counts = np.rint(spans)
@@ -202,9 +205,9 @@ def _with_strays(times: Array, pauses: bool) -> Grid | None:
     # As many rows as points between two anchors: each has its own, however late it came.
     matched = np.append(counts == between, False)[before]
     points[matched] = (anchor_points[before] + rows - anchors[before])[matched]
-    # Of the rows at one point, the last anchor wins, and otherwise the nearest.
+    # Of the rows at one point, the last that is on the grid wins, and otherwise the nearest.
     errors = np.abs(written - points)
-    order = np.lexsort((np.where(anchored, -rows - 1, errors), points))
+    order = np.lexsort((np.where(anchored | (errors <= _ON_GRID), -rows - 1, errors), points))
     extra = np.sort(order[1:][np.diff(points[order]) == 0])
     late = np.setdiff1d(np.flatnonzero(errors > tolerance), extra)
     paused = (np.diff(points, prepend=points[0])[late] > 1).any() and not pauses

@@ -47,13 +47,13 @@ def table_by_pandas(
         **_ROUNDING,
     )
     # Left to guess the types piece by piece, pandas warns wherever the pieces differ. Dates are
-    # always text, and it reads them five times faster untold.
+    # always text, and it reads them five times faster untold. Long integers may be labels.
     types = {
         n: float
         if n in layout.valued and None not in (cells.number(x, decimal) for x in column)
         else str
         for n, column in enumerate(zip_longest(*rows[-20:], fillvalue=""))
-        if not cells.is_date(column[-1])
+        if not cells.is_date(column[-1]) and not (column[-1].isdecimal() and len(column[-1]) > 15)
     }
     for settings in {"dtype": types}, {"low_memory": False}:
         with suppress(ValueError):
