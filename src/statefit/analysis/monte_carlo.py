@@ -24,8 +24,9 @@ from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.optimise.parallel import Outcomes, run_jobs, seeds
 from statefit.optimise.progress import Progress
+from statefit.states.protocols import Source, model_and_method
 from statefit.states.simulation import simulate
-from statefit.states.verbs import check_count, check_model
+from statefit.states.verbs import check_count
 
 _MOST_RUNS = 10**6
 
@@ -144,7 +145,7 @@ def bootstrap(
 
 
 def study(
-    model: Any,
+    model: Source,
     u: Any,
     estimate: Callable[[Data], Fit] | None = None,
     function: Function | None = None,
@@ -161,7 +162,7 @@ def study(
     `estimate(data)`: by default `newton` from the true model. It then takes `derived(fit,
     function)`, or without a function `confint(fit)`, and compares with the true values.
     """
-    check_model(model)
+    model, method = model_and_method(model)
     quantile(level)
     if estimate is None or isinstance(model, LinearModel):
         evaluate(model, function)  # so that a mistake shows before the runs
@@ -173,7 +174,7 @@ def study(
         generator = np.random.default_rng(seed)
         data = _simulated(model, plan, None, generator)
         data = _with_gaps(data, plan) if gaps else data
-        fit = estimate(data) if estimate else newton(model, data, rng=generator, progress=False)
+        fit = estimate(data) if estimate else newton(model, data, method, generator, progress=False)
         fit = _usable(fit)
         found = confint(fit, level) if function is None else derived(fit, function, level)
         return isinstance(fit.model, LinearModel), found
