@@ -92,7 +92,7 @@ def compare(
             squares += np.einsum("ti,ti->i", errors, errors)
         # A simulation that overflowed is infinitely wrong, not undefined.
         rmse = np.sqrt(np.where(np.isnan(squares), np.inf, squares) / summary.count[: len(squares)])
-        spread = summary.std[: len(squares)]
-        fit = np.where(spread > 0, 100 * (1 - rmse / spread), np.nan)
+        deviation = summary.std[: len(squares)]
+        fit = np.where(deviation > 0, 100 * (1 - rmse / deviation), np.nan)
     first = starts if data.several else starts[0]
     return Comparison(frozen(fit), frozen(rmse), steps, frozen(first), data, pieces)

@@ -28,7 +28,7 @@ from statefit.numerics.seeds import generator_of
 from statefit.states.forecasting import Forecaster
 from statefit.states.protocols import Method, Source
 from statefit.states.results import Prediction
-from statefit.states.verbs import choose_method, gather
+from statefit.states.verbs import gather, resolve
 
 _MOST_DIRECTIONS = 32
 _UNKNOWN = "the forecast's intervals leave out the uncertainty of the parameters, because {}"
@@ -54,10 +54,10 @@ def forecast(
     # Every model of a fit must meet the same random numbers.
     if isinstance(model, Fit) and not isinstance(rng, int):
         rng = int(generator_of(rng).integers(1 << 63))
-    chosen = choose_method(case.model, case.data, case.method, rng)
+    own, _, chosen = resolve(case.model, case.data, case.method, rng)
     start = case.for_these_data if isinstance(model, Fit) else lambda model: model
-    forecaster = Forecaster(start(case.model), case.data, chosen, rng, steps, u, time)
-    found = forecaster(start(case.model))
+    forecaster = Forecaster(start(own), case.data, chosen, rng, steps, u, time)
+    found = forecaster(start(own))
     if isinstance(model, Fit):
         step = difference_step(case.method or chosen)
         found = _with_uncertainty(model, found, lambda model: forecaster(start(model)), step)

@@ -1,6 +1,6 @@
 """Plots of how a fit was found: the choice of order, convergence, and likelihood profiles."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from statefit.analysis.estimates import quantile
 from statefit.analysis.refitting import check_fit
 from statefit.errors import ModelError
 from statefit.fitting.fit import Fit
+from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import (
@@ -24,12 +25,13 @@ from statefit.report.canvas import (
 )
 
 
-def has_order_evidence(fit: Fit) -> bool:
-    values, scores = getattr(fit, "singular_values", None), getattr(fit, "order_scores", None)
-    return values is not None or bool(scores)
+def has_order_evidence(fit: Fit) -> TypeGuard[LinearFit]:
+    return isinstance(fit, LinearFit) and (
+        fit.singular_values is not None or bool(fit.order_scores)
+    )
 
 
-def order(fit: Any, *, figure: Any = None) -> Any:
+def order(fit: Fit, *, figure: Any = None) -> Any:
     """The evidence for the order of a fit by `identify` or `subspace`: singular values, and BIC."""
     canvas = Canvas(figure, "Choice of order")
     check_fit(fit)
@@ -63,7 +65,7 @@ def order(fit: Any, *, figure: Any = None) -> Any:
     return canvas.finish()
 
 
-def convergence(fit: Any, *, parameters: Any = None, figure: Any = None) -> Any:
+def convergence(fit: Fit, *, parameters: Any = None, figure: Any = None) -> Any:
     """The log-likelihood by iteration, and the path of each named parameter."""
     canvas = Canvas(figure, "Convergence")
     check_fit(fit)

@@ -24,10 +24,10 @@ from statefit.report import page_tables, plot
 from statefit.report.estimation_plots import has_order_evidence
 from statefit.report.review import Review, count
 
-_MOST_COVARIANCES = 10**7
+_MOST_COVARIANCES, _MOST_STEPS = 10**7, 50
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _FOOTER = "Made with statefit."
-_SECTIONS = "Scores", "Residuals", "Dynamics", "States", "Estimation", "Data"
+_SECTIONS = "Scores", "Residuals", "Forecast", "Dynamics", "States", "Estimation", "Data"
 _NOT_HELD_BACK = "No held-back data were given, so any scores are on the data that were fitted."
 Parts = Iterator[Markup | None]
 
@@ -69,7 +69,7 @@ def is_report(path: Path) -> bool:
 def _page(review: Review, title: str | None) -> str:
     outputs, inputs = _names(review)
     title = title or f"Model of {listed(outputs)}" + (f" from {listed(inputs)}" if inputs else "")
-    builders = _scores, _residuals, _dynamics, _states, _estimation, _data
+    builders = _scores, _residuals, _forecast, _dynamics, _states, _estimation, _data
     contents = (list(filter(None, build(review))) for build in builders)
     sections = {name: parts for name, parts in zip(_SECTIONS, contents, strict=True) if parts}
     # The verdict is worded after the sections, so that it names what they could not work out.
@@ -112,8 +112,8 @@ def _names(review: Review) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return review.trials[0].data.output_names, review.trials[0].data.input_names
     model = review.fit.model
     return (
-        getattr(model, "output_names", None) or default_names("y", getattr(model, "n_outputs", 1)),
-        getattr(model, "input_names", None) or default_names("u", getattr(model, "n_inputs", 0)),
+        model.output_names or default_names("y", getattr(model, "n_outputs", 1)),
+        model.input_names or default_names("u", getattr(model, "n_inputs", 0)),
     )
 
 
@@ -180,6 +180,15 @@ def _residuals(review: Review) -> Parts:
             )
 
 
+def _forecast(review: Review) -> Parts:
+    """Only where it needs nothing of the future: no inputs, and no uneven times."""
+    data = review.held.data if review.held else review.fit.data
+    if data is not None and not data.n_inputs and data.dt is not None:
+        steps = min(max(len(data.records[-1]) // 10, 3), _MOST_STEPS)
+        yield _aside("The interval allows for the noise and for the errors of the parameters.")
+        yield _picture(review, "the forecast", plot.forecast, review.fit, data, steps)
+
+
 def _dynamics(review: Review) -> Parts:
     found, source, unit = review.poles, review.source, review.unit
     if found is None:
@@ -192,7 +201,11 @@ def _dynamics(review: Review) -> Parts:
     if inputs:
         yield _picture(review, "the step response", partial(plot.step, unit=unit), source)
         if all(0 <= time < math.inf for time in found.time_constant.value):
-            yield _wide(review.attempt("the gains", page_tables.gains, source, outputs, inputs))
+            yield _wide(
+                review.attempt(
+                    "the gains", page_tables.gains, source, outputs, inputs, review.fit.model.units
+                )
+            )
         yield _picture(review, "the frequency response", partial(plot.bode, unit=unit), source)
     yield _picture(review, "the poles and zeros", plot.poles, source)
     yield _wide(page_tables.poles(found, unit))

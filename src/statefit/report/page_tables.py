@@ -1,5 +1,6 @@
 """The tables of the report."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ from statefit.analysis.responses import gain
 from statefit.data.records import Data
 from statefit.data.summary import summarise
 from statefit.data.time_unit import TimeUnit
+from statefit.data.units import gain_unit
 from statefit.fitting.fit import Fit
 from statefit.fitting.markup import Markup, table, tag
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.constraints import Fixed
 from statefit.report.review import Trial, count
+from statefit.report.time_axis import channel_label
+from statefit.states.protocols import Source
 
 _MOST_ENTRIES = 2500
 
@@ -45,7 +49,7 @@ def parameters(fit: ParametricFit) -> Markup:
 
 
 def scores(trial: Trial) -> Markup:
-    head, columns = ["Output"], [list(trial.data.output_names)]
+    head, columns = ["Output"], [[channel_label(trial.data, y) for y in trial.data.output_names]]
     for kind, found in (("Simulation", trial.simulation), ("Prediction", trial.prediction)):
         if found is not None:
             head += [f"{kind} score", f"{kind} RMS error"]
@@ -93,7 +97,7 @@ def poles(found: Poles, unit: TimeUnit) -> Markup:
     return table(head, rows)
 
 
-def oscillations(source: Any, unit: TimeUnit) -> Markup:
+def oscillations(source: Source, unit: TimeUnit) -> Markup:
     found = modes(source)
     frequency, damping = found.frequency, found.damping
     rows = [
@@ -104,14 +108,21 @@ def oscillations(source: Any, unit: TimeUnit) -> Markup:
         )
         for k in range(len(found))
     ]
-    return table(("Mode", f"Frequency (cycles per {unit.name})", "Damping (%)"), rows)
+    return table(("Mode", f"Frequency ({unit.frequency})", "Damping (%)"), rows)
 
 
-def gains(source: Any, outputs: tuple[str, ...], inputs: tuple[str, ...]) -> Markup:
+def gains(
+    source: Source, outputs: tuple[str, ...], inputs: tuple[str, ...], units: Mapping[str, str]
+) -> Markup:
     found = gain(source)
-    rows = [
-        (name, *map(measured, found.value[i], found.stderr[i])) for i, name in enumerate(outputs)
-    ]
+
+    def cell(i: int, j: int) -> str:
+        if isinstance(source, Fit) and np.isnan(found.stderr[i, j]):
+            return f"{found.value[i, j]:.5g}, with no standard error"
+        unit = gain_unit(units.get(outputs[i]), units.get(inputs[j])) or ""
+        return f"{measured(found.value[i, j], found.stderr[i, j])} {unit}".strip()
+
+    rows = [(name, *(cell(i, j) for j in range(len(inputs)))) for i, name in enumerate(outputs)]
     return table(("Steady-state gain", *(f"from {name}" for name in inputs)), rows)
 
 
@@ -119,7 +130,7 @@ def channels(data: Data) -> Markup:
     summary, names = summarise(data), data.output_names + data.input_names
     rows = [
         (
-            name,
+            channel_label(data, name),
             "output" if i < data.n_outputs else "input",
             f"{summary.mean[i]:.6g}",
             f"{summary.std[i]:.4g}",

@@ -19,12 +19,13 @@ from statefit.report.canvas import (
     xlabel,
 )
 from statefit.report.time_axis import Timeline, line
+from statefit.states.protocols import Source
 
 _MOST_INPUTS = 2
 
 
 def residuals(
-    fit: Any,
+    fit: Source | Validation,
     data: Any = None,
     lags: int | None = None,
     level: float = 0.95,
@@ -50,10 +51,10 @@ def residuals(
     errors = timeline.join(found.residuals if data.several else [found.residuals])
     ratios, height = [1.4, 0.35] + [1] * (1 + count), 1.9 if len(shown) <= 2 else 1.2
     axes = canvas.grid(len(shown), len(ratios), height, sharex="col", width_ratios=ratios)
-    for (series, spread, own, *others), i in zip(axes, shown, strict=True):
+    for (series, histogram, own, *others), i in zip(axes, shown, strict=True):
         heading(series, data.output_names[i])
         line(series, timeline.x, errors[:, i], color=BLUE, lw=0.6)
-        _histogram(spread, series, errors[:, i])
+        _histogram(histogram, series, errors[:, i])
         _correlation(canvas, own, found, found.whiteness, i, i, "own past")
         worst = np.argsort(found.inputs.p_value[i, chosen], kind="stable")[:count]
         for ax, j in zip(others, np.array(chosen, int)[np.sort(worst)], strict=True):

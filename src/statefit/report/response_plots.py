@@ -13,6 +13,7 @@ from statefit.analysis.zeros import zeros
 from statefit.data.records import Data
 from statefit.data.summary import summarise
 from statefit.data.time_unit import TimeUnit
+from statefit.data.units import gain_unit, labelled
 from statefit.fitting.subspace import SubspaceFit
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import (
@@ -28,7 +29,8 @@ from statefit.report.canvas import (
     whole_ticks,
     xlabel,
 )
-from statefit.report.time_axis import band, keep_in_view, line, span
+from statefit.report.time_axis import band, keep_in_view, line, span, time_label
+from statefit.states.protocols import Source
 
 _FAR = 3.0
 """Zeros this many times further out than every pole would shrink the rest to a dot."""
@@ -42,19 +44,17 @@ def _canvas(figure: Any, title: str, fit: Any) -> Canvas:
     return canvas
 
 
-def _unit(source: Any, given: tuple[str, float] | None = None) -> TimeUnit:
-    if given is not None:
-        return TimeUnit(*given)
-    if isinstance(source, responses.TimeResponse | responses.FrequencyResponse):
-        return source.unit
-    return TimeUnit.of(getattr(source, "data", None), getattr(source, "model", None))
+def _unit(own: TimeUnit, given: tuple[str, float] | None) -> TimeUnit:
+    return own if given is None else TimeUnit(*given)
 
 
-def poles(fit: Any, level: float = 0.95, *, figure: Any = None) -> Any:
+def poles(fit: Source, level: float = 0.95, *, figure: Any = None) -> Any:
     """The poles of a linear fit or model, with confidence regions, and its zeros."""
     canvas = _canvas(figure, "Poles and zeros", fit)
     found, roots = modes.poles(fit, level), zeros(fit)
-    size = np.abs(found.value).max() or 1.0
+    scale = found.unit.size if found.continuous else 1.0
+    values, roots = scale * found.value, scale * roots
+    size = np.abs(values).max() or 1.0
     size = size if found.continuous else max(size, 1.0)
     near = np.abs(roots) <= _FAR * size
     ax = canvas.grid(1, 1, 4.4, 6.5)[0, 0]
@@ -65,23 +65,24 @@ def poles(fit: Any, level: float = 0.95, *, figure: Any = None) -> Any:
         ax.axvline(0, color=GREY, lw=0.9)
     else:
         ax.plot(circle.real, circle.imag, color=GREY, lw=0.9)
-    for value, cov in zip(found.value, found.cov, strict=True):
+    for value, cov in zip(values, scale**2 * found.cov, strict=True):
         if np.isfinite(cov).all():
             canvas.key(f"{100 * level:g}% region", _region(ax, value, cov, level, circle))
-    canvas.key("pole", ax.plot(found.value.real, found.value.imag, "x", color=BLUE, mew=1.3)[0])
+    canvas.key("pole", ax.plot(values.real, values.imag, "x", color=BLUE, mew=1.3)[0])
     if near.any():
         canvas.key(
             "zero", ax.plot(roots[near].real, roots[near].imag, "o", color=RED, mfc="none")[0]
         )
-    points = np.concatenate([found.value, roots[near], [0] if found.continuous else circle])
-    reach = np.minimum(np.nan_to_num(found.real.high - found.value.real), 0.5 * size)
-    points = np.concatenate([points, found.value - reach, found.value + reach])
+    points = np.concatenate([values, roots[near], [0] if found.continuous else circle])
+    reach = np.minimum(np.nan_to_num(scale * found.real.high - values.real), 0.5 * size)
+    points = np.concatenate([points, values - reach, values + reach])
     margin = 0.1 * max(np.ptp(points.real), np.ptp(points.imag)) or 1.0
     top = max(points.imag.max(), 0.35 * np.ptp(points.real)) + margin
     ax.set(xlim=(points.real.min() - margin, points.real.max() + margin), ylim=(-top, top))
     if not found.continuous:
         ax.set_aspect("equal")
-    unit = " (per unit time)" if found.continuous else ""
+    per = found.unit.name if found.unit.stated else "unit time"
+    unit = f" (per {per})" if found.continuous else ""
     ax.set_xlabel("Real part" + unit, fontsize=9)
     ax.set_ylabel("Imaginary part" + unit, fontsize=9)
     return canvas.finish()
@@ -97,17 +98,22 @@ def _region(ax: Any, pole: complex, cov: Array, level: float, circle: Array) -> 
 
 
 def _pairs(
-    canvas: Canvas, found: Any, outputs: Any, inputs: Any, most: int
+    canvas: Canvas,
+    found: responses.TimeResponse | responses.FrequencyResponse,
+    outputs: Any,
+    inputs: Any,
+    most: int,
 ) -> tuple[list[tuple[int, int, str]], int]:
     """Output, input and heading of each panel, and how many columns suit them."""
     columns = canvas.choose(found.input_names, inputs, "inputs", 4)
     rows = canvas.choose(found.output_names, outputs, "outputs", most // len(columns))
-    arrow = " \N{RIGHTWARDS ARROW} "
-    pairs = [
-        (i, j, short(found.input_names[j], 24) + arrow + short(found.output_names[i], 24))
-        for i in rows
-        for j in columns
-    ]
+
+    def name(i: int, j: int) -> str:
+        y, u = found.output_names[i], found.input_names[j]
+        pair = f"{short(u, 24)} \N{RIGHTWARDS ARROW} {short(y, 24)}"
+        return labelled(pair, gain_unit(found.units.get(y), found.units.get(u)))
+
+    pairs = [(i, j, name(i, j)) for i in rows for j in columns]
     across = len(columns)
     if len(rows) > 4:
         return pairs, across * max(4 // across, 1)
@@ -146,7 +152,7 @@ def bode(
     upper, lower = grid[::2].ravel(), grid[1::2].ravel()
     order = np.argsort(found.frequencies)
     order = order[found.frequencies[order] > 0]
-    unit = _unit(fit, unit)
+    unit = _unit(found.unit, unit)
     x, size = unit.size * found.frequencies[order], found.magnitude
     with np.errstate(divide="ignore"):
         value, low, high = (20 * np.log10(part) for part in (size.value, size.low, size.high))
@@ -163,7 +169,7 @@ def bode(
         bottom.set_ylabel("Phase (degrees)" if len(pairs) == 1 else "degrees", fontsize=9)
     for ax in lower[len(pairs) - columns : len(pairs)]:
         ax.tick_params(labelbottom=True)
-    xlabel(lower[: len(pairs)], f"Cycles per {unit.name}")
+    xlabel(lower[: len(pairs)], f"Frequency ({unit.frequency})")
     return canvas.finish()
 
 
@@ -200,7 +206,7 @@ def _in_time(
     unit: tuple[str, float] | None = None,
 ) -> Any:
     found = source if isinstance(source, responses.TimeResponse) else compute()
-    unit = _unit(source, unit)
+    unit = _unit(found.unit, unit)
     pairs, columns = _pairs(canvas, found, outputs, inputs, 60)
     axes = canvas.panels(len(pairs), columns, 2.6 if len(pairs) == 1 else 1.5, sharex=True)
     span(axes, found.time / unit.size)
@@ -208,7 +214,7 @@ def _in_time(
         ax.axhline(0, color=GREY, lw=0.7)
         _estimate(canvas, ax, found.time / unit.size, found[:, i, j], 5.0)
         heading(ax, name)
-    xlabel(axes, "Time" if unit.name == "time unit" else f"Time ({unit.name}s)")
+    xlabel(axes, time_label(unit))
     return canvas.finish()
 
 
@@ -222,7 +228,7 @@ def stabilisation(
     canvas = Canvas(figure, "Stabilisation diagram")
     known = isinstance(data, diagrams.Stabilisation)
     found = data if known else diagrams.stabilisation(data, max_order, **options)
-    unit = _unit(found.fit)
+    unit = TimeUnit.of(found.fit.data, found.fit.model)
     ax, nyquist = canvas.grid(1, 1, 4.4)[0, 0], 0.5 * unit.size / found.fit.model.dt
     if found.fit.data is not None:
         frequency, height = _spectrum(found.fit.data)
@@ -238,7 +244,7 @@ def stabilisation(
         [marks] = ax.plot(unit.size * found.frequency[which], found.order[which], ls="", **style)
         canvas.key(label, marks)
     ax.set(xlim=(0, nyquist), ylim=(0, found.fit.order + 1))
-    ax.set_xlabel(f"Natural frequency (cycles per {unit.name})", fontsize=9)
+    ax.set_xlabel(f"Natural frequency ({unit.frequency})", fontsize=9)
     ax.set_ylabel("Order", fontsize=9)
     whole_ticks(ax.yaxis)
     return canvas.finish()

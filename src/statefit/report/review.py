@@ -116,7 +116,7 @@ class Review:
         fit, lines = self.fit, [f"The estimator warns: {text}" for text in self.fit.warnings]
         if not fit.converged and not any(fit.message in line for line in lines):
             lines.insert(0, f"The fit did not converge: {fit.message}")
-        if getattr(fit, "drifts", 0):
+        if isinstance(fit, LinearFit) and fit.drifts:
             lines.append(
                 "The outputs' level drifts as a random walk, which no simulation from the inputs"
                 " can follow"
@@ -141,7 +141,7 @@ class Review:
         slowest, span = found.time_constant.value[0], np.inf
         if self.own is not None:
             data = self.fit.data or self.own.data
-            step = data.dt or 1.0 if data.timed else getattr(self.fit.model, "dt", 1.0)
+            step = data.dt or 1.0 if data.timed else self.fit.model.dt
             span = max(
                 np.ptp(r.time) if r.time is not None else len(r) * step for r in data.records
             )

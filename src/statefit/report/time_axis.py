@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from statefit.data.records import Data, Record
-from statefit.data.time_unit import dates_of
+from statefit.data.time_unit import TimeUnit, dates_of
+from statefit.data.units import labelled
 from statefit.errors import ModelError
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import plain_numbers, xlabel
@@ -33,7 +34,8 @@ class Timeline:
             self._read_index(data, records[0])
 
     def _read_index(self, data: Data, record: Record) -> None:
-        self.x, self.label = data.times(record), "Time" if data.timed else "Sample"
+        unit = TimeUnit.of(data)
+        self.x, self.label = data.times(record) / unit.size, time_label(unit)
         self.dated = (dates := dates_of(record.index)) is not None
         if dates is not None:
             self.x, self.label, self._zone = _day_numbers(dates), "", dates.tz
@@ -47,7 +49,7 @@ class Timeline:
 
     def dress(self, axes: Sequence[Any], part: slice = slice(None)) -> None:
         x, several = self.x[part], part.start is None and 0 < len(self._borders) <= _MOST_BORDERS
-        xlabel(axes, self.label if part.start is None else self.label.partition(" (")[0])
+        xlabel(axes, self.label if part.start is None or not len(self._borders) else "Sample")
         span(axes, x)
         for ax in axes:
             plain_numbers(ax)
@@ -66,6 +68,14 @@ class Timeline:
         locator = dates.AutoDateLocator(self._zone, minticks=2 + (most > 5), maxticks=most + 2)
         ax.xaxis.set_major_locator(locator)
         ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, self._zone))
+
+
+def time_label(unit: TimeUnit) -> str:
+    return f"Time ({unit.name}s)" if unit.stated else "Sample" if unit.name == "sample" else "Time"
+
+
+def channel_label(data: Data, name: str) -> str:
+    return labelled(name, data.units.get(name))
 
 
 def checked_record(data: Data, record: Any) -> int:

@@ -16,7 +16,16 @@ from statefit.data.time_unit import dates_of
 from statefit.errors import DataError
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import BLUE, COLOURS, GREEN, GREY, Canvas, heading
-from statefit.report.time_axis import Timeline, band, checked_record, keep_in_view, line, span
+from statefit.report.time_axis import (
+    Timeline,
+    band,
+    channel_label,
+    checked_record,
+    keep_in_view,
+    line,
+    span,
+)
+from statefit.states.protocols import Source
 from statefit.states.results import PerRecord, Prediction, States
 from statefit.states.verbs import check_count, smooth
 
@@ -74,7 +83,7 @@ def data(
         for ax, (name, values, kind, colour) in zip(axes, shown, strict=True):
             canvas.key(kind, line(ax, timeline.x[part], values[part], color=colour))
             if part.start is None:
-                heading(ax, name)
+                heading(ax, channel_label(data, name))
     return canvas.finish()
 
 
@@ -118,12 +127,12 @@ def compare(
             if part.start is None:
                 keep_in_view(ax, measured[:, i], 1.0)
                 scores = ", ".join(percent(c.fit_percent[i]) for c in found.values())
-                heading(ax, data.output_names[i], f":  {scores}")
+                heading(ax, channel_label(data, data.output_names[i]), f":  {scores}")
     return canvas.finish()
 
 
 def states(
-    fit: Any,
+    fit: Source | States | PerRecord,
     data: Any = None,
     level: float = 0.95,
     *,
@@ -167,7 +176,7 @@ def _blank(found: list[States]) -> Data:
 
 
 def forecast(
-    fit: Any,
+    fit: Source | Prediction | PerRecord,
     data: Any = None,
     steps: int | None = None,
     u: Any = None,
@@ -181,8 +190,8 @@ def forecast(
 ) -> Any:
     """The end of one record and what follows it, from a fit, a model, or `sf.forecast`'s result.
 
-    `steps`, `u` and `time` are as for `sf.forecast`. `history` is the number of measured samples
-    shown; by default four times the forecast's.
+    `steps`, `u` and `time` are as for `sf.forecast`, and so is a fit's wider interval. `history` is
+    the number of measured samples shown; by default four times the forecast's.
     """
     canvas = Canvas(figure, "Forecast")
     if isinstance(fit, Prediction | PerRecord):
@@ -209,7 +218,7 @@ def forecast(
             canvas.key(interval, band(ax, after, low[:, i], high[:, i], BLUE))
         else:
             canvas.key(interval, ax.vlines(after, low[:, i], high[:, i], BLUE, lw=5, alpha=0.25))
-        heading(ax, data.output_names[i])
+        heading(ax, channel_label(data, data.output_names[i]))
     timeline.dress(axes, part)
     axes[0].set_xlim(right=after[-1] + 0.01 * (after[-1] - before[0]))
     return canvas.finish()
