@@ -3,7 +3,8 @@
 Each call must give a result, unless a line of `REFUSALS` says that the pair makes no sense: then it
 must raise that error. A new kind, form or function joins by a line in `KINDS`, `FORMS` or `CALLS`.
 
-Slow calls meet each kind in one form, taken in turn; `pytest -m study` makes them all.
+Slow calls meet each kind in one form, taken in turn; `pytest -m study` makes them all, and adds
+two forms.
 """
 
 import inspect
@@ -55,7 +56,7 @@ def step(x, u, p, t):
 
 def nonlinear(noise=0.2, observation=sensor):
     def transition(*state):
-        return sf.Normal(step(*state), noise) if noise else step(*state)
+        return sf.Normal(step(*state), noise)
 
     return sf.NonlinearModel(PARAMETERS, first, transition, observation)
 
@@ -70,7 +71,7 @@ LEVEL = sf.GreyBox(
     lambda p: {"A": 1, "C": 1, "Q": p.a, "R": p.s**2, "y_offset": p.b, "P0": "diffuse"},
     PARAMETERS | {"b": sf.Fixed(0.0)},
 )
-NONLINEAR, NOISE_FREE = nonlinear(), nonlinear(noise=0)
+NONLINEAR, NOISE_FREE = nonlinear(), nonlinear(noise=0.0)
 COUNTS = nonlinear(observation=lambda x, u, p, t: sf.Poisson(10 * p.s * np.exp(x / 2)))
 SDE = sf.ContinuousModel(PARAMETERS, first, drift, sensor, lambda x, u, p, t: 0.2)
 ODE = sf.ContinuousModel(PARAMETERS, first, drift, sensor)
@@ -133,12 +134,11 @@ class Form:
 
 
 FORMS = {
-    "plain": Form(),
     "records": Form(records=2, gaps=True),
     "dates": Form(gaps=True, dated=True),
     "uneven": Form(uneven=True),
-    "uneven dated records": Form(records=2, gaps=True, dated=True, uneven=True),
 }
+ALL_FORMS = FORMS | {"plain": Form(), "everything": Form(2, gaps=True, dated=True, uneven=True)}
 
 
 def experiment(model, form, tags):
@@ -189,7 +189,7 @@ class Case:
 
     def restricted(self):
         if "black" in self.kind.tags:
-            held = ("A", "C") if self.data.n_outputs > 1 else ("A", "D")
+            held = ("A", "C", "D", "Q", "S")
             return sf.newton(
                 self.fit.model.replace(A=0.5 * self.fit.model.A), self.data, fixed=held
             )
@@ -303,9 +303,10 @@ EXPORTS = "(to|from)_(control|scipy|mat)"
 # The calls, the tags that the case has (or with "-", lacks), and the message. The first line wins.
 REFUSALS = [
     ("fit", "uneven -continuous -nonlinear", "unevenly sampled|uneven"),
-    (r"identify|subspace|(plot\.)?stabilisation|decimate", "uneven", "uneven"),
+    (r"identify|subspace|(plot\.)?stabilisation|decimate", "uneven", "even"),
     (f"{LINEAR_ONLY}|{EXPORTS}", "nonlinear", "linear"),
     (r"(plot\.)?(gain|bode|step|impulse|.*_response)", "undriven", "no inputs"),
+    ("to_casadi", "nonlinear continuous bare", "give substeps="),
     ("em", "-black", "LinearModel|newton"),
     (r"confint|(plot\.)?profile", "black", "named parameters"),
     (r"(plot\.)?profile|likelihood_ratio", "focus", "not at the maximum"),
@@ -352,7 +353,7 @@ def problem(name, tags, call):
 
 
 def try_everything(kind_name, form_name, folder, every_form):
-    kind, form = KINDS[kind_name], FORMS[form_name]
+    kind, form = KINDS[kind_name], ALL_FORMS[form_name]
     tags = kind.tags.split() + ["uneven"] * form.uneven
     data, future = experiment(kind.model, form, tags)
     if message := refusal("fit", tags):
@@ -381,17 +382,17 @@ def test_functions_of_a_fit(kind, form, tmp_path):
 
 
 @pytest.mark.study
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ALL_FORMS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_slow_functions_too_in_every_form(kind, form, tmp_path):
     try_everything(kind, form, tmp_path, every_form=True)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ALL_FORMS)
 def test_functions_of_data(form, tmp_path):
     data, tags = (
-        experiment(CONTINUOUS, FORMS[form], ["continuous"])[0],
-        ["uneven"] * FORMS[form].uneven,
+        experiment(CONTINUOUS, ALL_FORMS[form], ["continuous"])[0],
+        ["uneven"] * ALL_FORMS[form].uneven,
     )
     found = [problem(name, tags, partial(call, data, tmp_path)) for name, call in TAKE_DATA.items()]
     assert not any(found), found

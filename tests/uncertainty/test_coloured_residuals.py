@@ -99,3 +99,12 @@ def test_the_predictor_s_derivatives_equal_differences():
     settled = np.tile(np.arange(597) > 150, 2)
     ours, theirs = (one.derivatives[0][:, :, settled] for one in (quick, slow))
     np.testing.assert_allclose(ours, theirs, atol=0.01 * np.abs(theirs).max())
+
+
+def test_profiles_and_the_bootstrap_are_widened_too():
+    fit = sf.newton(GREY, step_test(np.random.default_rng(5), 0.95, 0.1))
+    assert "not white" in fit.summary()
+    expected = np.ptp(sf.confint(fit)["gain"].interval)
+    assert np.ptp(sf.profile(fit, "gain").interval) == pytest.approx(expected, rel=0.05)
+    again = sf.bootstrap(fit, runs=60, rng=0, progress=False)
+    assert again.stderr["gain"] == pytest.approx(fit.stderr["gain"], rel=0.25)

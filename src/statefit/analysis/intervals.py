@@ -1,25 +1,25 @@
 """Confidence intervals from the curvature: for parameters, and for any function of a fit."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from statefit.analysis.estimates import Estimate, Shapes, quantile
 from statefit.analysis.refitting import check_fit, efficient
-from statefit.analysis.sampling_distribution import BlackBoxDistribution, Move, distribution_of
+from statefit.analysis.sampling_distribution import BlackBoxDistribution, distribution_of
 from statefit.errors import ModelError, warn
 from statefit.fitting.fit import Fit
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.constraints import Fixed
 from statefit.models.linear import LinearModel
+from statefit.models.parameters import Parametric
 from statefit.numerics.arrays import Array
 
 Function = Callable[[Any], Any]
 """Of the parameters `p`, or for a black-box fit of a `LinearModel`."""
 
-_STEP = 1e-3
-"""For differences, in standard errors."""
 _NO_NAMES = (
     "a black-box model has no named parameters, and its entries depend on the state basis; use"
     " poles, modes, gain, step_response or frequency_response, or give a function of the model"
@@ -31,7 +31,7 @@ def _check_function(function: Any) -> None:
         raise ModelError(f"expected a function, as in lambda p: p.a * p.b, not {function!r}")
 
 
-def evaluate(model: Any, function: Function | None) -> Any:
+def evaluate(model: Parametric | LinearModel, function: Function | None) -> Any:
     """The quantity for one model; without a function, its free parameters."""
     if function is not None:
         _check_function(function)
@@ -87,18 +87,31 @@ def derived(fit: Fit, function: Function, level: float = 0.95) -> Estimate:
     return Estimate.around(value, stderr, level, shapes)
 
 
+def widening(fit: Fit, function: Function | None, shapes: Shapes) -> Array | float:
+    """The factor by which coloured residuals have raised each entry's standard error."""
+    around = distribution_of(fit)
+    if isinstance(around, BlackBoxDistribution):
+        if not around.widened:
+            return 1.0
+        return around.widening(
+            around.derivatives(lambda model: shapes.flatten(evaluate(model, function)))
+        )
+    parameters = fit.model.parameters
+
+    def quantity(theta: Array) -> Array:
+        named = parameters.named(theta)
+        free = {name: named[name] for name, _ in shapes.parts if name in named}
+        return shapes.flatten(free if function is None else function(parameters.namespace(theta)))
+
+    return around.widening(around.derivatives(quantity))
+
+
 def _black_box_stderr(
     fit: Fit, around: BlackBoxDistribution, function: Callable[[LinearModel], Array]
 ) -> Array:
     model, p = fit.model, fit.model.n_outputs
-
-    def slope(move: Move) -> Array:
-        above, below = (function(around.moved(move, length)) for length in (_STEP, -_STEP))
-        return (above - below) / (2 * _STEP)
-
-    value = function(model)
-    changes = [slope(around.move(unit)) for unit in np.eye(len(around.moves["A"]))]
-    stderr = around.stderr(np.array(changes), value)
+    value, slope = function(model), partial(around.slope, function)
+    stderr = around.stderr(around.derivatives(function), value)
     # The innovations' covariance is Wishart, and independent of the rest in long records. Its
     # moves are many, so a random mix of them shows first whether they matter.
     values, vectors = np.linalg.eigh(model.innovation_cov)

@@ -11,7 +11,14 @@ import numpy as np
 from statefit.analysis.estimates import Estimate, Shapes, quantile
 from statefit.analysis.evaluation import Evaluation
 from statefit.analysis.feedback import Loop, shows_feedback
-from statefit.analysis.intervals import Function, check_basis_free, confint, derived, evaluate
+from statefit.analysis.intervals import (
+    Function,
+    check_basis_free,
+    confint,
+    derived,
+    evaluate,
+    widening,
+)
 from statefit.analysis.refitting import data_of, efficient, refit, with_delays
 from statefit.analysis.tabular import Tabular
 from statefit.data.records import Data
@@ -102,6 +109,7 @@ def bootstrap(
     `function` is as for `derived`; without it, the result is for the free parameters. Runs that
     fail or do not converge are left out, and named in `failures`. Under feedback the inputs answer
     the simulated outputs as they did the measured ones; that needs a linear model and even samples.
+    Where coloured residuals widened the fit's standard errors, the samples are stretched alike.
     """
     quantile(level)
     fit = efficient(fit)
@@ -113,7 +121,7 @@ def bootstrap(
         starts = None if starts is None else starts[:, : model.order]
 
     head = data[:100]
-    one, other = (_joined(simulate(model, head, x0=starts, rng=seed)) for seed in (0, 1))
+    one, other = (_as_data(simulate(model, head, x0=starts, rng=seed)) for seed in (0, 1))
     if np.array_equal(one.records[0].y, other.records[0].y):
         raise ModelError("the model has no noise to simulate; give it a measurement noise to fit")
 
@@ -133,6 +141,9 @@ def bootstrap(
 
     outcomes = _repeat("bootstrap", run, runs, rng, executor, progress)
     samples, centre = np.array(list(outcomes.results.values())), shapes.flatten(value)
+    # The simulated noise is the model's, so it lacks any colour that the residuals have.
+    factor = widening(fit, function, shapes)
+    samples = samples + (factor - 1) * (samples - samples.mean(0))
     low, high = np.quantile(samples, [0.5 - level / 2, 0.5 + level / 2], axis=0, method="weibull")
     return Bootstrap(
         *map(shapes.restore, (centre, samples.std(0, ddof=1), low, high)),
@@ -167,8 +178,8 @@ def study(
     if estimate is None or isinstance(model, LinearModel):
         evaluate(model, function)  # so that a mistake shows before the runs
     made = simulate(model, u)
-    plan = u if isinstance(u, Data) else _joined(made)
-    gaps = plan.n_outputs == _joined(made).n_outputs
+    plan = u if isinstance(u, Data) else _as_data(made)
+    gaps = plan.n_outputs == _as_data(made).n_outputs
 
     def run(seed: Seed) -> Any:
         generator = np.random.default_rng(seed)
@@ -207,14 +218,14 @@ def study(
     )
 
 
-def _joined(made: Any) -> Data:
+def _as_data(made: Any) -> Data:
     if not isinstance(made, list):
         return made.data
     return made[0].data.with_records([one.data.records[0] for one in made], several=True)
 
 
 def _simulated(model: Any, plan: Data, starts: Any, rng: np.random.Generator) -> Data:
-    data = _joined(simulate(model, plan, x0=starts, rng=rng))
+    data = _as_data(simulate(model, plan, x0=starts, rng=rng))
     if not all(np.isfinite(record.y).all() for record in data.records):
         raise NumericalError("the simulation overflowed; an unstable model needs its feedback")
     return data

@@ -1,18 +1,20 @@
 """Profile likelihood: the best fit at each value of one quantity, and the interval that follows.
 
-The walk is steered by the root of the deviance, sqrt(2 (maximum - profile)), which is close to
-linear in the quantity and reaches the normal quantile at the interval's end.
+The interval holds the values whose root deviance, sqrt(2 (maximum - profile)), is below the normal
+quantile. That root is close to linear in the quantity, so it sets the steps (Bates and Watts,
+Nonlinear Regression Analysis, 1988, chapter 6). Where coloured residuals widened the standard error,
+the quantile grows by the same factor (Rotnitzky and Jewell, Biometrika 77, 1990).
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from statefit.analysis.constrained_fits import Held, Penalised, Slice
+from statefit.analysis.constrained_fits import FixedParameter, PenalisedFunction, ProfiledQuantity
 from statefit.analysis.estimates import Shapes, quantile
 from statefit.analysis.intervals import Function, evaluate
 from statefit.analysis.refitting import at_maximum, check_fit, data_of
@@ -21,16 +23,18 @@ from statefit.errors import ModelError, StatefitError, warn
 from statefit.fitting.fit import Fit
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.constraints import Fixed
-from statefit.models.parameters import unknown_name
+from statefit.models.parameters import Parametric, unknown_name
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.optimise.parallel import run_jobs, seeds
 from statefit.optimise.progress import Progress
+from statefit.optimise.result import Interruption
+from statefit.states.protocols import MonteCarlo
 
 _POINTS = 4
 """Between the estimate and each end."""
 _MOST_STEPS = 60
 _CLOSE = 2e-3
-"""How near the root of the deviance must come to its goal."""
+"""How near the root of the deviance must come to its cutoff."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -110,61 +114,71 @@ def profile(
     if not isinstance(fit, ParametricFit):
         raise ModelError("profiles need named parameters; for a black-box fit, use bootstrap")
     data_of(at_maximum(fit))
-    goal = quantile(level)
-    slices = _of_function(fit, of) if callable(of) else _of_names(fit, of, seeds(rng, 1)[0])
-    if not slices:
+    cutoff = quantile(level)
+    seed = seeds(rng, 1)[0]
+    quantities = _of_function(fit, of, seed) if callable(of) else _of_names(fit, of, seed)
+    if not quantities:
         raise ModelError("there is no free parameter to profile")
-    sides = [(one, sign) for one in slices.values() for sign in (-1, 1)]
+    sides = [(one, sign) for one in quantities.values() for sign in (-1, 1)]
+
+    def untraced(i: int) -> _Branch:
+        return _Branch(fit.maximum, cutoff * sides[i][0].widening)
+
     with Progress("profile", progress, len(sides)) as bar:
         outcomes = run_jobs(
-            lambda i: _Side(fit.maximum, goal).walk(*sides[i]), range(len(sides)), executor, bar
+            lambda i: untraced(i).trace(*sides[i]), range(len(sides)), executor, bar
         )
 
-    def side(i: int) -> _Side:
+    def side(i: int) -> _Branch:
         failure = outcomes.failures.get(i)
-        missing = _Side(fit.maximum, goal, failure=failure, interrupted=failure is None)
+        missing = replace(untraced(i), failure=failure, interrupted=failure is None)
         return outcomes.results.get(i, missing)
 
     found = {
-        name: _joined(name, cut, side(2 * number), side(2 * number + 1), level)
-        for number, (name, cut) in enumerate(slices.items())
+        name: _profile(name, quantity, side(2 * number), side(2 * number + 1), level)
+        for number, (name, quantity) in enumerate(quantities.items())
     }
     only = of if isinstance(of, str) else "value" if callable(of) else ""
     return found[only] if list(found) == [only] else Profiles(found)
 
 
-def _joined(name: str, cut: Slice, below: "_Side", above: "_Side", level: float) -> Profile:
-    top = cut.fit.maximum
-    values, loglik = np.array(sorted([(cut.value, top), *below.curve, *above.curve])).T
+def _profile(
+    name: str, quantity: ProfiledQuantity, below: "_Branch", above: "_Branch", level: float
+) -> Profile:
+    maximum = quantity.fit.maximum
+    values, loglik = np.array(sorted([(quantity.value, maximum), *below.curve, *above.curve])).T
     failures = [f"{name}: {side.failure}" for side in (below, above) if side.failure]
-    noise = 1.0 if hasattr(cut.fit.method, "particles") else 0.05
-    if loglik.max() > top + noise:
+    noise = 1.0 if isinstance(quantity.fit.method, MonteCarlo) else 0.05
+    if loglik.max() > maximum + noise:
         failures.append(
-            f"{name} = {values[loglik.argmax()]:.6g} is {loglik.max() - top:.3g} higher in"
+            f"{name} = {values[loglik.argmax()]:.6g} is {loglik.max() - maximum:.3g} higher in"
             " log-likelihood, so the fit is not the maximum; refit from there"
         )
     for failure in failures:
         warn(failure)
     return Profile(
-        *(name, cut.value, below.end, above.end, level, frozen(values), frozen(loglik)),
-        threshold=top - below.goal**2 / 2,
+        *(name, quantity.value, below.end, above.end, level, frozen(values), frozen(loglik)),
+        threshold=maximum - below.cutoff**2 / 2,
         failures=tuple(failures),
         interrupted=below.interrupted or above.interrupted,
     )
 
 
-def _of_function(fit: ParametricFit, function: Function) -> dict[str, Slice]:
+def _of_function(fit: ParametricFit, function: Function, seed: Seed) -> dict[str, ProfiledQuantity]:
     shapes = Shapes.of(evaluate(fit.model, function))
 
     def entry(i: int, theta: Array) -> Array:
         return shapes.flatten(function(fit.model.parameters.namespace(theta)))[i]
 
-    return {name: Penalised(fit, partial(entry, i)) for i, name in enumerate(shapes.labels)}
+    return {
+        name: PenalisedFunction(fit, partial(entry, i), seed)
+        for i, name in enumerate(shapes.labels)
+    }
 
 
-def _of_names(fit: ParametricFit, of: Any, seed: Seed) -> dict[str, Slice]:
+def _of_names(fit: ParametricFit, of: Any, seed: Seed) -> dict[str, ProfiledQuantity]:
     parameters = fit.model.parameters
-    labels, found = parameters.labels, dict[str, Slice]()
+    labels, found = parameters.labels, dict[str, ProfiledQuantity]()
     if of is None:
         of = [name for name, one in parameters.items() if not isinstance(one, Fixed)]
     for name in [of] if isinstance(of, str) else of:
@@ -174,78 +188,84 @@ def _of_names(fit: ParametricFit, of: Any, seed: Seed) -> dict[str, Slice]:
         if isinstance(parameters[owner], Fixed):
             raise ModelError(f"{name} is Fixed, so it has no profile")
         if name != owner:
-            found[name] = Penalised.entry(fit, labels.index(name))
+            found[name] = PenalisedFunction.entry(fit, labels.index(name), seed)
         elif name in labels:
-            found[name] = Held(fit, name, seed)
+            found[name] = FixedParameter(fit, name, seed)
         else:
             places = parameters.slices[name].start + parameters[name].entries
-            found |= {labels[i]: Penalised.entry(fit, i) for i in places}
+            found |= {labels[i]: PenalisedFunction.entry(fit, i, seed) for i in places}
     return found
 
 
 @dataclass
-class _Side:
-    """The walk from the estimate to one end of the interval."""
+class _Branch:
+    """The profile from the estimate to one end of the interval."""
 
-    top: float
-    goal: float
+    maximum: float
+    cutoff: float
     end: float = np.nan
     curve: list[tuple[float, float]] = field(default_factory=list)
     failure: str | None = None
     interrupted: bool = False
 
-    def walk(self, cut: Slice, sign: int) -> "_Side":
-        try:
-            self._walk(cut, sign)
-        except KeyboardInterrupt:
-            self.interrupted = True
+    def trace(self, quantity: ProfiledQuantity, sign: int) -> "_Branch":
+        with Interruption() as stop:
+            self._continue(quantity, sign)
+        self.interrupted = stop.happened
         return self
 
-    def _visit(self, cut: Slice, target: float, start: "_Point", step: float) -> "_Point":
-        place, loglik, model = cut.best_at(target, start.model, step)
-        self.curve.append((cut.quantity(place), loglik))
-        return _Point(place, np.sqrt(2 * max(self.top - loglik, 0.0)), model)
+    def _visit(
+        self, quantity: ProfiledQuantity, target: float, start: "_Point", step: float
+    ) -> "_Point":
+        coordinate, loglik, model = quantity.maximise_at(target, start.model, step)
+        self.curve.append((quantity.value_at(coordinate), loglik))
+        return _Point(coordinate, np.sqrt(2 * max(self.maximum - loglik, 0.0)), model)
 
-    def _walk(self, cut: Slice, sign: int) -> None:
-        inner, aim = _Point(cut.place, 0.0, cut.fit.model), self.goal / (_POINTS - 0.5)
-        step, misses, stalls = min(aim * cut.stderr, cut.longest), 0, 0
+    def _continue(self, quantity: ProfiledQuantity, sign: int) -> None:
+        inner, aim = (
+            _Point(quantity.coordinate, 0.0, quantity.fit.model),
+            self.cutoff / (_POINTS - 0.5),
+        )
+        step, misses, stalls = min(aim * quantity.stderr, quantity.longest), 0, 0
         for _ in range(_MOST_STEPS):
             try:
-                outer = self._visit(cut, inner.place + sign * step, inner, step)
+                outer = self._visit(quantity, inner.coordinate + sign * step, inner, step)
             except (StatefitError, np.linalg.LinAlgError) as error:
                 step, misses = step / 4, misses + 1
                 if misses > 8:
-                    self.failure = f"no fit beyond {cut.quantity(inner.place):.6g}: {error}"
+                    self.failure = (
+                        f"no fit beyond {quantity.value_at(inner.coordinate):.6g}: {error}"
+                    )
                     return
                 continue
-            if outer.root >= self.goal:
-                self.end = cut.quantity(self._crossing(cut, inner, outer))
+            if outer.root >= self.cutoff:
+                self.end = quantity.value_at(self._crossing(quantity, inner, outer))
                 return
-            moved, rise = sign * (outer.place - inner.place), abs(outer.root - inner.root)
+            moved, rise = sign * (outer.coordinate - inner.coordinate), abs(outer.root - inner.root)
             # A function can have bounds of its own, against which it stops following.
             stalls = stalls + 1 if moved < 0.01 * step and rise < _CLOSE else 0
-            if stalls > 2 or cut.is_beyond(outer.place, sign):
-                self.end = cut.quantity(outer.place) if stalls else cut.bound(sign)
+            if stalls > 2 or quantity.is_beyond(outer.coordinate, sign):
+                self.end = quantity.value_at(outer.coordinate) if stalls else quantity.bound(sign)
                 return
-            inner, step = outer, min(step * np.clip(aim / (rise + 1e-9), 0.3, 3), cut.longest)
-        last = cut.quantity(inner.place)
+            inner, step = outer, min(step * np.clip(aim / (rise + 1e-9), 0.3, 3), quantity.longest)
+        last = quantity.value_at(inner.coordinate)
         self.failure = f"the end lies beyond {last:.6g}, where the search stopped"
 
-    def _crossing(self, cut: Slice, inner: "_Point", outer: "_Point") -> float:
+    def _crossing(self, quantity: ProfiledQuantity, inner: "_Point", outer: "_Point") -> float:
         for attempt in range(12):
-            span = outer.place - inner.place
-            share = (self.goal - inner.root) / (outer.root - inner.root)
-            if min(self.goal - inner.root, outer.root - self.goal) < _CLOSE:
+            span = outer.coordinate - inner.coordinate
+            share = (self.cutoff - inner.root) / (outer.root - inner.root)
+            if min(self.cutoff - inner.root, outer.root - self.cutoff) < _CLOSE:
                 break
             # Every third try halves the bracket, in case the secant creeps.
-            target = inner.place + span * (0.5 if attempt % 3 == 2 else share)
-            point = self._visit(cut, target, inner, abs(target - inner.place))
-            inner, outer = (point, outer) if point.root < self.goal else (inner, point)
-        return inner.place + span * share
+            target = inner.coordinate + span * (0.5 if attempt % 3 == 2 else share)
+            point = self._visit(quantity, target, inner, abs(target - inner.coordinate))
+            inner, outer = (point, outer) if point.root < self.cutoff else (inner, point)
+        return inner.coordinate + span * share
 
 
 @dataclass(frozen=True)
 class _Point:
-    place: float
+    coordinate: float
     root: float
-    model: Any
+    model: Parametric

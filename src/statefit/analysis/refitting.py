@@ -13,12 +13,13 @@ from statefit.fitting.parametric_fit import ParametricFit
 from statefit.fitting.subspace import SubspaceFit
 from statefit.models.function_model import held
 from statefit.models.linear import LinearModel
+from statefit.models.protocols import Model
 from statefit.numerics.arrays import Seed
 
 _refined: WeakKeyDictionary[Fit, Fit] = WeakKeyDictionary()
 
 
-def check_fit(fit: Any) -> None:
+def check_fit(fit: object) -> None:
     if not isinstance(fit, Fit):
         raise ModelError(f"expected a fit, such as newton returns, not {type(fit).__name__}")
 
@@ -29,9 +30,9 @@ def data_of(fit: Fit) -> Data:
     return fit.data
 
 
-def refit(fit: Fit, model: Any, data: Data, rng: Seed = None) -> Fit:
+def refit(fit: Fit, model: Model, data: Data, rng: Seed = None, **changes: Any) -> Fit:
     """Solve the problem that `fit` solved, from another model or on other data."""
-    options = {**fit.options, "progress": False}
+    options = {**fit.options, "progress": False, **changes}
     if isinstance(fit, ParametricFit):
         options["stderr"] = False
     else:

@@ -1,6 +1,6 @@
 """The sampling distribution of any fit, and that of a black box in particular."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -22,6 +22,8 @@ from statefit.fitting.sandwich import sandwich_factor
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
 
+_STEP = 1e-3
+"""For differences, in standard errors."""
 _MOST_DIFFERENCES = 24
 _MOST_SAVED = 2 * 10**6
 
@@ -38,6 +40,7 @@ class BlackBoxDistribution(SamplingDistribution):
     def __init__(self, fit: LinearFit) -> None:
         self._fit = replace(fit)  # A copy, so that the cache below lets the original go.
         self.model = without_delays(fit)
+        self._sandwich: Array | None = None
         if fit.error_moves is None:
             self._estimate(data_of(fit))
         else:
@@ -52,6 +55,7 @@ class BlackBoxDistribution(SamplingDistribution):
             self.quickest(Sensitivity.of(self.model_at, self.size, data, None))
         )
         if factor is not None:
+            self._sandwich = factor
             self.moves = {k: np.tensordot(factor, stack, 1) for k, stack in self.moves.items()}
         constant = summarise(data).std[data.n_outputs :] == 0
         effects = [self.model.B, self.model.D, *self.moves["B"], *self.moves["D"]]
@@ -122,6 +126,23 @@ class BlackBoxDistribution(SamplingDistribution):
 
     def standardised(self, changes: Array) -> Array:
         return changes[: self.size]
+
+    def _by_likelihood(self, changes: Array) -> Array | None:
+        if self._sandwich is None:
+            return None
+        return np.tensordot(np.linalg.inv(self._sandwich), self.standardised(changes), 1)
+
+    def derivatives(self, function: Callable[[LinearModel], Array]) -> Array:
+        """The `changes` of a function of the model."""
+        return np.array([self.slope(function, self.move(z)) for z in np.eye(len(self.moves["A"]))])
+
+    def slope(self, function: Callable[[LinearModel], Array], move: Move) -> Array:
+        above, below = (function(self.moved(move, length)) for length in (_STEP, -_STEP))
+        return (above - below) / (2 * _STEP)
+
+    @property
+    def widened(self) -> bool:
+        return self._sandwich is not None
 
 
 _black_boxes: WeakKeyDictionary[Fit, BlackBoxDistribution] = WeakKeyDictionary()

@@ -41,6 +41,17 @@ class SamplingDistribution(ABC):
     def standardised(self, changes: Array) -> Array:
         """The derivatives by z."""
 
+    @abstractmethod
+    def _by_likelihood(self, changes: Array) -> Array | None:
+        """The derivatives by z as the likelihood alone has it; None if that is the same."""
+
+    def widening(self, changes: Array) -> Array:
+        """The factor by which coloured residuals have raised a quantity's standard error."""
+        if (plain := self._by_likelihood(changes)) is None:
+            return np.ones(changes.shape[1:])
+        ours, theirs = (np.linalg.norm(x, axis=0) for x in (self.standardised(changes), plain))
+        return np.maximum(ours / np.where(theirs > 0, theirs, np.inf), 1.0)
+
     def stderr(self, changes: Array, magnitude: Array | float) -> Array:
         """NaN where the quantity, which is about `magnitude`, changes in an open direction."""
         rows = self.standardised(changes)
@@ -83,6 +94,10 @@ class ParametricDistribution(SamplingDistribution):
         if self.unknown:
             return np.full((1, *changes.shape[1:]), np.nan)
         return np.tensordot(self.factor, changes, 1)
+
+    def _by_likelihood(self, changes: Array) -> Array | None:
+        cov = self._known.likelihood_cov
+        return None if cov is None else np.tensordot(_factor(cov), changes, 1)
 
     def model_at(self, z: Array) -> Model:
         return self._moved(z @ self.factor) if z.any() else self._model

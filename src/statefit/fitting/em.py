@@ -23,7 +23,7 @@ from statefit.optimise.levenberg_marquardt import Stopping, check_stopping
 from statefit.optimise.progress import Progress
 from statefit.optimise.result import INTERRUPTED, Status
 from statefit.states.kalman.predictor.long_records import condensed
-from statefit.states.verbs import check_model
+from statefit.states.protocols import model_and_method
 
 _WINDOW = 8
 _NEAR_ENOUGH = 0.05
@@ -60,7 +60,7 @@ def em(
     An accelerated run that ends with a weak mode, and has no entries fixed, also tries the starts
     of `identify`. `local=True` keeps to the nearest maximum.
     """
-    check_model(model)
+    model = model_and_method(model)[0]
     if not isinstance(model, LinearModel):
         raise ModelError("em fits a LinearModel; for a model with named parameters use newton")
     check_stopping(max_iter, tol)

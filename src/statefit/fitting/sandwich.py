@@ -7,10 +7,9 @@ over time, the covariance is the sandwich
     I + J' (G - I) J
 
 (Ljung, System Identification, 2nd ed., section 9.2). G comes from a small model of the residuals,
-as in den Haan and Levin's autoregressive HAC estimator. A test with BIC's penalty decides whether
-they are coloured at all (Escanciano and Lobato's automatic portmanteau), so that white residuals
-lose nothing. AIC then picks the model, because too small a one gives too narrow intervals. No
-direction is ever narrowed.
+as in den Haan and Levin's autoregressive HAC estimator. BIC decides whether they are coloured at
+all, so that white residuals lose nothing; AIC then picks the model, because too small a one gives
+too narrow intervals. No direction is ever narrowed.
 """
 
 from dataclasses import replace
@@ -24,7 +23,12 @@ from statefit.fitting.delta_method import ParametricDistribution
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.fitting.residual_sensitivity import Sensitivity
 from statefit.numerics.arrays import Array, frozen
-from statefit.numerics.autocorrelation import autoregression, disturbance
+from statefit.numerics.autocorrelation import (
+    Autoregression,
+    Disturbance,
+    autoregression,
+    disturbance,
+)
 
 _SHORTEST = 8
 _NEGLIGIBLE = 1.1
@@ -49,7 +53,9 @@ def widened(fit: ParametricFit) -> ParametricFit:
         f"the residuals are not white, so the standard errors are up to {growth:.2g} times those of"
         " the likelihood; a model of that noise would give better estimates"
     )
-    known = replace(known, cov=frozen(rows.T @ rows), stderr=frozen(stderr))
+    known = replace(
+        known, cov=frozen(rows.T @ rows), stderr=frozen(stderr), likelihood_cov=known.cov
+    )
     return replace(fit, uncertainty=known, notes=(*fit.notes, note))
 
 
@@ -81,7 +87,7 @@ def sandwich_factor(sensitivity: Sensitivity | None) -> Array | None:
                 sums = sums + series.lag_sums(
                     lost.view(spectra.dtype).reshape(-1, spectra.shape[2])
                 )
-            r = series.autocorrelation(sums)
+            r = series.model(sums, 2.0).autocorrelation(series.length)
             excess += sums[0] / series.pairs[0] * series.quadratic(spectra, r) - J @ J.T
             squared += r**2 / len(series.sums)
         squared[0] = 0.0
@@ -135,17 +141,17 @@ class _Series:
         lags = max(self._order, self.length // 16)
         scores = (sums[1:] / np.sqrt(self.pairs[1:]))[:lags] * (self._count / sums[0])
         penalty, counts = np.log(self._count), np.arange(1, lags + 1)
+        # Score tests spare most white series the models. The second is for a weak, slow
+        # disturbance, which shows only in the sum of many small correlations.
         portmanteau = np.cumsum(scores[: self._order] ** 2 - penalty).max()
-        # A weak, slow disturbance shows only in the sum of many small correlations.
         slow = (np.cumsum(scores) / np.sqrt(counts)).max()
-        return bool(portmanteau > 0 or slow > np.sqrt(penalty))
+        return (portmanteau > 0 or slow > np.sqrt(penalty)) and self.model(sums, penalty).size > 0
 
-    def autocorrelation(self, sums: Array) -> Array:
-        """Of the model that AIC prefers."""
+    def model(self, sums: Array, penalty: float) -> Autoregression | Disturbance:
+        """The one of least deviance + `penalty` * size."""
         r, count = sums / self.pairs * (self._count / sums[0]), self._count
-        models = autoregression(r[: self._order + 1], count, 2.0), disturbance(r, count)
-        best = min(models, key=lambda model: model.deviance + 2 * model.size)
-        return best.autocorrelation(self.length)
+        models = autoregression(r[: self._order + 1], count, penalty), disturbance(r, count)
+        return min(models, key=lambda model: model.deviance + penalty * model.size)
 
 
 def _decorrelating(sensitivity: Sensitivity, e: Array) -> Array:

@@ -28,6 +28,8 @@ class Uncertainty:
     confounded: tuple[tuple[str, ...], ...] = ()
     """Groups that the data determine only in combination; alone, one that has no effect."""
     on_bound: tuple[str, ...] = ()
+    likelihood_cov: Array | None = None
+    """What `cov` was before coloured residuals widened it, if they did."""
 
     @staticmethod
     def unknown(parameters: Parameters) -> "Uncertainty":

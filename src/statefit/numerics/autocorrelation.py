@@ -50,8 +50,7 @@ class Disturbance(NamedTuple):
     pole: float
     share: float
     deviance: float
-    size: int = 1
-    """The share cannot be negative, so white noise gains as little as from one free parameter."""
+    size: int = 2
 
     def autocorrelation(self, lags: int) -> Array:
         return np.append(1.0, self.share * self.pole ** np.arange(1, lags))

@@ -127,8 +127,8 @@ def profile(fit: Any, of: Any = None, level: float = 0.95, *, figure: Any = None
     columns = 2 if len(each) == 4 else 3 if len(each) < 7 else 4
     axes = canvas.panels(len(each), columns, 2.4 if len(each) < 4 else 1.8, sharey=True)
     for ax, one in zip(axes, each, strict=True):
-        drop = quantile(one.level) ** 2 / 2
-        height = one.loglik - one.threshold - drop
+        maximum = one.loglik[np.abs(one.values - one.value).argmin()]
+        height, drop = one.loglik - maximum, maximum - one.threshold
         canvas.key("profile", ax.plot(one.values, height, ".-", color=BLUE, lw=1.2)[0])
         canvas.key(f"{100 * one.level:g}% limit", ax.axhline(-drop, color=RED, lw=0.9))
         first, last = one.values[0], one.values[-1]
@@ -138,7 +138,7 @@ def profile(fit: Any, of: Any = None, level: float = 0.95, *, figure: Any = None
             ax.locator_params(axis="x", nbins=4)
         if errors.get(one.name, 0) > 0:
             x = np.linspace(first, last, 100)
-            parabola = -0.5 * ((x - one.value) / errors[one.name]) ** 2
+            parabola = -drop * ((x - one.value) / (quantile(one.level) * errors[one.name])) ** 2
             canvas.key("by standard error", ax.plot(x, parabola, "--", color=GREY, lw=0.9)[0])
         ends = [end for end in one.interval if first <= end <= last]
         ax.plot(ends, [-drop] * len(ends), "|", color=RED, ms=9)
