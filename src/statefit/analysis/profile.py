@@ -2,8 +2,8 @@
 
 The interval holds the values whose root deviance, sqrt(2 (maximum - profile)), is below the normal
 quantile. That root is close to linear in the quantity, so it sets the steps (Bates and Watts,
-Nonlinear Regression Analysis, 1988, chapter 6). Where coloured residuals widened the standard error,
-the quantile grows by the same factor (Rotnitzky and Jewell, Biometrika 77, 1990).
+Nonlinear Regression Analysis, 1988, chapter 6). Where coloured residuals widened the standard
+error, the quantile grows by the same factor (Rotnitzky and Jewell, Biometrika 77, 1990).
 """
 
 from collections.abc import Iterator, Mapping, Sequence

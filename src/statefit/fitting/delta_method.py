@@ -46,11 +46,12 @@ class SamplingDistribution(ABC):
         """The derivatives by z as the likelihood alone has it; None if that is the same."""
 
     def widening(self, changes: Array) -> Array:
-        """The factor by which coloured residuals have raised a quantity's standard error."""
+        """The factor by which coloured residuals have raised a standard error; 1 if it has none."""
         if (plain := self._by_likelihood(changes)) is None:
             return np.ones(changes.shape[1:])
         ours, theirs = (np.linalg.norm(x, axis=0) for x in (self.standardised(changes), plain))
-        return np.maximum(ours / np.where(theirs > 0, theirs, np.inf), 1.0)
+        known = (theirs > 0) & ~np.isnan(self.stderr(changes, 0.0))
+        return np.maximum(ours / np.where(known, theirs, np.inf), 1.0)
 
     def stderr(self, changes: Array, magnitude: Array | float) -> Array:
         """NaN where the quantity, which is about `magnitude`, changes in an open direction."""

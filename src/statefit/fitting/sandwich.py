@@ -31,6 +31,8 @@ from statefit.numerics.autocorrelation import (
 )
 
 _SHORTEST = 8
+_MOST_PENALTY = 5.4
+"""For each parameter: the 2% point of chi-square. BIC's own would miss ever weaker colour."""
 _NEGLIGIBLE = 1.1
 """A variance that grows by less than this factor changes an interval by under 5%."""
 
@@ -140,12 +142,16 @@ class _Series:
             return False
         lags = max(self._order, self.length // 16)
         scores = (sums[1:] / np.sqrt(self.pairs[1:]))[:lags] * (self._count / sums[0])
-        penalty, counts = np.log(self._count), np.arange(1, lags + 1)
+        penalty, counts = min(np.log(self._count), _MOST_PENALTY), np.arange(1, lags + 1)
         # Score tests spare most white series the models. The second is for a weak, slow
         # disturbance, which shows only in the sum of many small correlations.
         portmanteau = np.cumsum(scores[: self._order] ** 2 - penalty).max()
         slow = (np.cumsum(scores) / np.sqrt(counts)).max()
-        return (portmanteau > 0 or slow > np.sqrt(penalty)) and self.model(sums, penalty).size > 0
+        if portmanteau < 0 and slow < np.sqrt(penalty):
+            return False
+        # No variance can grow by more than the peak of the spectrum.
+        r = self.model(sums, penalty).autocorrelation(self.length)
+        return bool(2 * rfft(r, self._padded).real.max() - 1 > _NEGLIGIBLE)
 
     def model(self, sums: Array, penalty: float) -> Autoregression | Disturbance:
         """The one of least deviance + `penalty` * size."""
