@@ -207,3 +207,26 @@ def test_a_fit_leaves_a_start_that_hides_a_state():
     data = coupled_data(0.1, 0)
     hidden, shown = (sf.newton(coupled(k), data, tol=1e-9) for k in (0.0, 0.05))
     assert hidden.params == pytest.approx(shown.params, rel=1e-3)
+
+
+@pytest.mark.parametrize("start", [{"P0": "diffuse"}, {}, {"P0": "stationary"}])
+def test_records_with_their_own_lengths_and_gaps(start):
+    def function(p):
+        return {"A": [[p.a, p.k], [0, p.b]], "B": [1, 0], "C": [1, 1], "Q": p.q, "R": 0.5}
+
+    model = sf.GreyBox(function, {"a": 0.8, "k": 0.3, "b": -0.5, "q": P(1.0)}, **start)
+    rng = np.random.default_rng(0)
+    y, u = ([rng.standard_normal(length) for length in (9, 20, 20, 14)] for _ in "yu")
+    y[0][:2], y[3][[0, 5, 13]] = np.nan, np.nan
+
+    def truth(theta):
+        linear = model.with_parameters(model.parameters.with_theta(theta)).to_linear()
+        if linear.initial_state.is_proper:
+            return sum(condition(linear, sf.Data(*pair)).loglik for pair in zip(y, u, strict=True))
+        return sum(marginal_loglik(linear, sf.Data(*pair)) for pair in zip(y, u, strict=True))
+
+    theta = model.parameters.theta
+    point = sf.Kalman().objective(model, sf.Data(y, u))(theta)
+    assert point.value == pytest.approx(truth(theta))
+    slopes = [(truth(theta + step) - truth(theta - step)) / 2e-5 for step in 1e-5 * np.eye(4)]
+    assert_allclose(point.gradient, slopes, rtol=1e-5)

@@ -63,6 +63,8 @@ class Modes:
         r, w, n, basis = self._driven, self._noisy, len(A), self._basis
         if r == w and not self._placeholders:
             return frozen(np.eye(n)), 0
+        if (r, w) == (0, n) and not lasting and (lasting == 0 or self._decays(A / self._rate)):
+            return basis[:0], 0
         A, B, Q = self._scaled(A, B, Q)
         if not self._along_axes:
             driven = _reached(A, B.T, basis[:0], basis[:r])
@@ -91,8 +93,12 @@ class Modes:
     def _growth(self, poles: Array) -> Array:
         return poles.real if self._continuous else abs(poles) - 1
 
+    def _decays(self, A: Array) -> bool:
+        real, imaginary = lapack.dgeev(A, compute_vl=False, compute_vr=False)[:2]
+        return bool(self._growth(real + 1j * imaginary).max() < -_MARGINAL)
+
     def _count_lasting(self, A: Array) -> int:
-        if self._growth(np.linalg.eigvals(A)).max(initial=-1) < -_MARGINAL:
+        if not len(A) or self._decays(A):
             return 0
         # Rounding scatters a repeated pole around its place; `split` keeps such a cluster whole.
         return len(split(schur_part(A), lambda poles: self._growth(poles) >= -_MARGINAL)[0].block)

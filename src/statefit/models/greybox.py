@@ -136,7 +136,7 @@ class GreyBox(PrebuiltModel):
     def initial_state(self) -> InitialState:
         """What is known of the first state at the current parameters."""
         self._refresh()
-        return self._start_at(self._blocks(self.parameters.theta))
+        return self._start_at(self.parameters.theta, self._blocks(self.parameters.theta))
 
     def with_stationary_start(self) -> Self:
         """A copy of a model with the default start, whose first state is stationary."""
@@ -222,7 +222,7 @@ class GreyBox(PrebuiltModel):
     def matrices_at(self, theta: Array, data: Data) -> tuple[Matrices, PullBack]:
         """Like `matrices` at other parameter values, for data that it has accepted."""
         system, noise_cov, x0, _, u_offset = blocks = self._blocks(theta)
-        n, m, start = len(x0), len(u_offset), self._start_at(blocks)
+        n, m, start = len(x0), len(u_offset), self._start_at(theta, blocks)
         if self._offset:
             system[:, -1] -= system[:, n:-1] @ u_offset
         if self.continuous:
@@ -254,7 +254,7 @@ class GreyBox(PrebuiltModel):
 
         return matrices, pull_back
 
-    def _start_at(self, blocks: Blocks) -> InitialState:
+    def _start_at(self, theta: Array, blocks: Blocks) -> InitialState:
         """The kinds of start are those of the model's own parameters, so that a fit is smooth."""
         if self._modes is None:
             start = self._first.initial_state
@@ -262,7 +262,9 @@ class GreyBox(PrebuiltModel):
                 start if isinstance(self._first.P0, str) else InitialState(blocks.P0, start.unknown)
             )
         if (chosen := self._chosen[0]) is None or chosen[0] is not self.parameters:
-            own = _dynamics(self._blocks(self.parameters.theta))
+            own = _dynamics(
+                blocks if theta is self.parameters.theta else self._blocks(self.parameters.theta)
+            )
             rows, lasting = self._modes.diffuse(*own)
             turns = 0 < len(rows) < self.order and not self._modes.is_fixed(rows, lasting)
             start = InitialState.partly_diffuse(rows, Implied.STATIONARY, turns)

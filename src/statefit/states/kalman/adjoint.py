@@ -61,7 +61,7 @@ def gradient(
         ready.system, groups = plain.system, list(map(plain.reduced, groups, rows))
         cross = np.zeros((plain.system.k, len(known)))
     system, P0, D = ready.system, ready.prior.cov, ready.initial.unknown
-    n, sums, total, by_G, by_D = system.n, Sums(system), 0.0, [], np.zeros(D.shape)
+    n, sums, total, by_G, by_D = system.n, Sums(system), 0.0, None, np.zeros(D.shape)
     by_x0, by_P0, states = np.zeros(n), np.zeros((n, n)), np.empty((len(data.records), n))
     wide = _OutputRows(matrices, path.collapsed) if path.collapsed else None
     undetermined = 0
@@ -91,7 +91,7 @@ def gradient(
             if terms:
                 term = terms[number](matrices.theta, D, Z)
                 total, by_D = total + len(r) * term.value, by_D + len(r) * term.by_D
-                by_G = [sum(by_G, len(r) * term.by_G)]
+                by_G = len(r) * term.by_G + (0.0 if by_G is None else by_G)
         if wide:
             wide.add(batch, wanted, responses)
     by_theta, by_noise, gram = sums.totals()
@@ -100,14 +100,14 @@ def gradient(
     if plain:
         by_theta, by_noise, gram = plain.restore(by_theta, by_noise, gram, cross, known)
         total += plain.remainder(known)
-    if by_G:
-        by_theta[:, :, :n] += by_G[0]
+    if by_G is not None:
+        by_theta[:, :, :n] += by_G
     if ready.initial.is_diffuse:
         rest = ready.initial.projector
         by_x0, by_P0 = rest @ by_x0, rest @ by_P0 @ rest
-    by_D += path.filter.pull_back_cov(matrices, by_P0, by_theta, by_noise)
-    if ready.initial.follows_dynamics:
-        pull_back_subspace(matrices, by_D, by_theta)
+    through_cov = path.filter.pull_back_cov(matrices, by_P0, by_theta, by_noise)
+    if through_cov is not None:
+        pull_back_subspace(matrices, by_D + through_cov, by_theta)
     total = -np.inf if np.isnan(total) else float(total)
     return Gradient(total, by_theta, by_noise, by_x0, by_P0, gram, states, undetermined)
 

@@ -60,15 +60,17 @@ class Filter:
         first = first_checkpoint(self.system, changes, self.prior.root, t)
         return run_forward(self.system, batch, first, stop, real=False)
 
-    def pull_back_cov(self, matrices: Matrices, by_P: Array, by_theta: Array, by_W: Array) -> Array:
+    def pull_back_cov(
+        self, matrices: Matrices, by_P: Array, by_theta: Array, by_W: Array
+    ) -> Array | None:
         """Where P = J (G P G' + W) J', add the gradient by P to those by G and W.
 
-        J is [I, -K] in the steady state, and [I - D'D, 0] for stationary states. Returns the part
-        of the gradient by D that passes through J.
+        J is [I, -K] in the steady state, and [I - D'D, 0] for stationary states. Where D turns,
+        returns the part of its gradient that passes through J.
         """
         n, P, gain, D = self.system.n, self.prior.implied, self.prior.gain, self.initial.unknown
         if P is None:
-            return 0 * D
+            return None
         J = np.eye(n, matrices.theta.shape[1])
         if gain is not None:
             J[:, n:] = -(gain if self._projection is None else gain @ self._projection)
@@ -76,11 +78,11 @@ class Filter:
             J[:, :n] = self.initial.projector
         closed = J @ matrices.theta[0, :, :n]
         if (X := lyapunov(closed.T, by_P)) is None:
-            return 0 * D
+            return None
         by_theta[0, :, :n] += 2 * J.T @ (X @ closed @ P)
         by_W[0] += J.T @ X @ J
         if not self.initial.follows_dynamics:
-            return 0 * D
+            return None
         A = matrices.theta[0, :n, :n]
         return -2 * D @ (A @ P @ A.T + matrices.noise_cov[0, :n, :n]) @ J[:, :n] @ X
 

@@ -13,7 +13,7 @@ from statefit.states.kalman.batches import Batch, model_inputs
 from statefit.states.kalman.fast.collapsing import CollapsedBatch
 from statefit.states.kalman.filter import Filter
 from statefit.states.kalman.forward import blocks, first_checkpoint
-from statefit.states.kalman.likelihood import concatenated_logliks
+from statefit.states.kalman.likelihood import batch_logliks, concatenated_logliks
 from statefit.states.kalman.moments import Covariances, StateMoments
 from statefit.states.kalman.plan import Task, plan
 from statefit.states.results import Once, Prediction, States
@@ -47,9 +47,8 @@ def _filtered(ready: Filter, groups: list[Batch], data: Data) -> list[States]:
     for batch in groups:
         moments = StateMoments(ready, batch, "filtered")
         cov = Once(_state_cov, moments)
-        for member, mean, value in zip(
-            batch.members, frozen(moments.means), moments.logliks, strict=True
-        ):
+        logliks = batch_logliks(ready, batch) if ready.initial.is_diffuse else moments.logliks()
+        for member, mean, value in zip(batch.members, frozen(moments.means), logliks, strict=True):
             found[member] = States(mean, cov, float(value), index=data.records[member].index)
     return [found[member] for member in range(len(found))]
 

@@ -53,7 +53,7 @@ def prior(system: System, start: InitialState) -> Prior:
         return Prior(root(P), D, None if start.is_given else P)
     information = state_information(G, W)
     seen = information if len(system.theta) == 1 else _ever_seen(system)
-    directions = D if seen.all() else D[(D * seen != 0).any(axis=1)]
+    directions = D if np.count_nonzero(seen) == len(seen) else D[(D * seen != 0).any(axis=1)]
     if start.cov is Implied.STEADY_STATE:
         steady = steady_state(G, W, system.noise[:1])
         return Prior(steady.root, directions, steady.P, steady.K)
@@ -61,7 +61,7 @@ def prior(system: System, start: InitialState) -> Prior:
         return Prior(np.zeros(D.shape), directions)
     scale = _flat_scale(system, D, information)
     if len(D) == system.n:
-        return Prior(np.diag(scale), directions)
+        return Prior(scale * D, directions)
     P, flat = proper_cov(system, start), scale[:, None] * D
     return Prior(root(P + flat.T @ flat), directions, P if isinstance(start.cov, Implied) else None)
 
@@ -76,12 +76,13 @@ def _flat_scale(system: System, D: Array, information: Array) -> Array:
     From none, an innovations form is in its steady state at once, however slow its predictor.
     """
     n, G, W = system.n, system.theta[0, :, : system.n], system.noise_cov[0]
-    settles = len(D) == n and len(system.theta) == 1 and system.noise[0].diagonal()[n:].all()
-    if settles and revealing_gain(G, W, system.noise) is not None:
+    fixed = len(system.theta) == 1
+    settles = fixed and len(D) == n and revealing_gain(G, W, system.noise) is not None
+    if settles and system.noise[0].diagonal()[n:].all():
         return np.zeros(n)
-    information = np.square(D).dot(information)
-    unseen = np.inf if len(system.theta) == 1 else 1.0
-    return np.where(information > 0, information, unseen) ** -0.5
+    unseen = 0.0 if fixed else 1.0
+    sizes = (information if len(D) == n else np.square(D).dot(information)).tolist()
+    return np.array([size**-0.5 if size > 0 else unseen for size in sizes])
 
 
 def proper_cov(system: System, start: InitialState) -> Array:

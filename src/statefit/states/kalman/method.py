@@ -77,7 +77,6 @@ class _Criterion:
     def __init__(self, model: GreyBox, data: Data, marginal: bool) -> None:
         self._model, self._data, self._options = model, data, (model.independent, marginal)
         first, self._marginal = _matrices(model, data), marginal
-        plan.plan(first, data, plan.Task.LIKELIHOOD)  # names what is wrong with the start
         self._again = plan.preallocated(first, data, *self._options)
 
     def __call__(self, theta: Array) -> Point:

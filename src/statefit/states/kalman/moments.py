@@ -20,7 +20,6 @@ from statefit.states.kalman.initialisation import (
     response_checkpoint,
     undetermined,
 )
-from statefit.states.kalman.likelihood import batch_logliks
 from statefit.states.kalman.parallel_in_time import over_blocks
 from statefit.states.kalman.system import System
 
@@ -77,7 +76,7 @@ class _Segment:
 
 
 class StateMoments:
-    """`means` (records, samples, n) and `logliks` at once, and the covariances on demand."""
+    """`means` (records, samples, n) at once, and the covariances on demand."""
 
     def __init__(self, ready: Filter, batch: Batch, view: View) -> None:
         self._system, self._batch, self._view = ready.system, batch, view
@@ -88,8 +87,10 @@ class StateMoments:
         self._unbounded: list[Array] = []
         checkpoint = self._diffuse_phase(ready) if diffuse else ready.start(batch).checkpoint
         self._segments = over_blocks(ready.system, batch, checkpoint, self._visit)
-        parts = [batch_logliks(ready, batch)] if diffuse else [s.logliks for s in self._segments]
-        self.logliks = sum(parts[1:], parts[0])
+
+    def logliks(self) -> Array:
+        """Of the samples after any diffuse phase."""
+        return np.sum([segment.logliks for segment in self._segments], axis=0)
 
     def _visit(self, checkpoint: Checkpoint, block: Block) -> _Segment:
         means, shape = self.means[:, block.start : block.stop], self._table_shape(block)
@@ -127,8 +128,9 @@ class StateMoments:
                 self.means[:, block.start + t] = mean
                 self._head.append(cov)
                 self._unbounded.append(open_moves.T @ open_moves)
-                forgotten = products.any() and abs(ahead[records:]).max() < FORGOTTEN
-                if len(Z) == len(unknown) or forgotten:
+                if not len(before[1]):
+                    faint = FORGOTTEN * abs(states[records:, t]).max()
+                if len(Z) == len(unknown) or (len(Z) and abs(ahead[records:]).max() < faint):
                     U = block.steps[entry, :n, :n]
                     mean, cov = _with_start(ahead, U.T @ U, seen, products, Z)
                     return first_checkpoint(system, mean, root(cov), block.start + t + 1)

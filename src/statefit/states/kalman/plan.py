@@ -4,7 +4,7 @@
     decorrelated    many outputs with correlated noise, on complete records
     vectorised      many short, complete records
     concatenated    many short records with gaps of their own
-    preallocated    one short batch, whose gradient is wanted again and again
+    preallocated    short batches, whose gradient is wanted again and again
 
 On any path, `parallel_in_time` gives a long batch two threads.
 """
@@ -92,18 +92,19 @@ def preallocated(
     matrices: Matrices, data: Data, collapse: bool, marginal: bool
 ) -> Preallocated | None:
     """For repeated gradients of matrices that are shaped and started like these."""
-    check_sizes(matrices, data)
-    start, k = matrices.start, matrices.theta.shape[1]
-    if start.is_fitted or (collapse and is_wide(matrices)) or data.stored:
+    path, start = plan(matrices, data, Task.GRADIENT, collapse), matrices.start
+    if start.is_fitted or start.follows_dynamics or path.collapsed or path.concatenated:
         return None
-    if len(_cached(data, alike_records, alike_records)) > 1:
+    if data.stored or (path.vectorised and len(_cached(data, alike_records, alike_records)) > 1):
         return None
-    (batch, *others), d = _grouping(matrices, data).batches, len(start.unknown)
-    values = batch.length * (k + d + len(batch.members)) * padded_width(k)
-    if others or values > _MOST_PREALLOCATED or batch.length * d > _MOST_RESPONSES:
-        return None
-    term = marginal_terms(matrices, data)[0] if marginal and d else None
-    return None if term and term.first else Preallocated(matrices, batch, term)
+    groups, k, d = _grouping(matrices, data).batches, matrices.theta.shape[1], len(start.unknown)
+    for batch in groups:
+        values = batch.length * (k + d + len(batch.members)) * padded_width(k)
+        if values > _MOST_PREALLOCATED or batch.length * d > _MOST_RESPONSES:
+            return None
+    return Preallocated(
+        matrices, groups, marginal_terms(matrices, data) if marginal and d else None
+    )
 
 
 def marginal_terms(matrices: Matrices, data: Data) -> list[MarginalTerm]:

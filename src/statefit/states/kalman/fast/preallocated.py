@@ -1,10 +1,11 @@
-"""The gradient over one short batch, again and again, as an optimiser asks for it.
+"""The gradient over short batches, again and again, as an optimiser asks for it.
 
 There, allocating and handing out blocks takes longer than the kernels. This runs the same kernels
-as `adjoint.gradient` over a single block, in arrays that it keeps.
+as `adjoint.gradient` with one block to a batch, in arrays that it keeps.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,20 +34,45 @@ def _carved(*shapes: tuple[int, ...]) -> tuple[Array, list[Array]]:
     return whole, [a.reshape(s) for a, s in zip(np.split(whole, ends[:-1]), shapes, strict=True)]
 
 
-class Preallocated:
-    """For a proper or diffuse start. Not for two threads at once."""
+class _Run(NamedTuple):
+    """A batch from its first sample that counts, with its views of the shared arrays."""
 
-    def __init__(self, matrices: Matrices, batch: Batch, marginal: MarginalTerm | None) -> None:
+    y: Array
+    u: Array
+    first: int
+    which: Array
+    index: Array
+    means: Array
+    marginal: MarginalTerm | None
+
+
+class Preallocated:
+    """For a start that is proper, or diffuse along fixed directions. For one thread at a time."""
+
+    def __init__(
+        self, matrices: Matrices, batches: list[Batch], terms: list[MarginalTerm] | None
+    ) -> None:
         (count, k, q), (d, n) = matrices.theta.shape, matrices.start.unknown.shape
-        rows, entries = len(batch.members) + d, batch.length + 1
-        self._batch, self._marginal = batch, marginal
-        self._index, self._regression = np.empty(batch.length, np.int64), np.empty((rows, d))
-        self._tables = _carved(
-            (entries, k, k), (rows, entries, k), (entries, k, k), (entries, k, n), (entries, n, n)
+        rows = max(len(batch.members) for batch in batches) + d
+        entries = max(batch.length for batch in batches) + 1
+        most = max((len(batch.members) + d) * (batch.length + 1) for batch in batches)
+        means, *self._tables = _carved(
+            (most, k), (entries, k, k), (entries, k, k), (entries, k, n), (entries, n, n)
         )[1]
-        self._cleared, self._work = _carved(
-            *((k + 2, k), (rows, 2, n), (n, n), (32, k), (32, q), (n, n), (4, k, n), (k, k)),
-            *((count, k, q), (count, k, k), (count, q, q), (count, k, n), (count, n, n)),
+        index, self._regression = np.empty(entries, np.int64), np.empty((rows, d))
+        self._runs = []
+        for number, batch in enumerate(batches):
+            term, held, size = terms[number] if terms else None, batch.held, len(batch.members) + d
+            first = term.first if term else 0
+            length = batch.length - first
+            own = means[: size * (length + 1)].reshape(size, length + 1, -1)
+            run = _Run(held.y, held.u, first, held.which[first:], index[:length], own, term)
+            self._runs.append(run)
+        self._all_work, self._work = _carved(
+            (k + 2, k), (rows, 2, n), (n, n), (32, k), (32, q), (n, n), (4, k, n), (k, k)
+        )
+        self._all_sums, self._sums = _carved(
+            (count, k, q), (count, k, k), (count, q, q), (count, k, n), (count, n, n)
         )
 
     def __call__(self, matrices: Matrices) -> tuple[float, int, tuple[Array, ...]] | None:
@@ -54,52 +80,71 @@ class Preallocated:
 
         The next call overwrites them. None where the general filter's care is needed.
         """
-        ready, index, window = Filter(matrices), self._index, self._batch.held
-        system, which, (steps, means, lift, closed, cov) = ready.system, window.which, self._tables
-        work, r, N, rho, z, next_cov, narrow, wide, by_theta, by_noise, gram, by_G, cov_sum = (
-            self._work
-        )
-        n, k, records, D = system.n, system.k, len(window.y), ready.prior.directions
-        if ready.initial.follows_dynamics:
-            return None
-        self._cleared.fill(0.0)
-        means, r = means[: records + len(D)], r[: records + len(D)]
+        ready, (by_theta, by_noise, _, by_G, _) = Filter(matrices), self._sums
+        (_, k, q), (d, n) = matrices.theta.shape, ready.initial.unknown.shape
+        total, undetermined, by_x0, by_P0 = 0.0, 0, np.zeros(n), np.zeros((n, n))
+        self._all_sums.fill(0.0)
+        for run in self._runs:
+            if (value := self._add(ready, run)) is None:
+                return None
+            records, D = len(run.y), ready.prior.directions
+            total, undetermined = total + value, undetermined + records * (d - len(D))
+            if run.marginal:
+                term = run.marginal(matrices.theta, ready.initial.unknown, D)
+                total += records * term.value
+                by_G[:, :, :n] += records * term.by_G
+            if d < n:
+                r, N = self._work[1][: records + len(D), 0, :n], self._work[2][:, :n]
+                by_x0 += r[:records].sum(0)
+                by_P0 += 0.5 * (r.T.dot(r) - records * N)
+        by_theta[:, :, :n] += by_G[:, :, :n]
+        by_theta, by_noise = by_theta[:, :, :q], by_noise[:, :, :k]
+        by_noise = 0.25 * (by_noise + by_noise.mT)
+        ready.pull_back_cov(matrices, by_P0, by_theta, by_noise)
+        total = -math.inf if math.isnan(total) else total
+        return total, undetermined, (by_theta, by_noise, by_x0, by_P0)
+
+    def _add(self, ready: Filter, run: _Run) -> float | None:
+        """Add one batch to the sums, and return its log-likelihood."""
+        system, D, (y, u, first, which, index, means, _) = ready.system, ready.prior.directions, run
+        n, records, (steps, lift, closed, cov) = system.n, len(y), self._tables
+        work, r, N, rho, z, next_cov, narrow, wide = self._work
+        by_theta, by_noise, gram, by_G, cov_sum = self._sums
+        self._all_work.fill(0.0)
+        means, logliks = means[: records + len(D)], np.zeros(records)
         steps[0, :n, :n], means[:records, 0, :n] = ready.prior.root, ready.x0
         _, _, constant, singular = covariance_pass(
-            steps, index, n, system.design, system.noise, which, window.y[0], work
+            steps, index, n, system.design, system.noise, which, y[0, first:], work
         )
         if singular:
             return None
-        logliks, model = np.zeros(records), (n, system.design, which, steps, index)
+        forward = (
+            means,
+            records,
+            n,
+            system.design,
+            which,
+            steps,
+            index,
+            y,
+            u,
+            first,
+            work,
+            logliks,
+        )
         if len(D):
             means[records:, 0, :n] = D
-            mean_pass(means, records, *model, window.y, window.u, 0, work, logliks)
-            constant += start_pass(means, records, n, k, self._regression)
+            mean_pass(*forward)
+            constant += start_pass(means, records, n, system.k, self._regression)
             if math.isnan(constant):
                 return None
             logliks.fill(0.0)
-        mean_pass(means, records, *model, window.y, window.u, 0, work, logliks)
+        mean_pass(*forward)
         prepare_pass(lift, closed, cov, steps, index, system.G, which)
-        table = (lift, closed, cov, index, which)
-        sums = (by_theta, by_noise, gram)
-        adjoint_mean_pass(r, *table, means, records, window.u, 0, rho, z, sums, _NOTHING, 0)
+        table, sums = (lift, closed, cov, index, which), (by_theta, by_noise, gram)
+        adjoint_mean_pass(r, *table, means, records, u, first, rho, z, sums, _NOTHING, 0)
         sums = (by_G, by_noise, cov_sum)
         adjoint_covariance_pass(
             N, *table, float(records), next_cov, narrow, wide, sums, _NOTHING, _NOTHING
         )
-        by_theta[:, :, :n] += by_G[:, :, :n]
-        if self._marginal:
-            term = self._marginal(matrices.theta, ready.initial.unknown, D)
-            constant -= term.value
-            by_theta[:, :, :n] += records * term.by_G
-        by_theta, by_noise = by_theta[:, :, : system.theta.shape[2]], by_noise[:, :, :k]
-        by_noise, first = 0.25 * (by_noise + by_noise.mT), r[:, 0, :n]
-        if len(ready.initial.unknown) == n:
-            by_x0, by_P0 = np.zeros(n), np.zeros((n, n))
-        else:
-            by_x0, by_P0 = first[:records].sum(0), 0.5 * (first.T @ first - records * N[:, :n])
-            ready.pull_back_cov(matrices, by_P0, by_theta, by_noise)
-        total = sum(logliks.tolist()) - records * constant
-        total = -math.inf if math.isnan(total) else total
-        undetermined = records * (len(ready.initial.unknown) - len(D))
-        return total, undetermined, (by_theta, by_noise, by_x0, by_P0)
+        return sum(logliks.tolist()) - records * constant
