@@ -114,14 +114,15 @@ def find_grid(stamps: Any, step: float | None = None, pauses: bool = False) -> G
     """
     local = zones.goes_by_local_days(stamps)
     stamps = zones.without_zone(stamps, local)
-    if len(stamps) < 2 or (stamps[1:] < stamps[:-1]).any():
+    increasing = (stamps[1:] > stamps[:-1]).all()
+    if len(stamps) < 2 or not (increasing or (stamps[1:] >= stamps[:-1]).all()):
         return None
     if step:  # Most intervals of an even record are one step long, which a few of them show.
         stride = 1 + len(stamps) // 1000
         some = as_floats(np.column_stack([stamps[:-1:stride], stamps[1::stride]]).ravel())
         if np.mean(np.rint((some[1::2] - some[::2]) / step) == 1) < 0.4:
             return None
-    grid = _regular(stamps) if (stamps[1:] > stamps[:-1]).all() else None
+    grid = _regular(stamps) if increasing else None
     if grid is None and len(stamps) >= _ROWS_PER_STRAY:
         grid = _with_strays(as_floats(stamps), pauses)
     if grid is None or (error := abs((step or grid.step) / grid.step - 1)) > 0.01:

@@ -1,6 +1,7 @@
 """The rows of a large text table, parsed by pandas once its layout is known."""
 
 import io
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice, zip_longest
@@ -84,17 +85,19 @@ def _hides_lines(opened: Any, columns: list[Any], delimiter: str, layout: Layout
         return True
     padded = columns[layout.width - 1].hasnans
     blank = first.hasnans and np.all([column.isna() for column in columns], axis=0).any()
+    if blank or (padded and delimiter in ("", " ")):
+        return True
+
+    def blocks() -> Iterator[bytes]:
+        with opened() as file:
+            list(islice(file, layout.first_line - 1))
+            yield from iter(partial(file.read, 1 << 18), b"")
+
+    def count(mark: str) -> int:
+        return sum(int(np.count_nonzero(np.frombuffer(x, "u1") == ord(mark))) for x in blocks())
+
     # A quoted line break can only be in a column of text.
     worded = any(column.dtype.kind == "O" for column in columns)
-    if blank or (padded and delimiter in ("", " ")) or not (padded or worded):
-        return padded
-    breaks = marks = quoted = 0
-    with opened() as file:
-        list(islice(file, layout.first_line - 1))
-        for block in iter(partial(file.read, 1 << 18), b""):
-            codes = np.frombuffer(block, np.uint8)
-            breaks += int(np.count_nonzero(codes == 10)) if worded else 0
-            marks += int(np.count_nonzero(codes == ord(delimiter))) if padded else 0
-            quoted |= b'"' in block
-    joined = quoted and breaks > len(first)
-    return joined or (padded and marks != len(first) * (len(columns) - 1))
+    if worded and any(b'"' in block for block in blocks()) and count("\n") > len(first):
+        return True
+    return padded and count(delimiter) != len(first) * (len(columns) - 1)

@@ -106,7 +106,8 @@ class Table:
         return Table(columns, lines=lines and (lambda row: lines(rows[row])), decimal=self.decimal)
 
     def filled_rows(self) -> Array:
-        return np.delete(np.arange(len(self.columns[0].load())), list(self.blank))
+        rows = np.arange(len(self.columns[0].load()))
+        return np.delete(rows, self.blank) if self.blank else rows
 
     def entries(self, position: int, rows: Array) -> Any:
         """A column at these increasing rows."""

@@ -65,8 +65,9 @@ def _with_grid(
     if timing.is_dated(stamps) and stamps[-1] < stamps[0] and not _increases(samples).any():
         samples = samples.take(slice(None, None, -1))  # Newest first.
     grid = find_grid(samples.stamps, dt, split)
-    channels = [*samples.y.T, *samples.u.T]
-    empty = np.logical_and.reduce([np.isnan(channel) for channel in channels] or [[False]])
+    empty = np.full(len(samples.rows), bool(samples.y.size or samples.u.size))
+    for channel in (*samples.y.T, *samples.u.T):
+        empty = empty & np.isnan(channel) if empty.any() else empty
     if empty.any() and not empty.all():
         # Rows with no reading are missing samples only where they fall in with the others.
         gaps_allowed = (options.fill or not samples.u.size) and not options.names
