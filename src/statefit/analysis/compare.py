@@ -11,11 +11,12 @@ from statefit.data.records import Data, as_data
 from statefit.data.summary import summarise
 from statefit.fitting.fit import Fit
 from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.states.arguments import check_count
 from statefit.states.kalman.filtering import Piece
 from statefit.states.protocols import Method
 from statefit.states.results import Moments
 from statefit.states.simulation import reproduce
-from statefit.states.verbs import check_count, check_method
+from statefit.states.verbs import check_method
 
 
 @dataclass(frozen=True, eq=False, repr=False)

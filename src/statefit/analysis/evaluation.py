@@ -10,6 +10,7 @@ from statefit.data.records import Data, as_data
 from statefit.data.summary import summarise
 from statefit.errors import DataError
 from statefit.fitting.fit import Fit
+from statefit.models.function_model import held
 from statefit.models.matrices import Matrices
 from statefit.models.protocols import Linear, Model, is_linear
 from statefit.numerics.arrays import Array
@@ -34,6 +35,7 @@ class Evaluation:
     @classmethod
     def of(cls, source: Source, data: Any = None, method: Method | None = None) -> "Evaluation":
         model, method = model_and_method(source, method)
+        model = held(model)
         if isinstance(source, Fit):
             data = data_of(source) if data is None else as_data(data)
             return cls(model, data, method, source if is_fitted_to(source, data) else None)

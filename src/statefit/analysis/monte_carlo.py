@@ -27,6 +27,7 @@ from statefit.fitting.fit import Fit
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.newton import newton
 from statefit.models.greybox import GreyBox
+from statefit.models.function_model import held
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.optimise.parallel import Outcomes, run_jobs, seeds
@@ -174,6 +175,7 @@ def study(
     function)`, or without a function `confint(fit)`, and compares with the true values.
     """
     model, method = model_and_method(model)
+    model = held(model)
     quantile(level)
     if estimate is None or isinstance(model, LinearModel):
         evaluate(model, function)  # so that a mistake shows before the runs

@@ -16,7 +16,7 @@ from statefit.data.records import as_data
 from statefit.errors import ModelError, NumericalError
 from statefit.fitting.fit import Fit
 from statefit.numerics.arrays import Seed
-from statefit.states.verbs import check_count
+from statefit.states.arguments import check_count
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -27,8 +27,8 @@ from statefit.errors import ModelError
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.recursions import state_sequence
 from statefit.numerics.resolvent import resolved
+from statefit.states.arguments import check_count
 from statefit.states.protocols import Source
-from statefit.states.verbs import check_count
 
 _LONGEST = 10**7
 

@@ -14,7 +14,7 @@ from statefit.errors import ModelError
 from statefit.fitting.subspace import SubspaceFit, subspace
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, frozen
-from statefit.states.verbs import check_count
+from statefit.states.arguments import check_count
 
 _STEADY_ORDERS = 5
 """In how many orders a pole must be stable to count as a mode."""

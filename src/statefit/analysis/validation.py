@@ -26,8 +26,8 @@ from statefit.fitting.subspace import SubspaceFit
 from statefit.models.protocols import Model
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.seeds import generator_of
+from statefit.states.arguments import check_count
 from statefit.states.protocols import Method, Source
-from statefit.states.verbs import check_count
 
 _MOST_LAGS = 1000
 _MOST_NAMED = 5

@@ -3,6 +3,9 @@
 A branch that is not taken contributes nothing, even where it is NaN. Roots and powers have the
 derivative zero at zero instead of infinity, so that an empty tank or a body at rest can be
 linearised.
+
+For v = op(a, b), forward mode takes dv = v_a da + v_b db, and reverse mode adds v_a times the
+adjoint of v to that of a (Griewank and Walther, Evaluating Derivatives, 2008, chapter 3).
 """
 
 import math

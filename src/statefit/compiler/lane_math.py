@@ -148,9 +148,11 @@ def _binomial_walk(n: Value, p: Value) -> list[Value]:
     return [*start, origin, select(flipped, -1.0, 1.0)]
 
 
-def walk(count: Value, u: Value, mass: Value, k: Value, share: Value, *law: Value) -> list[Value]:
+def walk(
+    count: Value, u: Value, mass: Value, k: Value, share: Value, *recurrence: Value
+) -> list[Value]:
     """A step to the u-quantile, from the `mass` of k. Gives these three anew, and if it moved."""
-    first, fall = law
+    first, fall = recurrence
     moves = u > mass
     return [select(moves, k + 1.0, count), u - mass, mass * ((first - k * fall) * share), moves]
 

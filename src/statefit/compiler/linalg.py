@@ -1,4 +1,8 @@
-"""Small dense linear algebra on object arrays of expressions, without branches."""
+"""Small dense linear algebra on object arrays of expressions, without branches.
+
+Cholesky's factorisation A = L L', and Gaussian elimination P A = L U with its row exchanges as
+selections (Golub and Van Loan, Matrix Computations, sections 4.2 and 3.4).
+"""
 
 import math
 

@@ -16,7 +16,7 @@ from statefit.numerics.recursions import spectral_radius
 from statefit.numerics.seeds import generator_of
 from statefit.optimise.multistart import multistart
 from statefit.optimise.progress import Progress
-from statefit.states.verbs import check_count
+from statefit.states.arguments import check_count
 
 Starts = int | Sequence[Mapping[str, Any]]
 

@@ -20,10 +20,11 @@ from statefit.fitting.linear.subspace_analysis import SubspaceAnalysis
 from statefit.numerics.lapack import one_blas_thread
 from statefit.numerics.recursions import spectral_radius
 from statefit.optimise.result import Status
+from statefit.states.arguments import check_count
 from statefit.states.kalman.predictor.innovations import EDGE, Innovations
 from statefit.states.kalman.predictor.long_records import condensed
 from statefit.states.subspace.projection import innovations_form
-from statefit.states.verbs import check_count, loglik
+from statefit.states.verbs import loglik
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -1,4 +1,9 @@
-"""Derivatives by named parameters of a function that can only be evaluated."""
+"""Derivatives by named parameters of a function that can only be evaluated.
+
+df / dtheta[i] = (f(theta + h e[i]) - f(theta - h e[i])) / 2h
+
+with h near the cube root of the rounding unit (Nocedal and Wright, Numerical Optimization, 8.1).
+"""
 
 from collections.abc import Callable
 

@@ -1,6 +1,11 @@
 """One step of a differential equation, as expressions.
 
 A `Field` is the drift times the step's length, at a state and a share of the step between 0 and 1.
+
+k[i] = field(x + sum_j a[i, j] k[j], c[i]),    x_next = x + sum_i b[i] k[i]
+
+The explicit tableaus are the classical one of order four and Dormand and Prince's (1980) of order
+five. For stiff equations there is the Rosenbrock method RODAS.
 """
 
 from collections.abc import Callable, Sequence
@@ -82,7 +87,7 @@ def _rosenbrock(field: Field, x: Any) -> Any:
 
 
 def step_distribution(field: Field, noise: Field | None, x: Any, stiff: bool) -> Distribution:
-    """The law of the state after one step from the symbols `x`.
+    """The distribution of the state after one step from the symbols `x`.
 
     `noise` is the diffusion matrix times the root of the step's length. What it adds is carried to
     the step's end by the linearised flow, and summed by Simpson's rule, which keeps it positive.
@@ -95,7 +100,7 @@ def step_distribution(field: Field, noise: Field | None, x: Any, stiff: bool) ->
     end, flow = (substitute(part, (x, middle)) for part in (onward, jacobian(onward, x)))
     first = noise(x, 0.0)
     parts = flow @ (jacobian(middle, x) @ first), 2.0 * flow @ noise(middle, 0.5), noise(end, 1.0)
-    root = np.hstack(parts) / np.sqrt(6.0)
+    factor = np.hstack(parts) / np.sqrt(6.0)
     if first.shape[1] >= len(x) and not any(all(map(is_zero, row)) for row in first):
-        return Normal(end, cov=root @ root.T)
-    return Transformed(lambda v: end + root @ v, Normal(np.zeros(root.shape[1]), 1.0))
+        return Normal(end, cov=factor @ factor.T)
+    return Transformed(lambda v: end + factor @ v, Normal(np.zeros(factor.shape[1]), 1.0))

@@ -16,7 +16,7 @@ Program = TypeVar("Program")
 
 @dataclass(frozen=True, eq=False)
 class TracedModel:
-    """The three laws in the symbols `x`, `known` and `theta`.
+    """The three distributions in the symbols `x`, `known` and `theta`.
 
     `known` is one row of what the data say of a step besides its outputs: the inputs, then the
     time. Models with the same expressions are equal, and share their programs through `shared`.
@@ -58,7 +58,7 @@ class TracedModel:
         return self.remembered((build, *options), lambda: build(self, *options))
 
     def remembered(self, key: Any, build: Callable[[], Program]) -> Program:
-        """`build()`, which must follow from these laws and `key` alone, built once."""
+        """`build()`, which must follow from these distributions and `key` alone, built once."""
         if key not in self._programs:
             with np.errstate(all="ignore"):  # NaN and infinity are ordinary constants in a graph
                 self._programs[key] = build()
@@ -87,9 +87,9 @@ class TracedModel:
 
 
 def _restored(
-    _: list[Expr], laws: tuple[Distribution, Distribution, Distribution], *sizes: int
+    _: list[Expr], distributions: tuple[Distribution, Distribution, Distribution], *sizes: int
 ) -> TracedModel:
-    return shared(TracedModel(*laws, *sizes))
+    return shared(TracedModel(*distributions, *sizes))
 
 
 @functools.lru_cache(maxsize=32)

@@ -13,10 +13,11 @@ from statefit.data.timing import as_times, is_dated
 from statefit.errors import DataError
 from statefit.models.protocols import Linear, Model, is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.states.arguments import check_count
 from statefit.states.kalman import filtering
 from statefit.states.protocols import Method, Source
 from statefit.states.results import Prediction, Residuals
-from statefit.states.verbs import check_compiled, check_count, gather, resolve
+from statefit.states.verbs import check_compiled, gather, resolve
 
 _LONGEST = 10**8
 _LONG, _RECENT = 1 << 15, 1 << 10
@@ -57,7 +58,7 @@ class Forecaster:
         self._ends = [len(record) for record in data.records]
         self._data = data.with_records(records, **({} if time is None else {"dt": None}))
         if not is_linear(model):  # The future inputs may lead where the past did not.
-            check_compiled(model, self._data, None)
+            check_compiled(model, self._data, method)
 
     def __call__(self, model: Model) -> list[Prediction]:
         if self._states is None or not is_linear(model):

@@ -17,9 +17,9 @@ from statefit.errors import ModelError, NumericalError, warn
 from statefit.models.continuous import ContinuousModel
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Seed
-from statefit.states.continuous.continuous_discrete import ContinuousDiscrete
-from statefit.states.continuous.step_selection import gridded
+from statefit.states.continuous_discrete import ContinuousDiscrete
 from statefit.states.gaussian.ekf import EKF
+from statefit.states.gaussian.filtered_steps import gridded
 from statefit.states.particle.filter import ParticleFilter
 from statefit.states.particle.lookahead import MOST_STATES
 from statefit.states.particle.particle_method import Loglik, noisy_for

@@ -26,11 +26,14 @@ def private_rng() -> np.random.Generator:
 
 
 class _Sampler:
-    """Draws from one of the three laws; without noise, gives its centre."""
+    """Draws from one of the three distributions; without noise, gives its centre."""
 
     def __init__(self, traced: TracedModel, stage: int, noisy: bool) -> None:
-        law, draws = traced.distributions[stage], Draws()
-        value, given = law.sample(draws) if noisy else centre_of(law), [traced.x, traced.known]
+        distribution, draws = traced.distributions[stage], Draws()
+        value, given = (
+            distribution.sample(draws) if noisy else centre_of(distribution),
+            [traced.x, traced.known],
+        )
         if stage == TRANSITION:
             restart = symbols("restart", 1 + traced.n_states)
             value, given = np.where(restart[0], restart[1:], value), [*given, restart]
@@ -110,7 +113,9 @@ def _run(plans: list[_Schedule], theta: Array, x0: Array, rng: Any) -> tuple[Arr
 class Simulator:
     """Runs of one record from one first state."""
 
-    def __init__(self, model: Any, u: Array, times: Array, x0: Array, noisy: bool) -> None:
+    def __init__(
+        self, model: NonlinearModel, u: Array, times: Array, x0: Array, noisy: bool
+    ) -> None:
         self.plan = _schedule(model, u, times, x0, noisy)
         self._theta, self._x0 = model.parameters.theta, x0
 
@@ -134,7 +139,7 @@ def _first_states(traced: TracedModel, theta: Array, starts: list[Any], rng: Any
 def simulate_records(
     model: NonlinearModel, data: Data, starts: list[Any], rng: np.random.Generator | None
 ) -> list[tuple[Array, Array]]:
-    """Each record's outputs and states, from its first state or, for None, from the initial law.
+    """Each record's outputs and states, from its first state or, for None, the model's own.
 
     There is noise only with `rng`.
     """
@@ -174,8 +179,8 @@ def _sensitivity_step(traced: TracedModel) -> Compiled:
     """One noise-free step of the state and of its derivative by the first state."""
     x, by_start = traced.x, symbols("by_start", traced.n_states, traced.n_states)
     outputs: list[Any] = []
-    for law in (traced.transition, traced.observation):
-        value = centre_of(law)
+    for distribution in (traced.transition, traced.observation):
+        value = centre_of(distribution)
         outputs += value, jacobian(value, x) @ by_start
     return Compiled([x, by_start, traced.known, traced.theta], outputs)
 
@@ -183,7 +188,7 @@ def _sensitivity_step(traced: TracedModel) -> Compiled:
 def fit_start(model: NonlinearModel, y: Array, u: Array, times: Array, deviations: Array) -> Array:
     """The first state whose simulation is closest to `y`, in units of `deviations`.
 
-    It is fitted over stretches of growing length, since a long one has many local minima.
+    It is fitted over segments of growing length, since a long one has many local minima.
     """
     start = from_start(model, u.shape[1], 1)[0]
     for _ in range(1 + isinstance(model, ContinuousModel)):  # the steps depend on the start
@@ -215,9 +220,9 @@ def _closest_start(
     guesses, samples = [guess], 2 * n + int(seen.any(axis=1).argmax())
     with np.errstate(all="ignore"):
         while samples < 4 * len(y):
-            stretch, samples = min(samples, len(y)), 4 * samples
-            start = guesses[-1] if stretch < len(y) else min(guesses, key=cost)
-            errors, slopes = run(start, stretch)
+            segment, samples = min(samples, len(y)), 4 * samples
+            start = guesses[-1] if segment < len(y) else min(guesses, key=cost)
+            errors, slopes = run(start, segment)
             if errors.size and np.isfinite(np.sum(errors**2) + np.sum(slopes**2)):
                 found = least_squares(
                     lambda x0, k: run(x0, k)[0],
@@ -226,7 +231,7 @@ def _closest_start(
                     x_scale="jac",
                     gtol=1e-14,
                     max_nfev=60,
-                    args=(stretch,),
+                    args=(segment,),
                 )
                 guesses.append(found.x)
         return min(guesses, key=cost)

@@ -18,10 +18,11 @@ from statefit.errors import DataError
 from statefit.models.function_model import held, snapshot_of
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array
+from statefit.states.arguments import check_count
 from statefit.states.kalman.online import FixedStream, KalmanStream
 from statefit.states.protocols import Method, Source, model_and_method
 from statefit.states.results import Prediction, Update
-from statefit.states.verbs import check_count, check_method
+from statefit.states.verbs import check_method
 
 _PLAIN = frozenset([np.ndarray, list, tuple, float, int, np.float64, np.float32, np.int64])
 

@@ -55,6 +55,18 @@ class ScoresBySmoothing(Protocol):
 
 
 @runtime_checkable
+class Lagged(Protocol):
+    """A smoother that looks only so many steps ahead."""
+
+    @property
+    def lag(self) -> int | None: ...
+
+
+def lag_of(method: object) -> int | None:
+    return method.lag if isinstance(method, Lagged) else None
+
+
+@runtime_checkable
 class Fitted(Protocol):
     """A `Fit`, as the layers below `fitting` see it."""
 

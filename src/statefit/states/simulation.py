@@ -18,12 +18,13 @@ from statefit.models.matrices import as_matrix
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.seeds import generator_of
+from statefit.states.arguments import check_count
 from statefit.states.kalman import filtering
 from statefit.states.kalman import simulation as linear
 from statefit.states.kalman.batches import check_channels
 from statefit.states.protocols import Method, Source, model_and_method
 from statefit.states.results import Simulation
-from statefit.states.verbs import check_count, gather, resolve
+from statefit.states.verbs import gather, resolve
 
 _LONGEST = 10**9
 

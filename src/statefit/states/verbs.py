@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
-
 from statefit.data.records import Data, as_data
 from statefit.errors import ModelError
 from statefit.models.function_model import FunctionModel, held
 from statefit.models.protocols import is_linear, is_model
 from statefit.numerics.arrays import Seed
+from statefit.states.arguments import check_count
 from statefit.states.kalman.method import Kalman
 from statefit.states.protocols import Fitted, Method, Source, model_and_method
 from statefit.states.results import PerRecord
@@ -68,12 +67,6 @@ def resolve(
 def gather(data: Data, results: list[Any]) -> Any:
     """One result for one record; a `PerRecord` list if the data came as a list."""
     return PerRecord(results) if data.several else results[0]
-
-
-def check_count(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-        raise ModelError(f"{name} must be a whole number of at least 1, not {value!r}")
-    return int(value)
 
 
 def loglik(model: Source, data: Any, method: Method | None = None, rng: Seed = None) -> float:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from statefit.errors import ModelError
+from statefit.states.arguments import check_count
 from statefit.states.subspace.projection import WEIGHTINGS
-from statefit.states.verbs import check_count
 
 HIGHEST_ORDER = 500
 

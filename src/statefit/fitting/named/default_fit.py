@@ -13,8 +13,8 @@ from statefit.fitting.named.particle_fit import TOLERANCE, particle_fit
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.optimise.result import Interruption
-from statefit.states.continuous.step_selection import gridded
 from statefit.states.gaussian.ekf import EKF
+from statefit.states.gaussian.filtered_steps import gridded
 from statefit.states.method_selection import (
     gaussian_applies,
     gaussian_is_exact,

@@ -15,8 +15,8 @@ from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit, history
 from statefit.models.continuous import ContinuousModel
 from statefit.optimise.result import Interruption
-from statefit.states.continuous.continuous_discrete import by_steps
-from statefit.states.continuous.step_selection import gridded
+from statefit.states.continuous_discrete import by_steps
+from statefit.states.gaussian.filtered_steps import gridded
 from statefit.states.particle.particle_method import ParticleMethod
 from statefit.states.shooting.method import Shooting
 

@@ -21,15 +21,15 @@ from statefit.numerics.threads import thread_count
 from statefit.optimise.objective import Evaluated, Point
 from statefit.optimise.penalty import PenalisedPoint
 from statefit.optimise.stochastic.objective import Estimate, window_variance
+from statefit.states.arguments import check_count
 from statefit.states.particle.control_variates import with_controls
 from statefit.states.particle.filter import ParticleFilter
 from statefit.states.particle.fixed_lag import FixedLag
 from statefit.states.particle.forward_pass import MOST_BYTES
 from statefit.states.particle.particle_method import Loglik, ParticleMethod
-from statefit.states.particle.plans import blind_plans
+from statefit.states.particle.plans import bootstrap_plans
 from statefit.states.particle.proposal_selection import LONGEST_LAG
 from statefit.states.particle.score_terms import Varied
-from statefit.states.verbs import check_count
 
 _MOST_THREADS = 8
 _WORTHWHILE = 0.5
@@ -54,7 +54,7 @@ class ParticleObjective:
     ) -> None:
         self.named, model = named, named.starting_model
         self.parameters, self.given, self.runs = model.parameters, method, 0
-        self.plans = blind_plans(model, data, method.particles)
+        self.plans = bootstrap_plans(model, data, method.particles)
         self._varied = Varied.of(model.parameters)
         self.smoother: Any = method
         """The smoother, once `adapt` has chosen it."""

@@ -17,8 +17,8 @@ from statefit.models.continuous import ContinuousModel, Grid
 from statefit.models.function_model import held
 from statefit.models.protocols import is_linear
 from statefit.numerics.factors import root
-from statefit.states.continuous.step_selection import gridded
-from statefit.states.verbs import check_count
+from statefit.states.arguments import check_count
+from statefit.states.gaussian.filtered_steps import gridded
 
 _MOST_SUBSTEPS = 2048
 

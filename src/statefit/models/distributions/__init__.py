@@ -1,7 +1,8 @@
-"""Laws: what a nonlinear model's functions return.
+"""Distributions: what a nonlinear model's functions return.
 
-A law is a frozen dataclass whose fields are arrays (of floats, or of expressions while a model is
-traced) or other laws. Its methods build expressions, from which each method compiles what it needs.
+A distribution is a frozen dataclass whose fields are arrays (of floats, or of expressions while a
+model is traced) or other distributions. Its methods build expressions, from which each method
+compiles what it needs.
 """
 
 from statefit.models.distributions.counts import Binomial, NegativeBinomial, Poisson

@@ -1,4 +1,4 @@
-"""Laws on the whole numbers."""
+"""Distributions on the whole numbers."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""`CustomLaw`: a law from the user's own log-density and sampler."""
+"""`CustomLaw`: a distribution from the user's own log-density and sampler."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from statefit.models.distributions.counts import Binomial, Poisson
 from statefit.models.distributions.distribution import Distribution, on_symbols, vector
 from statefit.models.distributions.real_valued import Gamma
 
-_LAWS: dict[str, Callable[..., Distribution]] = {
+_DISTRIBUTIONS: dict[str, Callable[..., Distribution]] = {
     "draw_gamma": lambda shape: Gamma(shape, 1.0),
     "draw_poisson": Poisson,
     "draw_binomial": Binomial,
@@ -113,7 +113,7 @@ class CustomLaw(Distribution):
         normals, behind = np.split(objects(noise), [self.sizes[1]])
         own = objects([*normals, *map(UFUNCS["ndtr"], behind)])
         for op, place, arguments in self.variates:
-            stand_in = _LAWS[op](*arguments).from_normal(behind[place])
+            stand_in = _DISTRIBUTIONS[op](*arguments).from_normal(behind[place])
             own[len(normals) + place] = self._at(stand_in, own)[0]
         return self._at(self.value, own)
 
@@ -132,9 +132,11 @@ class CustomLaw(Distribution):
         return self.from_normal(noise) if self.gaussian_noise else self._at(self.value, noise)
 
     def variates_log_density(self, noise: Any) -> Value:
-        """The part of the noise's log-density that depends on the law's arguments."""
+        """The part of the noise's log-density that depends on the distribution's arguments."""
         drawn = symbols("custom_uniform", self.sizes[2])
-        terms = [_LAWS[op](*given).log_density([drawn[k]]) for op, k, given in self.variates]
+        terms = [
+            _DISTRIBUTIONS[op](*given).log_density([drawn[k]]) for op, k, given in self.variates
+        ]
         return np.sum(self._at(terms, noise))
 
     def log_density(self, value: Any, observed: Any = None) -> Value | None:

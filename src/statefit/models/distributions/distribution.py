@@ -1,4 +1,4 @@
-"""What every law can do."""
+"""What every distribution can do."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,15 +12,15 @@ from statefit.compiler.derivatives import gradient, jacobian
 from statefit.compiler.draws import Draws
 from statefit.compiler.graph import Expr, Value, apply
 from statefit.compiler.snapshot import Recipe
-from statefit.compiler.traced_arrays import objects, traced_array
-from statefit.compiler.tracing import running, trace
+from statefit.compiler.traced_arrays import objects, substitute, traced_array
+from statefit.compiler.tracing import running, symbols, trace
 from statefit.errors import ModelError
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Distribution(ABC):
-    """The law of a vector."""
+    """The distribution of a vector."""
 
     def _made_from(self, *arguments: Any) -> None:
         """Outside a model's functions: have it made anew whenever its own functions change."""
@@ -45,12 +45,13 @@ class Distribution(ABC):
     def from_normal(self, noise: Any) -> Any:
         """The vector as a function of standard normal noise, for the Kalman-type methods.
 
-        Where the law is no such function, one with its mean and covariance: `mean + root @ noise`.
+        Where the distribution is no such function, one with its mean and covariance: `mean + factor
+        @ noise`.
         """
 
     @property
     def gaussian_noise(self) -> bool:
-        """Whether `from_normal` has exactly this law, and so is a sampler."""
+        """Whether `from_normal` has exactly this distribution, and so is a sampler."""
         return False
 
     def log_density(self, value: Any, observed: Any = None) -> Value | None:
@@ -75,13 +76,13 @@ class Distribution(ABC):
         return rng.standard_normal(self.noise_size)
 
     def noise_log_density(self, noise: Any) -> Value:
-        """For a continuous law, the log-density of its noise."""
+        """For a continuous distribution, the log-density of its noise."""
         return -0.5 * np.sum(noise * noise) - len(noise) * HALF_LOG_2PI
 
     def noise_shape(self, noise: Any) -> tuple[Value, Any]:
         """A smooth stand-in for `noise_log_density` with the same tails, to guide particles by.
 
-        Also the spread of each entry in a Gaussian that has its slope at `noise`.
+        Also the deviation of each entry in a Gaussian that has its slope at `noise`.
         """
         return -0.5 * np.sum(noise * noise), np.ones(len(noise))
 
@@ -95,9 +96,17 @@ class Distribution(ABC):
         This is the Hessian itself where the log-density is concave, else the squared gradient.
         """
         slope = gradient(self.log_density(value, observed), x)
-        root = traced_array(linalg.cholesky(objects(-jacobian(slope, x)))).T
-        check = np.sum(root)
-        return np.where(check == check, root, np.outer(np.eye(len(x))[0], slope))
+        factor = traced_array(linalg.cholesky(objects(-jacobian(slope, x)))).T
+        check = np.sum(factor)
+        return np.where(check == check, factor, np.outer(np.eye(len(x))[0], slope))
+
+
+def at_zero_noise(distribution: Distribution) -> tuple[Any, Any]:
+    """A distribution's value without noise, and its covariance to first order in the noise."""
+    noise = symbols("noise", distribution.noise_size)
+    value = distribution.from_normal(noise)
+    factor = substitute(jacobian(value, noise), (noise, 0.0))
+    return substitute(value, (noise, 0.0)), traced_array(linalg.gram(objects(factor)))
 
 
 def on_symbols(name: str, function: Any, call: Callable[[Any], Any]) -> Any:
@@ -106,7 +115,7 @@ def on_symbols(name: str, function: Any, call: Callable[[Any], Any]) -> Any:
 
 
 def vector(given: Any, what: str) -> Any:
-    """A law's argument as a 1-D array."""
+    """A distribution's argument as a 1-D array."""
     try:
         array = traced_array(given)
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""What the laws with independent entries from one family have in common."""
+"""What the distributions with independent entries from one family have in common."""
 
 import dataclasses
 from abc import abstractmethod
@@ -63,7 +63,7 @@ class Entrywise(Distribution):
     def _draw(self, rng: Draws) -> Any: ...
 
     def _information(self, value: Any) -> list[tuple[Any, Any]]:
-        """Pairs of a feature of the law and the root of the information about it."""
+        """Pairs of a feature of the distribution and the root of the information about it."""
         mean, std = self.moments()
         return [(mean, each("inverse", std))]
 
@@ -90,5 +90,5 @@ class Entrywise(Distribution):
         return np.sum(terms if observed is None else np.where(observed, terms, 0.0))
 
     def information_factor(self, value: Any, observed: Any, x: Any) -> Any:
-        blocks = [root[:, None] * jacobian(f, x) for f, root in self._information(value)]
+        blocks = [factor[:, None] * jacobian(f, x) for f, factor in self._information(value)]
         return np.vstack([np.where(observed[:, None], block, 0.0) for block in blocks])

@@ -1,4 +1,4 @@
-"""`Independent`: different laws on different entries."""
+"""`Independent`: different distributions on different entries."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from statefit.models.distributions.distribution import Distribution
 
 @dataclass(frozen=True, eq=False, init=False)
 class Independent(Distribution):
-    """Laws side by side, as in `Independent(Normal(x[0], 0.1), Poisson(np.exp(x[1])))`."""
+    """Distributions side by side, as in `Independent(Normal(x[0], 0.1), Poisson(np.exp(x[1])))`."""
 
     parts: tuple[Distribution, ...]
 
@@ -22,7 +22,9 @@ class Independent(Distribution):
         if len(parts) == 1 and isinstance(parts[0], list | tuple):
             parts = tuple(parts[0])
         if not parts or not all(isinstance(part, Distribution) for part in parts):
-            raise ModelError("Independent takes laws, as in Independent(Normal(0, 1), Poisson(2))")
+            raise ModelError(
+                "Independent takes distributions, as in Independent(Normal(0, 1), Poisson(2))"
+            )
         vars(self).update(parts=parts)
         self._made_from(*parts)
 
@@ -47,7 +49,7 @@ class Independent(Distribution):
         return all(part.light_tails for part in self.parts)
 
     def by_noise(self, noise: Any) -> list[tuple[Distribution, Any]]:
-        """Each part with its stretch of the noise."""
+        """Each part with its part of the noise."""
         ends = np.cumsum([part.noise_size for part in self.parts])
         return list(zip(self.parts, np.split(traced_array(noise), ends[:-1]), strict=True))
 
@@ -74,10 +76,12 @@ class Independent(Distribution):
 
     def log_density(self, value: Any, observed: Any = None) -> Value | None:
         terms: list[Value] = [
-            law.log_density(*own) for law, *own in self._by_entry(value, observed)
+            distribution.log_density(*own) for distribution, *own in self._by_entry(value, observed)
         ]
         return None if any(term is None for term in terms) else sum(terms)
 
     def information_factor(self, value: Any, observed: Any, x: Any) -> Any:
         pieces = self._by_entry(value, observed)
-        return np.vstack([law.information_factor(own, seen, x) for law, own, seen in pieces])
+        return np.vstack(
+            [distribution.information_factor(own, seen, x) for distribution, own, seen in pieces]
+        )

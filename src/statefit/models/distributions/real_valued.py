@@ -1,4 +1,4 @@
-"""Laws on the real line and on its positive half."""
+"""Distributions on the real line and on its positive half."""
 
 import math
 from dataclasses import dataclass
@@ -47,9 +47,9 @@ class StudentT(_Continuous):
     def noise_shape(self, noise: Any) -> tuple[Any, Any]:
         unit = self.scale / self.moments()[1]
         df, squares = self.df, (noise / unit) ** 2
-        # Near zero, a little wider than the slope asks for, to cover the law's shoulders.
-        spreads = unit * np.sqrt((df + 2.0 + squares) / (df + 1.0))
-        return -0.5 * np.sum((df + 1.0) * np.log1p(squares / df)), spreads
+        # Near zero, a little wider than the slope asks for, to cover the distribution's shoulders.
+        scales = unit * np.sqrt((df + 2.0 + squares) / (df + 1.0))
+        return -0.5 * np.sum((df + 1.0) * np.log1p(squares / df)), scales
 
     def _information(self, value: Any) -> list[tuple[Any, Any]]:
         # The weights of reweighted least squares: an outlier says little about the location.
@@ -93,7 +93,7 @@ class Laplace(_Continuous):
 
 @dataclass(frozen=True, eq=False)
 class LogNormal(_Continuous):
-    """The law whose logarithm is `Normal(mu, sigma)`."""
+    """The distribution whose logarithm is `Normal(mu, sigma)`."""
 
     mu: Any = 0.0
     sigma: Any = 1.0
@@ -127,13 +127,13 @@ class LogNormal(_Continuous):
         return rng.lognormal(self.mu, self.sigma)
 
     def _information(self, value: Any) -> list[tuple[Any, Any]]:
-        by_spread = np.full(self.size, math.sqrt(2))
-        return [(self.mu, 1.0 / self.sigma), (log_magnitude(self.sigma), by_spread)]
+        by_scale = np.full(self.size, math.sqrt(2))
+        return [(self.mu, 1.0 / self.sigma), (log_magnitude(self.sigma), by_scale)]
 
 
 @dataclass(frozen=True, eq=False)
 class Gamma(_Continuous):
-    """The gamma law with mean `shape * scale`, as in NumPy."""
+    """The gamma distribution with mean `shape * scale`, as in NumPy."""
 
     shape: Any
     scale: Any = 1.0

@@ -1,4 +1,7 @@
-"""`Transformed`: the law of a function of noise."""
+"""`Transformed`: the distribution of a function of noise.
+
+Where y = g(v) can be solved for v, the change of variables gives p(y) = p(v) |dv / dy|.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,11 +21,11 @@ from statefit.models.distributions.distribution import Distribution, on_symbols,
 
 @dataclass(frozen=True, eq=False, init=False)
 class Transformed(Distribution):
-    """The law of `function(v)` for `v ~ noise`: noise that does not simply add.
+    """The distribution of `function(v)` for `v ~ noise`: noise that does not simply add.
 
     For example, `Transformed(lambda v: x * np.exp(v), Normal(0.0, p.sigma))`. `v` is a 1-D array
-    of any length. The law has a density if each entry comes from its own entry of `v`, used once,
-    by arithmetic, `exp` and `log`.
+    of any length. The distribution has a density if each entry comes from its own entry of `v`,
+    used once, by arithmetic, `exp` and `log`.
     """
 
     noise: Distribution
@@ -31,7 +34,9 @@ class Transformed(Distribution):
 
     def __init__(self, function: Callable[[Any], Any], noise: Distribution) -> None:
         if not callable(function) or not isinstance(noise, Distribution):
-            raise ModelError("write Transformed(function, law), as in (np.exp, Normal(0.0, 1.0))")
+            raise ModelError(
+                "write Transformed(function, distribution), as in (np.exp, Normal(0.0, 1.0))"
+            )
 
         def call(f: Callable[[Any], Any]) -> Any:
             return vector(f(symbols("draw", noise.size)), "the result of Transformed")
@@ -81,13 +86,13 @@ class Transformed(Distribution):
         inverse = [_solved(*row, draw) for row in zip(self.value, draw, result, strict=True)]
         if any(entry is None for entry in inverse):
             return None
-        stretch = np.log(np.abs(gradient(inverse, result)))
-        draw, stretch = substitute([inverse, stretch], (result, value))
+        log_jacobian = np.log(np.abs(gradient(inverse, result)))
+        draw, log_jacobian = substitute([inverse, log_jacobian], (result, value))
         if (density := self.noise.log_density(draw, observed)) is None:
             return None
         seen = np.ones(self.size) if observed is None else observed
         unreachable = np.sum(np.where(seen * (draw != draw), 1.0, 0.0))
-        return select(unreachable, -np.inf, density + np.sum(np.where(seen, stretch, 0.0)))
+        return select(unreachable, -np.inf, density + np.sum(np.where(seen, log_jacobian, 0.0)))
 
 
 # For each operation, its first and its second argument from the result and the other argument.

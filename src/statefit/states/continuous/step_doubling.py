@@ -1,4 +1,8 @@
-"""How many steps each interval between samples needs, by doubling them until the result settles."""
+"""How many steps each interval between samples needs, by doubling them until the result settles.
+
+The error of n steps is estimated by their difference from 2n steps (Hairer, Nørsett and Wanner,
+Solving Ordinary Differential Equations I, section II.4).
+"""
 
 import math
 from typing import Any
@@ -10,10 +14,10 @@ from statefit.compiler.derivatives import jacobian
 from statefit.compiler.lowering import Compiled
 from statefit.compiler.tracing import symbols
 from statefit.models.continuous import ContinuousModel
+from statefit.models.distributions.distribution import at_zero_noise
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
 from statefit.numerics.jit import kernel, subroutine
-from statefit.states.gaussian.linearisation import at_zero_noise
 
 # In multiples of the tolerance: the error allowed as a share of the noise over an interval, and
 # that allowed for taking a step's noise as Gaussian, which shrinks only as fast as the step.

@@ -6,22 +6,20 @@ parameters. The choice depends on the model and the data alone, and not on the u
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from statefit.compiler.tracing import evaluate
 from statefit.data.records import Data
-from statefit.errors import ModelError, NumericalError
+from statefit.errors import ModelError
 from statefit.models.continuous import MOST_SUBSTEPS, ContinuousModel, Grid
-from statefit.models.nonlinear import centre_of
+from statefit.models.nonlinear import NonlinearModel, centre_of
 from statefit.numerics.arrays import Array
 from statefit.states.continuous.step_doubling import refine
-from statefit.states.gaussian.filter_smoother import FilterSmoother
-from statefit.states.gaussian.linearisation import Taylor
-from statefit.states.gaussian.stacked_records import batches
 
-Course = tuple[Array, Array, Array]
+AnyModel = TypeVar("AnyModel")
+Path = tuple[Array, Array, Array]
 """A record's inputs and times, and its states as far as they are known; the others are NaN."""
 
 # Steps per sample: up to here the explicit integrator is taken without trying the other; and the
@@ -45,17 +43,17 @@ class Steps:
 
 
 def _attempt(
-    model: ContinuousModel, courses: Sequence[Course], stiff: bool, most: int, budget: int
+    model: ContinuousModel, paths: Sequence[Path], stiff: bool, most: int, budget: int
 ) -> Steps | None:
     model, found = model.on(Grid(stiff, {})), []
-    for course in courses:
-        if (one := refine(model, *course, most, budget)) is None:
+    for path in paths:
+        if (one := refine(model, *path, most, budget)) is None:
             return None
         found.append(one)
         budget -= int(one[0].sum())
     errors, doubt = np.concatenate([errors for _, errors in found]), None
     if errors.sum() > 2 * len(errors):
-        worst = np.concatenate([times[:-1] for _, times, _ in courses])[errors.argmax()]
+        worst = np.concatenate([times[:-1] for _, times, _ in paths])[errors.argmax()]
         doubt = _doubt(model, errors.mean(), worst)
     return Steps(stiff, [counts for counts, _ in found], errors, doubt)
 
@@ -78,9 +76,9 @@ def _doubt(model: ContinuousModel, excess: float, time: float) -> str:
     return f"the integration is not accurate: {cause}. {repair}"
 
 
-def choose_steps(model: ContinuousModel, courses: Sequence[Course]) -> Steps:
+def choose_steps(model: ContinuousModel, paths: Sequence[Path]) -> Steps:
     """The cheapest steps that are accurate along the courses, or else the best within the limit."""
-    intervals = max(sum(len(times) - 1 for _, times, _ in courses), 1)
+    intervals = max(sum(len(times) - 1 for _, times, _ in paths), 1)
     if (model.substeps or 0) * intervals > _MOST_FIXED:
         raise ModelError(
             f"substeps={model.substeps} over {intervals:,} samples is past the limit of"
@@ -94,13 +92,13 @@ def choose_steps(model: ContinuousModel, courses: Sequence[Course]) -> Steps:
             if any(steps.stiff == stiff for steps in tried):
                 continue
             costs = [steps.cost // _IMPLICIT_COST for steps in tried if not steps.doubt]
-            if steps := _attempt(model, courses, stiff, MOST_SUBSTEPS, min([budget, *costs])):
+            if steps := _attempt(model, paths, stiff, MOST_SUBSTEPS, min([budget, *costs])):
                 tried.append(steps)
                 if not steps.doubt and _is_cheap(steps, intervals):
                     return steps
         if accurate := [steps for steps in tried if not steps.doubt]:
             return min(accurate, key=lambda steps: steps.cost)
-    capped = (_attempt(model, courses, stiff, limit // intervals, limit) for stiff in kinds)
+    capped = (_attempt(model, paths, stiff, limit // intervals, limit) for stiff in kinds)
     return min(tried or filter(None, capped), key=lambda steps: steps.errors.sum())
 
 
@@ -121,8 +119,10 @@ def evened(counts: Array, times: Array) -> Array:
     return np.maximum(counts, needed.astype(np.int64))
 
 
-def from_start(model: Any, n_inputs: int, samples: int, x0: Array | None = None) -> Array:
-    """States of which only the first is known; by default it is the initial law's centre."""
+def from_start(
+    model: NonlinearModel, n_inputs: int, samples: int, x0: Array | None = None
+) -> Array:
+    """States of which only the first is known; by default it is that without noise."""
     states = np.full((samples, model.n_states), np.nan)
     if x0 is None:
         x0 = evaluate(centre_of(model.traced(n_inputs).initial), {"theta": model.parameters.theta})
@@ -130,7 +130,7 @@ def from_start(model: Any, n_inputs: int, samples: int, x0: Array | None = None)
     return states
 
 
-def along(model: Any, data: Data, states: Sequence[Array] | None = None) -> Any:
+def along(model: AnyModel, data: Data, states: Sequence[Array] | None = None) -> AnyModel:
     """The model on steps that suit these states at the samples; a discrete one as it is."""
     if not isinstance(model, ContinuousModel):
         return model
@@ -138,28 +138,12 @@ def along(model: Any, data: Data, states: Sequence[Array] | None = None) -> Any:
     if states is None:
         (x0,) = from_start(model, data.n_inputs, 1)
         states = [from_start(model, data.n_inputs, len(r), x0) for r in data.records]
-    courses = [
+    paths = [
         (r.read()[1], model.times(data, r), x) for r, x in zip(data.records, states, strict=True)
     ]
-    steps = choose_steps(model, courses)
+    steps = choose_steps(model, paths)
     counts = {
         record: evened(own, data.times(record)) if not model.substeps else own
         for record, own in zip(data.records, steps.counts, strict=True)
     }
     return model.on(Grid(steps.stiff, counts, steps.doubt))
-
-
-def gridded(model: Any, data: Data) -> Any:
-    """The model on steps that suit the filtered states, unless it has its steps or needs none."""
-    if not isinstance(model, ContinuousModel) or model.grid is not None:
-        return model
-    model, states = along(model, data), []
-    try:
-        for batch in batches(model, data):
-            sweep = FilterSmoother(model.traced_for(data), Taylor(), batch)
-            sweep.forward(model.parameters.theta)
-            states += np.split(sweep.filtered_mean(), batch.ends[:-1])
-    except (ModelError, NumericalError):  # the simulated states must do where no EKF can run
-        return model
-    at = map(model.positions, data.records)
-    return along(model, data, [x[rows] for x, rows in zip(states, at, strict=True)])

@@ -25,19 +25,21 @@ class FilterSmoother:
     def __init__(
         self,
         traced: TracedModel,
-        way: Linearisation,
+        linearisation: Linearisation,
         batch: Batch,
         keep: bool = True,
         adjoint: bool = False,
     ) -> None:
-        self.batch, self._traced, self._options = batch, traced, (way, adjoint, keep)
-        step = traced.program(unrolled_step, way)
+        self.batch, self._traced, self._options = batch, traced, (linearisation, adjoint, keep)
+        step = traced.program(unrolled_step, linearisation)
         self._unrolled = step and UnrolledFilter(step, batch, keep)
 
     @cached_property
     def _general(self) -> SquareRootFilter:
-        way, adjoint, keep = self._options
-        return SquareRootFilter(self._traced.program(Stages, way, adjoint), self.batch, keep)
+        linearisation, adjoint, keep = self._options
+        return SquareRootFilter(
+            self._traced.program(Stages, linearisation, adjoint), self.batch, keep
+        )
 
     def forward(self, theta: Array, points: Array | None = None) -> float:
         """Filter, and return the log-likelihood. `Taylor(along=True)` needs the `points`."""

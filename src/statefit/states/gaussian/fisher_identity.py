@@ -1,4 +1,9 @@
-"""Fisher's identity over Gaussian two-step smoothing laws, by sigma points."""
+"""Fisher's identity over Gaussian smoothing distributions, by sigma points.
+
+    d log p(y) = sum_t E[d log p(x[t] | x[t-1]) + d log p(y[t] | x[t]) | y]
+
+See Cappé, Moulines and Rydén, Inference in Hidden Markov Models (2005), chapter 10.
+"""
 
 import numpy as np
 
@@ -14,19 +19,19 @@ from statefit.states.gaussian.square_root_filter import Smoothed
 
 
 class FisherTerms:
-    """G[t], the smoothed gradient of log p(x[t+1], y[t] | x[t]); G[0] includes the initial law."""
+    """G[t], the smoothed gradient of log p(x[t+1], y[t] | x[t]); G[0] includes log p(x[0])."""
 
     def __init__(self, traced: TracedModel) -> None:
         self.possible = True
-        """False if a law that has parameters has no density."""
+        """False if a distribution that has parameters has no density."""
         self._terms: dict[int, Compiled] = {}
         x, theta, y = traced.x, traced.theta, symbols("y", traced.n_outputs)
         following = symbols("next", len(x))
-        for stage, law in enumerate(traced.distributions):
-            if not depends_on(values_of(law), theta):
+        for stage, distribution in enumerate(traced.distributions):
+            if not depends_on(values_of(distribution), theta):
                 continue
             given = {INITIAL: (x,), TRANSITION: (following,), OBSERVATION: (y, ~np.isnan(y))}
-            if (density := law.log_density(*given[stage])) is None:
+            if (density := distribution.log_density(*given[stage])) is None:
                 self.possible = False
                 return
             states = np.concatenate([x, following]) if stage == TRANSITION else x
@@ -37,18 +42,18 @@ class FisherTerms:
     def __call__(self, states: Smoothed, y: Array, known: Array, theta: Array) -> Array:
         terms = np.zeros((len(y), len(theta)))
         for stage, term in self._terms.items():
-            mean, cov = _law_of(states, stage)
+            mean, cov = _density_of(states, stage)
             size = mean.shape[1]
-            spread, root = SigmaRule().spread(size), np.tril(triangular_roots(cov)[:, :, :size])
+            spread, factor = SigmaRule().spread(size), np.tril(triangular_roots(cov)[:, :, :size])
             points = [(0, 0.0, 1 - size / spread**2)]
             points += [(i, d, 0.5 / spread**2) for i in range(size) for d in (spread, -spread)]
             for i, distance, weight in points:
-                point = mean + distance * root[:, i]
+                point = mean + distance * factor[:, i]
                 term.run(len(mean), point, y, known, theta, np.array([weight]), terms, terms)
         return terms
 
 
-def _law_of(states: Smoothed, stage: int) -> tuple[Array, Array]:
+def _density_of(states: Smoothed, stage: int) -> tuple[Array, Array]:
     """The means and covariances of the states that a stage's density depends on."""
     mean, cov = states.mean, states.cov
     if stage == TRANSITION:

@@ -1,4 +1,9 @@
-"""The linearisation method of Kok, Dahlin, Schön and Wills (2015)."""
+"""The linearisation method of Kok, Dahlin, Schön and Wills (2015).
+
+The smoothed states are those that maximise log p(x[0], ..., x[N], y), with the covariances of the
+model linearised along them (`map_trajectory`). The score is the mean of the gradient of that
+log-density by the parameters, under this Gaussian (`fisher_identity`).
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,15 +15,16 @@ import numpy as np
 from statefit.compiler.dependence import depends_on
 from statefit.data.records import Data
 from statefit.errors import ModelError, warn
+from statefit.models.distributions.distribution import at_zero_noise
+from statefit.models.nonlinear import NonlinearModel
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array, Seed
+from statefit.states.arguments import check_count
 from statefit.states.gaussian.ekf import EKF
 from statefit.states.gaussian.fisher_identity import FisherTerms
 from statefit.states.gaussian.gaussian_method import smoothed_states, traced_for
-from statefit.states.gaussian.linearisation import at_zero_noise
 from statefit.states.gaussian.map_trajectory import Trajectory
 from statefit.states.results import States
-from statefit.states.verbs import check_count
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +66,7 @@ class GaussNewton(EKF):
         if not isinstance(self.tol, Real) or not self.tol > 0:
             raise ModelError(f"tol must be a small positive number, such as 1e-9, not {self.tol!r}")
 
-    def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+    def smooth(self, model: NonlinearModel, data: Data, rng: Seed = None) -> list[States]:
         traced, found = traced_for(model, data), []
         for record in data.records:
             path = Trajectory(traced, False, *model.rows(data, record))
@@ -72,7 +78,7 @@ class GaussNewton(EKF):
             )
         return found
 
-    def score_terms(self, model: Any, data: Data) -> Callable[[Array], Scored]:
+    def score_terms(self, model: NonlinearModel, data: Data) -> Callable[[Array], Scored]:
         """The terms of the score as a function of `theta`, prepared for many calls."""
         traced = traced_for(model, data)
         if hidden := traced.program(_seen_only_in_noise):
@@ -101,7 +107,7 @@ class GaussNewton(EKF):
         return at
 
     def loglik_and_score(
-        self, model: Any, data: Data, rng: Seed = None
+        self, model: NonlinearModel, data: Data, rng: Seed = None
     ) -> tuple[float, dict[str, Any]]:
         found = self.score_terms(model, data)(model.parameters.theta)
         self.check(found.converged)

@@ -1,4 +1,4 @@
-"""What the Gaussian methods share: every verb, given a way to linearise."""
+"""What the Gaussian methods share: every verb, given a linearisation."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,15 +11,15 @@ from statefit.models.nonlinear import NonlinearModel
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.optimise.objective import Evaluated, Objective, Point
-from statefit.states.continuous.step_selection import gridded
 from statefit.states.gaussian.filter_smoother import FilterSmoother
+from statefit.states.gaussian.filtered_steps import gridded
 from statefit.states.gaussian.linearisation import Linearisation, Taylor
 from statefit.states.gaussian.square_root_filter import Smoothed
 from statefit.states.gaussian.stacked_records import batches
 from statefit.states.results import Prediction, States
 
 
-def traced_for(model: Any, data: Data) -> TracedModel:
+def traced_for(model: NonlinearModel, data: Data) -> TracedModel:
     if not isinstance(model, NonlinearModel):
         raise ModelError(f"this method serves a NonlinearModel, not {type(model).__name__}")
     return model.traced_for(data)
@@ -40,7 +40,7 @@ class GaussianMethod:
     def linearisation(self) -> Linearisation:
         return Taylor()
 
-    def objective(self, model: Any, data: Data) -> Objective:
+    def objective(self, model: NonlinearModel, data: Data) -> Objective:
         """The log-likelihood and the score as a function of `theta`, prepared for many calls."""
         model = gridded(model, data)
         traced = traced_for(model, data)
@@ -58,7 +58,7 @@ class GaussianMethod:
 
         return likelihood
 
-    def loglik(self, model: Any, data: Data, rng: Seed = None) -> float:
+    def loglik(self, model: NonlinearModel, data: Data, rng: Seed = None) -> float:
         traced, theta = traced_for(model, data), model.parameters.theta
         return sum(
             FilterSmoother(traced, self.linearisation, batch, keep=False).forward(theta)
@@ -66,17 +66,17 @@ class GaussianMethod:
         )
 
     def loglik_and_score(
-        self, model: Any, data: Data, rng: Seed = None
+        self, model: NonlinearModel, data: Data, rng: Seed = None
     ) -> tuple[float, dict[str, Any]]:
         """Both from one pass."""
         point = self.objective(model, data)(model.parameters.theta)
         return point.value, model.parameters.named_gradient(point.gradient)
 
-    def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
+    def score(self, model: NonlinearModel, data: Data, rng: Seed = None) -> dict[str, Any]:
         return self.loglik_and_score(model, data)[1]
 
     def _by_record(
-        self, model: Any, data: Data, question: Callable[[FilterSmoother], Any]
+        self, model: NonlinearModel, data: Data, question: Callable[[FilterSmoother], Any]
     ) -> Iterator[tuple[Any, slice, float, Record]]:
         """Each record, after its batch's answer, its rows in that, and its log-likelihood."""
         traced, records = traced_for(model, data), iter(data.records)
@@ -85,7 +85,7 @@ class GaussianMethod:
             sweep.forward(model.parameters.theta)
             yield from zip(repeat(question(sweep)), batch.spans, sweep.logliks(), records)
 
-    def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+    def filter(self, model: NonlinearModel, data: Data, rng: Seed = None) -> list[States]:
         def moments(sweep: FilterSmoother) -> tuple[Array, Array]:
             return frozen(sweep.filtered_mean()), frozen(sweep.filtered_cov())
 
@@ -94,12 +94,14 @@ class GaussianMethod:
             for (mean, cov), rows, loglik, record in self._by_record(model, data, moments)
         ]
 
-    def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+    def smooth(self, model: NonlinearModel, data: Data, rng: Seed = None) -> list[States]:
         return [
             smoothed_states(*one) for one in self._by_record(model, data, FilterSmoother.smoothed)
         ]
 
-    def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
+    def predict(
+        self, model: NonlinearModel, data: Data, steps: int, rng: Seed = None
+    ) -> list[Prediction]:
         def moments(sweep: FilterSmoother) -> list[Array]:
             return [frozen(part) for part in sweep.look_ahead(steps)]
 

@@ -2,7 +2,7 @@
 
 A stage maps the state to its targets: the first state, the next state, or `[state; outputs]`.
 Linearising it gives the targets' `value` at the mean, their `design` (the transposed Jacobian) and
-a root of their `noise`, which is what `kalman_step.condition` takes.
+a Cholesky factor of their `noise`, which is what `kalman_step.condition` takes.
 """
 
 import math
@@ -17,7 +17,7 @@ from statefit.compiler.derivatives import gradient, jacobian
 from statefit.compiler.lowering import Compiled
 from statefit.compiler.traced_arrays import objects, substitute, traced_array
 from statefit.compiler.tracing import symbols
-from statefit.models.distributions import Distribution
+from statefit.models.distributions.distribution import at_zero_noise
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
 from statefit.numerics.simd import padded_width
@@ -58,14 +58,6 @@ class SigmaRule:
 Linearisation = Taylor | SigmaRule
 
 
-def at_zero_noise(law: Distribution) -> tuple[Any, Any]:
-    """A law's value without noise, and its covariance to first order in the noise."""
-    noise = symbols("noise", law.noise_size)
-    value = law.from_normal(noise)
-    root = substitute(jacobian(value, noise), (noise, 0.0))
-    return substitute(value, (noise, 0.0)), traced_array(linalg.gram(objects(root)))
-
-
 def _moments(traced: TracedModel, stage: int) -> tuple[Any, Any]:
     """`at_zero_noise` for all the targets of a stage."""
     value, cov = at_zero_noise(traced.distributions[stage])
@@ -77,7 +69,7 @@ def _moments(traced: TracedModel, stage: int) -> tuple[Any, Any]:
     return np.concatenate([traced.x, value]), joint
 
 
-def tangent_form(traced: TracedModel, stage: int, along: bool = False) -> tuple[Any, Any, Any]:
+def first_order_form(traced: TracedModel, stage: int, along: bool = False) -> tuple[Any, Any, Any]:
     """The targets' value, Jacobian and covariance: at x, or `along` the symbols named "point"."""
     x, point = traced.x, symbols("point", traced.n_states)
     value, cov = traced.program(_moments, stage)
@@ -91,12 +83,15 @@ def tangent_form(traced: TracedModel, stage: int, along: bool = False) -> tuple[
 def sigma_form(traced: TracedModel, stage: int) -> tuple[Any, Any, Any] | None:
     """The symbols that get sigma points, the targets, and the covariance of the other noise.
 
-    None if the targets are linear in those symbols, so that the tangent gives the same.
+    None if the targets are linear in those symbols, so that a Taylor expansion gives the same.
     """
-    law, (value, cov) = traced.distributions[stage], traced.program(_moments, stage)
-    point, noise = traced.x[: 0 if stage == INITIAL else None], symbols("noise", law.noise_size)
-    if not is_affine(noisy := law.from_normal(noise), noise):
-        return np.append(point, noise), np.append(value[: -law.size], noisy), 0.0 * cov
+    distribution, (value, cov) = traced.distributions[stage], traced.program(_moments, stage)
+    point, noise = (
+        traced.x[: 0 if stage == INITIAL else None],
+        symbols("noise", distribution.noise_size),
+    )
+    if not is_affine(noisy := distribution.from_normal(noise), noise):
+        return np.append(point, noise), np.append(value[: -distribution.size], noisy), 0.0 * cov
     return None if is_affine(value, point) else (point, value, cov)
 
 
@@ -107,19 +102,19 @@ def _padded(matrix: Any) -> Any:
 
 
 class Stages:
-    """The compiled functions of one model under one way to linearise, and their table."""
+    """The compiled functions of one model under one linearisation, and their table."""
 
-    def __init__(self, traced: TracedModel, way: Linearisation, adjoint: bool) -> None:
+    def __init__(self, traced: TracedModel, linearisation: Linearisation, adjoint: bool) -> None:
         self.traced, self._adjoint = traced, adjoint
         self.table = np.zeros((3, 8), np.int64)
         self.rules: Array = np.zeros((3, 2))
         """For each stage, the spread of its sigma points (0 for none) and the centre's shift."""
         self._compiled: list[Compiled] = []
         for stage in range(3):
-            if isinstance(way, SigmaRule) and (form := sigma_form(traced, stage)):
-                self._sigma_points(stage, way, *form)
+            if isinstance(linearisation, SigmaRule) and (form := sigma_form(traced, stage)):
+                self._sigma_points(stage, linearisation, *form)
             else:
-                value, G, cov = tangent_form(traced, stage, way.along)
+                value, G, cov = first_order_form(traced, stage, linearisation.along)
                 self._linear(stage, value, G.T, cov)
 
     def _enter(self, stage: int, column: int, inputs: list[Any], outputs: list[Any]) -> None:
@@ -130,8 +125,8 @@ class Stages:
         x, known, theta = self.traced.x, self.traced.known, self.traced.theta
         arguments = [x, symbols("point", len(x)), known, theta]
         # The kernel eliminates targets from the last to the first.
-        root = linalg.cholesky(objects(cov)[::-1, ::-1])[::-1, ::-1].T
-        self._enter(stage, LINEAR, arguments, [value, _padded(design), _padded(root)])
+        factor = linalg.cholesky(objects(cov)[::-1, ::-1])[::-1, ::-1].T
+        self._enter(stage, LINEAR, arguments, [value, _padded(design), _padded(factor)])
         if not self._adjoint:
             return
         moving = np.concatenate([x, theta])

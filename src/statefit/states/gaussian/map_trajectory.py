@@ -6,7 +6,10 @@ trajectory of the moment.
 
 Damping is Levenberg and Marquardt's, as a pseudo-measurement of each state at its present value.
 Each sample has its own, set to the curvature that the linearisation missed there, so that one
-difficult stretch does not hold back a long record.
+difficult segment does not hold back a long record.
+
+See Bell, The iterated Kalman smoother as a Gauss-Newton method (1994), and Särkkä and Svensson,
+Levenberg-Marquardt and line-search extended Kalman smoothers (2020).
 """
 
 from collections import deque
@@ -25,25 +28,29 @@ from statefit.compiler.traced_arrays import objects, substitute, traced_array
 from statefit.compiler.tracing import symbols
 from statefit.errors import NumericalError
 from statefit.models.distributions import Distribution, Normal
+from statefit.models.distributions.distribution import at_zero_noise
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
 from statefit.states.gaussian.filter_smoother import FilterSmoother
-from statefit.states.gaussian.linearisation import SigmaRule, Taylor, at_zero_noise
+from statefit.states.gaussian.linearisation import SigmaRule, Taylor
 from statefit.states.gaussian.square_root_filter import Smoothed
 from statefit.states.gaussian.stacked_records import Batch
 
 _MEMORY = 6
 
 
-def _misfit(traced: TracedModel, law: Distribution) -> Compiled:
-    """Adds half the squared white residuals of a law to one sum, and its tangent's to another.
+def _misfit(traced: TracedModel, distribution: Distribution) -> Compiled:
+    """Adds half the squared white residuals to one sum, and their linearisation's to another.
 
     An equation without noise is a constraint, which enters through its multiplier as an exact
     penalty.
     """
-    target, multiplier = symbols("target", law.size), symbols("multiplier", law.size)
+    target, multiplier = (
+        symbols("target", distribution.size),
+        symbols("multiplier", distribution.size),
+    )
     x, point, before = traced.x, symbols("point", traced.n_states), symbols("cost", 2)
-    (value, cov), seen = at_zero_noise(law), ~np.isnan(target)
+    (value, cov), seen = at_zero_noise(distribution), ~np.isnan(target)
     centre, G, cov = (substitute(part, (x, point)) for part in (value, jacobian(value, x), cov))
     chol = linalg.cholesky(objects(np.where(np.outer(seen, seen), cov, 0.0)))
 
@@ -61,7 +68,7 @@ def _misfit(traced: TracedModel, law: Distribution) -> Compiled:
 
 
 def _misfits(traced: TracedModel) -> list[Compiled]:
-    return [_misfit(traced, law) for law in traced.distributions]
+    return [_misfit(traced, distribution) for distribution in traced.distributions]
 
 
 def _damped_model(traced: TracedModel) -> TracedModel:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from statefit.errors import DataError, ModelError, warn
 from statefit.models.continuous import ContinuousModel, Grid
 from statefit.models.distributions import Normal
 from statefit.models.function_model import held
+from statefit.models.nonlinear import NonlinearModel
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array, frozen
 from statefit.states.continuous.step_selection import choose_steps, from_start
@@ -20,10 +21,11 @@ from statefit.states.gaussian.filter_smoother import FilterSmoother
 from statefit.states.gaussian.gaussian_method import GaussianMethod
 from statefit.states.gaussian.stacked_records import Batch
 from statefit.states.gaussian.unrolled_step import unrolled_step
+from statefit.states.protocols import Method
 from statefit.states.results import Update
 
 # A continuous model's steps suit a simulation from the last estimate, which must not stray far.
-_STRETCH = 16
+_BLOCK = 16
 # Checking the compiled code costs several steps, so after the first samples it is done in blocks.
 _CHECKED_SINGLY, _CHECKED_TOGETHER = 256, 128
 
@@ -44,7 +46,7 @@ def _quick_step(traced: TracedModel, method: GaussianMethod) -> Compiled | None:
 class GaussianStream(NamedTuple):
     """An update begins at the last sample, whose step may depend on the next time and input."""
 
-    model: Any
+    model: NonlinearModel
     method: GaussianMethod
     last: tuple[Array, float, Array, Array] | None = None
     """That sample's inputs and time, and its filtered mean and covariance."""
@@ -54,7 +56,7 @@ class GaussianStream(NamedTuple):
     """The state, inputs, time and outputs of the quick steps that `verify` has yet to see."""
 
     @classmethod
-    def of(cls, model: Any, method: Any) -> "GaussianStream":
+    def of(cls, model: NonlinearModel, method: Method | None) -> "GaussianStream":
         if method is not None and not isinstance(method, GaussianMethod):
             raise ModelError(
                 f"{type(method).__name__} needs the whole record; filter online with EKF() or UKF()"
@@ -84,7 +86,7 @@ class GaussianStream(NamedTuple):
         return update, GaussianStream(model, method, last, loglik, steps + 1, unchecked)
 
     def advance(self, y: Array, u: Array, times: Array) -> "tuple[Update, GaussianStream]":
-        size = _STRETCH if isinstance(self.model, ContinuousModel) else len(y)
+        size = _BLOCK if isinstance(self.model, ContinuousModel) else len(y)
         stream, parts = self._replace(model=held(self.model)), []
         for k in range(0, len(y), size):
             part, stream = stream._advance(y[k : k + size], u[k : k + size], times[k : k + size])

@@ -1,4 +1,8 @@
-"""The square-root form of `FilterSmoother`, for any size."""
+"""The square-root form of `FilterSmoother`, for any size.
+
+It carries Cholesky factors of the covariances. The smoother is that of Durbin and Koopman, Time
+Series Analysis by State Space Methods (2012), section 4.4: mean = m + P r, cov = P - P N P.
+"""
 
 from dataclasses import dataclass
 
@@ -34,38 +38,38 @@ class Smoothed:
 
 
 def semidefinite(covs: Array) -> Array:
-    """A difference of covariances can dip below zero by rounding; rebuilt from roots, it cannot."""
+    """Rounding can take a difference of covariances below zero, but not a product of factors."""
     try:
         np.linalg.cholesky(covs)
     except np.linalg.LinAlgError:
-        root = np.tril(triangular_roots(covs)[:, :, : covs.shape[1]])
-        return root.mT @ root
+        factor = np.tril(triangular_roots(covs)[:, :, : covs.shape[1]])
+        return factor.mT @ factor
     return covs
 
 
 def _lag_cov(
-    filtered: Array, predicted_root: Array, designs: Array, Ns: Array, mended: dict[int, Array]
+    filtered: Array, predicted_factor: Array, designs: Array, Ns: Array, mended: dict[int, Array]
 ) -> Array:
     moved = designs.mT @ filtered
-    found = moved - predicted_root.mT @ (predicted_root @ (Ns @ moved))
+    found = moved - predicted_factor.mT @ (predicted_factor @ (Ns @ moved))
     for t, lag_cov in mended.items():
         found[t] = lag_cov
     return found
 
 
 def _regressed(
-    root: Array, design: Array, next_root: Array, next_cov: Array
+    factor: Array, design: Array, next_factor: Array, next_cov: Array
 ) -> tuple[Array, Array]:
     """A smoothed covariance, and that with the next state, by Rauch, Tung and Striebel's step.
 
-    It needs an inverse, but keeps its digits after a wide initial law or a long gap.
+    It needs an inverse, but keeps its digits after a wide initial distribution or a long gap.
     """
-    deviations = np.linalg.norm(next_root, axis=0)
+    deviations = np.linalg.norm(next_factor, axis=0)
     scale = 1 / np.where(deviations > 0, deviations, np.inf)
-    inverse = scale[:, None] * np.linalg.pinv(next_root * scale, rcond=1e-12)
-    explained = root.T @ (root @ design @ inverse)
+    inverse = scale[:, None] * np.linalg.pinv(next_factor * scale, rcond=1e-12)
+    explained = factor.T @ (factor @ design @ inverse)
     gain = explained @ inverse.T
-    return root.T @ root - explained @ explained.T + gain @ next_cov @ gain.T, next_cov @ gain.T
+    return factor.T @ factor - explained @ explained.T + gain @ next_cov @ gain.T, next_cov @ gain.T
 
 
 class SquareRootFilter:
@@ -102,31 +106,31 @@ class SquareRootFilter:
         return self._track[0][:, 1, : self._n].copy()
 
     def filtered_cov(self) -> Array:
-        root = self._root(filtered=True)
-        return root.mT @ root
+        factor = self._factor(filtered=True)
+        return factor.mT @ factor
 
-    def _root(self, filtered: bool) -> Array:
-        root = self._track[1 + filtered][:, : self._n, : self._n]
-        return root if filtered and not self._stages.rules[TRANSITION, 0] else np.tril(root)
+    def _factor(self, filtered: bool) -> Array:
+        factor = self._track[1 + filtered][:, : self._n, : self._n]
+        return factor if filtered and not self._stages.rules[TRANSITION, 0] else np.tril(factor)
 
     def smoothed_mean(self, Ns: Array = _NONE, designs: Array = _NONE) -> tuple[Array, Array]:
-        n, rho, root = self._n, np.zeros((len(self._y), 2, self._k)), self._root(filtered=True)
+        n, rho, factor = self._n, np.zeros((len(self._y), 2, self._k)), self._factor(filtered=True)
         kernels.backward(self._work, *self._arrays, np.zeros((0, 0)), (rho, Ns, designs))
-        white = np.einsum("tij,tj->ti", root, rho[:, 1, :n])
-        mean = self.filtered_mean() + np.einsum("tij,ti->tj", root, white)
+        white = np.einsum("tij,tj->ti", factor, rho[:, 1, :n])
+        mean = self.filtered_mean() + np.einsum("tij,ti->tj", factor, white)
         return mean, np.hstack([rho[:, 0, :n], rho[:, 1, n:]])
 
     def smoothed(self) -> Smoothed:
         samples, n = len(self._y), self._n
         Ns, designs = np.empty((2 * samples, n, n)), np.empty((samples, n, n))
         mean, _ = self.smoothed_mean(Ns, designs)
-        root, next_root = self._root(filtered=True), self._root(filtered=False)[1:]
-        P, mended = root.mT @ root, {}
+        factor, next_factor = self._factor(filtered=True), self._factor(filtered=False)[1:]
+        P, mended = factor.mT @ factor, {}
         cov = P - P @ Ns[1::2] @ P
         shrunk = (cov.diagonal(0, 1, 2) < SHRUNK * P.diagonal(0, 1, 2)).any(axis=1)
         for t in np.flatnonzero(shrunk)[::-1].tolist():
-            cov[t], mended[t] = _regressed(root[t], designs[t + 1], next_root[t], cov[t + 1])
-        lag_cov = Once(_lag_cov, P[:-1], next_root, designs[1:], Ns[2::2], mended)
+            cov[t], mended[t] = _regressed(factor[t], designs[t + 1], next_factor[t], cov[t + 1])
+        lag_cov = Once(_lag_cov, P[:-1], next_factor, designs[1:], Ns[2::2], mended)
         return Smoothed(mean, semidefinite(symmetric(cov)), lag_cov)
 
     def look_ahead(self, steps: int) -> tuple[Array, Array]:

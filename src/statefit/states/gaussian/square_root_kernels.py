@@ -1,9 +1,9 @@
-"""The passes over a record, for any way to linearise, in the letters of `kalman_step`.
+"""The passes over a record, for any linearisation, in the letters of `kalman_step`.
 
-Each sample takes two stages: one enters it (the initial law or the transition) and one observes it.
-`means[t]` holds the mean after each, the second followed by the white innovations; `entered[t]` and
-`observed[t]` hold their `step` arrays. A track of one slot is reused for every sample. A
-record begins wherever `ages` is zero.
+Each sample takes two stages: one enters it (the initial distribution or the transition) and one
+observes it. `means[t]` holds the mean after each, the second followed by the white innovations;
+`entered[t]` and `observed[t]` hold their `step` arrays. A track of one slot is reused for every
+sample. A record begins wherever `ages` is zero.
 """
 
 import math
@@ -32,24 +32,24 @@ Track = tuple[Array, Array, Array]
 
 
 @inlined
-def _has_dense_roots(w: Workspace) -> bool:
-    """Only sigma points need the root of a filtered covariance to be triangular."""
+def _has_dense_factors(w: Workspace) -> bool:
+    """Only sigma points need the factor of a filtered covariance to be triangular."""
     return w.rules[TRANSITION, 0] == 0
 
 
 @inlined
 def _load(w: Workspace, track: Track, slot: int, filtered: bool) -> None:
     """Make a sample's predicted or filtered state the one that the next stage reads."""
-    mean, root = track[0][slot, int(filtered)], track[2][slot] if filtered else track[1][slot]
-    out, dense = w.narrow[at.ROOT], filtered and _has_dense_roots(w)
+    mean, factor = track[0][slot, int(filtered)], track[2][slot] if filtered else track[1][slot]
+    out, dense = w.narrow[at.FACTOR], filtered and _has_dense_factors(w)
     for i in range(w.n):
         w.narrow[at.STATE_VECTORS, at.MEAN, i] = mean[i]
         count = w.n if dense else i + 1
         whole = count - count % LANES
         for c in range(0, out.shape[1], LANES):
-            store(out, i, c, load(root, i, c) if c < whole else spread(0.0))
+            store(out, i, c, load(factor, i, c) if c < whole else spread(0.0))
         for c in range(whole, count):
-            out[i, c] = read(root, i, c)
+            out[i, c] = read(factor, i, c)
 
 
 @inlined
@@ -61,7 +61,7 @@ def _begin(w: Workspace, track: Track, t: int, age: int, observing: int) -> tupl
         return OBSERVATION if observing else TRANSITION, sample
     for i in range(w.n):
         for c in range(w.n):
-            w.narrow[at.ROOT, i, c] = 0.0
+            w.narrow[at.FACTOR, i, c] = 0.0
     return INITIAL, t
 
 
@@ -80,7 +80,7 @@ def _target_cov(w: Workspace, stage: int, k: int) -> None:
     """Leave the covariance of the linearised stage's targets in SPARE."""
     wide = w.wide[stage]
     rows, noise, cov = wide[at.WORK], wide[at.NOISE], wide[at.SPARE]
-    multiply(rows, w.narrow[at.ROOT, : w.n, : w.n], wide[at.DESIGN])
+    multiply(rows, w.narrow[at.FACTOR, : w.n, : w.n], wide[at.DESIGN])
     multiply(cov, rows[: w.n, :k].T, rows)
     for i in range(k):
         for a in range(i + 1):
@@ -111,10 +111,10 @@ def _contradicted(w: Workspace, step: Array, y: Array, white: Array) -> bool:
 def _update(w: Workspace, stage: int, y: Array, step: Array, mean: Array) -> float:
     """Condition the linearised stage on y, and return the log-density of y."""
     wide, n, k = w.wide[stage], w.n, len(step)
-    prior, value = w.narrow[at.ROOT, :n, :n], wide[at.VECTORS, at.VALUE]
+    prior, value = w.narrow[at.FACTOR, :n, :n], wide[at.VECTORS, at.VALUE]
     design, noise, work = wide[at.DESIGN], wide[at.NOISE, :k], wide[at.WORK]
     half_logdet, used = 0.0, 0
-    if not _has_dense_roots(w):
+    if not _has_dense_factors(w):
         half_logdet, used = condition(step, prior, design, noise, y, work)
     elif stage == OBSERVATION:
         half_logdet, used = measure(step, prior, design, noise, y, work)
@@ -147,7 +147,7 @@ def _pass_gap(w: Workspace, y: Array, step: Array, mean: Array) -> bool:
     for i in range(len(step)):
         mean[i] = w.narrow[at.STATE_VECTORS, at.MEAN, i] if i < w.n else 0.0
         for c in range(step.shape[1]):
-            step[i, c] = w.narrow[at.ROOT, i, c] if c <= i < w.n else 0.0
+            step[i, c] = w.narrow[at.FACTOR, i, c] if c <= i < w.n else 0.0
     return True
 
 
@@ -187,7 +187,7 @@ def look_ahead(
     """The moments of each output from the filter's state `steps` samples before it."""
     n, k, joint = w.n, w.n + w.p, w.wide[OBSERVATION][at.SPARE]
     for t in range(len(known)):
-        first = t - 1  # before sample `steps`, one run from the initial law serves all
+        first = t - 1  # before sample `steps`, one run from the initial distribution serves all
         if ages[t] >= steps or ages[t] == 0:
             first = t - min(steps - 1, ages[t])
             _load(w, track, first, False)
@@ -228,14 +228,14 @@ def _pull(w: Workspace, stage: int, k: int, point: Array, known: Array, total: A
     """Add what the linearisation's own dependence on the state and on theta contributes."""
     n, wide, narrow, sigma_points = w.n, w.wide[stage], w.narrow, w.rules[stage, 0] > 0
     rho, r, N = wide[at.VECTORS, at.RHO :], narrow[at.STATE_VECTORS], narrow[at.N]
-    by_cov, by_design, root = wide[at.BY_COV], wide[at.BY_G], narrow[at.ROOT]
+    by_cov, by_design, factor = wide[at.BY_COV], wide[at.BY_G], narrow[at.FACTOR]
     if sigma_points or w.table[stage, BY_NOISE]:
         copy_rows(by_cov, by_cov, k, -1.0)
         add_product(by_cov, 1.0, rho[:1, :k].T, rho)
     if w.table[stage, BY_DESIGN]:
         multiply(wide[at.SPARE], r[at.R : at.R + 1, :n].T, rho)
         add_product(wide[at.SPARE], -1.0, narrow[at.WEIGHTED, :k, :n].T, wide[at.LIFT])
-        multiply(narrow[at.P], root[:n, :n].T, root)
+        multiply(narrow[at.P], factor[:n, :n].T, factor)
         multiply(by_design, narrow[at.P, :n, :n], wide[at.SPARE])
     mean = r[at.MEAN]
     arrays = (mean, point, known, w.theta, rho[0], by_design, by_cov, total, r[at.PULLED], total)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -53,12 +52,12 @@ class Batch:
         return NumericalError(
             f"the {what} broke down at sample {self.ages[row]}: the model's functions or their"
             " derivatives overflow or are NaN there. Check their domain (a root or logarithm of a"
-            " negative state, a negative variance), or start with parameters and an initial law"
+            " negative state, a negative variance), or start with parameters and a first state"
             " closer to the data"
         )
 
 
-def batches(model: Any, data: Data) -> list[Batch]:
+def batches(model: NonlinearModel, data: Data) -> list[Batch]:
     """All records, in order."""
     if len(data.records) == 1:
         return [Batch.of(*model.rows(data, data.records[0]))]
@@ -72,7 +71,7 @@ def batches(model: Any, data: Data) -> list[Batch]:
     return known[most]
 
 
-def _joined(model: Any, data: Data, most: int) -> list[Batch]:
+def _joined(model: NonlinearModel, data: Data, most: int) -> list[Batch]:
     groups: list[list[tuple[Array, Array]]] = []
     room = 0
     for record in data.records:

@@ -1,4 +1,11 @@
-"""The unscented Kalman filter."""
+"""The unscented Kalman filter (Julier and Uhlmann, 2004), with the scaled transform.
+
+It is the Kalman filter with the moments of f(x) and h(x) taken over the sigma points
+
+    m,    m +- c chol(P)[:, i],    c = alpha sqrt(n + kappa),
+
+whose weights are 1 - n / c^2 and 1 / (2 c^2).
+"""
 
 import math
 from dataclasses import dataclass

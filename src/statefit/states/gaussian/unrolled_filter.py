@@ -131,11 +131,11 @@ class UnrolledFilter:
         return Smoothed(mean, cov if positive else semidefinite(_checked(cov)), lag[:-1])
 
     def look_ahead(self, steps: int) -> tuple[Array, Array]:
-        tape = self._tape if steps == 1 else self._blind_tape(steps)
+        tape = self._tape if steps == 1 else self._prediction_tape(steps)
         value, H, R, P = (self._read(name, tape) for name in ("value", "H", "R", "P"))
         return _checked(value), _checked(R + H @ P @ H.mT)
 
-    def _blind_tape(self, steps: int) -> Array:
+    def _prediction_tape(self, steps: int) -> Array:
         """Each row as it is when the last `steps - 1` outputs are missing."""
         step, nothing = self._step, np.full(self._batch.y.shape[1], np.nan)
         tape, filter_all = self._pass(nothing)

@@ -2,8 +2,9 @@
 
 This is a second Kalman update beside `kalman_step.condition`, which spends most of so small a step
 on its loops. That one cannot be traced: its loops depend on the gaps and on the rank, and
-its roots have no derivative where a covariance is singular. This one works on covariances, and
-answers NaN wherever cancellation could cost it digits. A test holds the two to each other.
+its Cholesky factors have no derivative where a covariance is singular. This one works on
+covariances, and answers NaN wherever cancellation could cost it digits. A test holds the two to
+each other.
 """
 
 import math
@@ -27,8 +28,8 @@ from statefit.states.gaussian.linearisation import (
     TRANSITION,
     Linearisation,
     SigmaRule,
+    first_order_form,
     sigma_form,
-    tangent_form,
 )
 from statefit.states.gaussian.square_root_filter import SHRUNK
 
@@ -52,27 +53,27 @@ def _unless(conditions: Any) -> Value:
 
 
 def _linearised(
-    traced: TracedModel, stage: int, way: Linearisation, mean: Any, P: Any
+    traced: TracedModel, stage: int, linearisation: Linearisation, mean: Any, P: Any
 ) -> list[Any]:
-    """A law's value, its slopes, its noise covariance, and conditions for these to be precise."""
+    """A stage's value, its slopes, its noise covariance, and conditions for these to be precise."""
     size = traced.distributions[stage].size
-    if isinstance(way, SigmaRule) and (form := sigma_form(traced, stage)):
+    if isinstance(linearisation, SigmaRule) and (form := sigma_form(traced, stage)):
         point, value, own = form
         own = substitute(own[-size:, -size:], (traced.x, mean))
-        return _through_points(way, point, value[-size:], own, mean[: len(P)], P)
-    value, G, noise = tangent_form(traced, stage, way.along)
+        return _through_points(linearisation, point, value[-size:], own, mean[: len(P)], P)
+    value, G, noise = first_order_form(traced, stage, linearisation.along)
     parts = value[-size:], G[-size:], noise[-size:, -size:]
     return [*(substitute(part, (traced.x, mean)) for part in parts), []]
 
 
 def _through_points(rule: SigmaRule, point: Any, value: Any, own: Any, mean: Any, P: Any) -> Any:
     """The transform of `unscented`, in its letters."""
-    n, spread, root = len(P), rule.spread(len(point)), traced_array(np.eye(len(point)))
-    root[:n, :n] = linalg.cholesky(objects(P)[::-1, ::-1])[::-1, ::-1].T
+    n, spread, factor = len(P), rule.spread(len(point)), traced_array(np.eye(len(point)))
+    factor[:n, :n] = linalg.cholesky(objects(P)[::-1, ::-1])[::-1, ::-1].T
     centre = np.concatenate([mean, np.zeros(len(point) - n)])
     middle = substitute(value, (point, centre))
     above, below = (
-        traced_array([substitute(value, (point, centre + distance * row)) for row in root])
+        traced_array([substitute(value, (point, centre + distance * row)) for row in factor])
         for distance in (spread, -spread)
     )
     D, bends = (above - below) * (0.5 / spread), 0.5 * (above + below) - middle
@@ -80,15 +81,15 @@ def _through_points(rule: SigmaRule, point: Any, value: Any, own: Any, mean: Any
     rest = np.vstack([(bends - rule.shift(len(point)) * bias) * (1 / spread), D[n:]])
     design = D[:n].copy()
     for i in range(n):
-        design[i] = (D[i] - root[i, :i] @ design[:i]) * apply("inverse", root[i, i])
-    pivots, variances = np.diag(root)[:n], np.diag(P)
+        design[i] = (D[i] - factor[i, :i] @ design[:i]) * apply("inverse", factor[i, i])
+    pivots, variances = np.diag(factor)[:n], np.diag(P)
     clear = (pivots**2 > _LEAST_SHARE * variances) & (pivots > 1e-10 * np.abs(mean))
     return [middle + bias, design.T, own + rest.T @ rest, list(clear | (variances == 0.0))]
 
 
-def _predicted(traced: TracedModel, way: Linearisation, mean: Any, P: Any) -> list[Any]:
+def _predicted(traced: TracedModel, linearisation: Linearisation, mean: Any, P: Any) -> list[Any]:
     """The next state's mean and covariance, its slopes, and conditions for these to be precise."""
-    value, F, Q, safe = _linearised(traced, TRANSITION, way, mean, P)
+    value, F, Q, safe = _linearised(traced, TRANSITION, linearisation, mean, P)
     cov = _symmetric(F @ P @ F.T + Q)
     return [value, cov, F, [*safe, *(np.diag(cov) >= _LEAST_SHARE * (F**2 @ np.diag(P)))]]
 
@@ -98,23 +99,25 @@ def _is_diagonal(matrix: Any) -> bool:
 
 
 def unrolled_step(
-    traced: TracedModel, way: Linearisation, singly: bool = False
+    traced: TracedModel, linearisation: Linearisation, singly: bool = False
 ) -> "UnrolledStep | None":
     """None for a model that the general kernels serve better, even if samples come `singly`."""
     n, p = traced.n_states, traced.n_outputs
     if n * n * (2 * n + p) > _MOST_PRODUCTS or (n > _FEW_STATES and p < 4 * n and not singly):
         return None
-    bent = [s for s in range(3) if isinstance(way, SigmaRule) and sigma_form(traced, s)]
+    nonlinear = [
+        s for s in range(3) if isinstance(linearisation, SigmaRule) and sigma_form(traced, s)
+    ]
     if (
-        sum(len(ordered(values_of(traced.distributions[s]))) for s in bent) * (2 * n + 1)
+        sum(len(ordered(values_of(traced.distributions[s]))) for s in nonlinear) * (2 * n + 1)
         > _MOST_OPERATIONS
     ):
         return None
     if n + p > _MOST_CORRELATED and (
-        OBSERVATION in bent or not _is_diagonal(tangent_form(traced, OBSERVATION)[2])
+        OBSERVATION in nonlinear or not _is_diagonal(first_order_form(traced, OBSERVATION)[2])
     ):
         return None
-    return UnrolledStep(traced, way)
+    return UnrolledStep(traced, linearisation)
 
 
 class UnrolledStep:
@@ -125,25 +128,25 @@ class UnrolledStep:
     `restart` says whether a record ends there, and if so holds the next one's first state.
     """
 
-    def __init__(self, traced: TracedModel, way: Linearisation) -> None:
+    def __init__(self, traced: TracedModel, linearisation: Linearisation) -> None:
         n, x, self.theta = traced.n_states, traced.x, traced.theta
         P, self._y = _symmetric(symbols("P", n, n)), symbols("y", traced.n_outputs)
         self._state = np.concatenate([_packed(x, P), symbols("loglik", 1)])
-        restart, self.along = symbols("restart", 1 + len(self._state)), way.along
+        restart, self.along = symbols("restart", 1 + len(self._state)), linearisation.along
         self._last, self._known = restart[0], traced.known
         self._updates: list[tuple[Any, list[tuple[Any, Value, Value]]]] = []
 
-        value, H, R, safe = _linearised(traced, OBSERVATION, way, x, P)
+        value, H, R, safe = _linearised(traced, OBSERVATION, linearisation, x, P)
         mean, cov, self._gain = self._conditioned(x, P, value, H, R)
-        following, ahead, F, also = _predicted(traced, way, mean, cov)
-        self._traced, self._way, self._prior = traced, way, (x, P)
+        following, ahead, F, also = _predicted(traced, linearisation, mean, cov)
+        self._traced, self._linearisation, self._prior = traced, linearisation, (x, P)
         self._observed = value, H, R, self._gain + _unless(safe)
         self._filtered, self._F = (mean, cov), F
         self._following = following, ahead
         finite = np.isfinite(np.sum(mean) + np.trace(cov))
         total = self._state[-1] + (self._gain + _unless([*safe, *also, finite]))
 
-        first, _, spread, _ = _linearised(traced, INITIAL, way, x, P[:0, :0])
+        first, _, spread, _ = _linearised(traced, INITIAL, linearisation, x, P[:0, :0])
         self._first = np.append(_packed(first, spread), 0.0)
         following = np.append(_packed(*self._following), total)
         shown = {"mean": mean, "cov": cov, "loglik": total, "value": value, "H": H, "R": R, "P": P}
@@ -256,7 +259,7 @@ class UnrolledStep:
         """
         (x, P), (value, H, R, gain) = self._prior, self._observed
         before, stored = symbols("before", len(self._known)), symbols("P", len(x), len(x))
-        moved, ahead, _, safe = _predicted(self._traced, self._way, x, P)
+        moved, ahead, _, safe = _predicted(self._traced, self._linearisation, x, P)
         step = [moved, ahead, [_unless(safe)]]
         mean, cov, doubt = (substitute(part, (self._known, before)) for part in step)
         parts = [*self._filtered, value, _symmetric(R + H @ P @ H.T), gain]

@@ -1,12 +1,15 @@
 """The unscented transform as a linearisation, and its adjoint.
 
-Row i of the root, or noise entry i, gives two sigma points with images y+ and y-. With the image y0
-of the centre and the spread c, the targets have mean y0 + bias and covariance D'D + E'E, where
+Row i of the Cholesky factor, or noise entry i, gives two sigma points with images y+ and y-. With
+the image y0 of the centre and the spread c, the targets have mean y0 + bias and covariance D'D +
+E'E, where
 
     D[i] = (y+ - y-) / 2c       E[i] = (s[i] - shift * bias) / c
     s[i] = (y+ + y-) / 2 - y0   bias = sum(s) / c^2
 
 D is linear in the state's deviation, so it gives the design; E counts as noise.
+
+This is Julier's scaled unscented transformation (2002), written as a statistical linearisation.
 """
 
 import math
@@ -26,19 +29,19 @@ _ROUNDING = 1e-15
 
 @inlined
 def _drop_lost_pivots(w: Workspace, mean: Array) -> None:
-    """Fold rows whose pivot is rounding error into those above, which makes the root unique."""
-    root, row, other = w.narrow[at.ROOT], w.narrow[at.P], w.narrow[at.OTHER]
+    """Fold rows whose pivot is rounding error into those above, which makes the factor unique."""
+    factor, row, other = w.narrow[at.FACTOR], w.narrow[at.P], w.narrow[at.OTHER]
     for j in range(w.n - 1, -1, -1):
         variance = 0.0
         for i in range(j, w.n):
-            variance += read(root, i, j) ** 2
-        if read(root, j, j) <= 1e-10 * math.sqrt(variance) + 100 * _ROUNDING * abs(mean[j]):
+            variance += read(factor, i, j) ** 2
+        if read(factor, j, j) <= 1e-10 * math.sqrt(variance) + 100 * _ROUNDING * abs(mean[j]):
             for c in range(j + 1):
-                row[0, c], root[j, c] = read(root, j, c), 0.0
-            triangularise(other, root, row, 1, j)
+                row[0, c], factor[j, c] = read(factor, j, c), 0.0
+            triangularise(other, factor, row, 1, j)
             for i in range(j):
                 for c in range(i + 1):
-                    root[i, c] = read(other, i, c)
+                    factor[i, c] = read(other, i, c)
 
 
 @inlined
@@ -48,15 +51,15 @@ def _place(w: Workspace, stage: int, mean: Array, i: int, distance: float) -> No
         point[c] = mean[c] if c < states else 0.0
     if i < states:
         for c in range(i + 1):
-            point[c] += distance * w.narrow[at.ROOT, i, c]
+            point[c] += distance * w.narrow[at.FACTOR, i, c]
     elif i < len(point):
         point[i] = distance
 
 
 @subroutine
 def transform(w: Workspace, stage: int, k: int, mean: Array, known: Array) -> None:
-    """Fill in the stage's value, design and noise, from the state's mean and root."""
-    wide, root, address = w.wide[stage], w.narrow[at.ROOT], w.table[stage, POINT]
+    """Fill in the stage's value, design and noise, from the state's mean and Cholesky factor."""
+    wide, factor, address = w.wide[stage], w.narrow[at.FACTOR], w.table[stage, POINT]
     states, spread, shift = w.table[stage, STATES], w.rules[stage, 0], w.rules[stage, 1]
     size, odd, even = states + w.table[stage, NOISES], wide[at.ODD], wide[at.EVEN]
     vectors, design, rest = wide[at.VECTORS], wide[at.DESIGN], wide[at.WORK]
@@ -83,8 +86,8 @@ def transform(w: Workspace, stage: int, k: int, mean: Array, known: Array) -> No
     copy_rows(rest[size:], odd[states:], size - states, 1.0)
     triangularise(wide[at.NOISE], wide[at.OWN_NOISE], rest, 2 * size - states, k)
     for i in range(states):
-        pivot = read(root, i, i)
-        multiply(design[i:], root[i : i + 1, :i], design)
+        pivot = read(factor, i, i)
+        multiply(design[i:], factor[i : i + 1, :i], design)
         for c in range(k):
             design[i, c] = (read(odd, i, c) - read(design, i, c)) / pivot if pivot else 0.0
 
@@ -97,7 +100,7 @@ def pull(w: Workspace, stage: int, k: int, mean: Array, known: Array, total: Arr
     size, vectors = states + w.table[stage, NOISES], wide[at.VECTORS]
     rho, by_bias, weight = vectors[at.RHO], vectors[at.BIAS], vectors[at.ABOVE]
     centre, by_odd, by_even = vectors[at.BELOW], wide[at.WORK], wide[at.SPARE]
-    by_mean, by_root = w.narrow[at.STATE_VECTORS, at.PULLED], w.narrow[at.OTHER]
+    by_mean, by_factor = w.narrow[at.STATE_VECTORS, at.PULLED], w.narrow[at.OTHER]
     multiply(by_odd, wide[at.ODD, :size, :k], wide[at.BY_COV])
     multiply(by_even, wide[at.EVEN, :size, :k], wide[at.BY_COV])
     for c in range(k):
@@ -118,21 +121,21 @@ def pull(w: Workspace, stage: int, k: int, mean: Array, known: Array, total: Arr
         for c in range(states):
             by_mean[c] += w.points[1, c]
             if i < states:
-                before = read(by_root, i, c) if j % 2 else 0.0
-                by_root[i, c] = before + sign * spread * w.points[1, c]
-    _undo_cholesky(w.narrow[at.N], w.narrow[at.ROOT], by_root, states)
+                before = read(by_factor, i, c) if j % 2 else 0.0
+                by_factor[i, c] = before + sign * spread * w.points[1, c]
+    _undo_cholesky(w.narrow[at.N], w.narrow[at.FACTOR], by_factor, states)
 
 
 @inlined
-def _undo_cholesky(out: Array, root: Array, by_root: Array, n: int) -> None:
-    """out = -2 times the symmetric gradient by P = root'root, from the gradient by the root."""
+def _undo_cholesky(out: Array, factor: Array, by_factor: Array, n: int) -> None:
+    """out = -2 times the symmetric gradient by P = factor'factor, from that by the factor."""
     for j in range(n):
-        pivot, diagonal = read(root, j, j), read(by_root, j, j)
+        pivot, diagonal = read(factor, j, j), read(by_factor, j, j)
         inverse = 1.0 / pivot if pivot else 0.0
         for c in range(j):
-            entry = read(by_root, j, c)
+            entry = read(by_factor, j, c)
             for b in range(j):
-                entry += read(out, c, b) * read(root, j, b)
+                entry += read(out, c, b) * read(factor, j, b)
             out[j, c] = out[c, j] = -entry * inverse
-            diagonal -= entry * read(root, j, c) * inverse
+            diagonal -= entry * read(factor, j, c) * inverse
         out[j, j] = -diagonal * inverse

@@ -12,7 +12,7 @@ from statefit.states.gaussian.linearisation import NOISES, Stages
 (DESIGN, NOISE, OWN_NOISE, WORK, ODD, EVEN, LIFT, BY_COV, BY_G, SPARE, VECTORS) = range(11)
 VALUE, ABOVE, BELOW, BIAS, CARRIED, RHO = range(6)  # the rows of VECTORS
 # The matrices in `narrow`, which has a column for each state.
-ROOT, N, G, CLOSED, WEIGHTED, P, OTHER, STATE_VECTORS = range(8)
+FACTOR, N, G, CLOSED, WEIGHTED, P, OTHER, STATE_VECTORS = range(8)
 MEAN, R, PULLED = range(3)  # the rows of STATE_VECTORS
 
 

@@ -37,9 +37,9 @@ class Forward:
 
     def __init__(self, traced: TracedModel, proposal: str, varied: Varied | None = None) -> None:
         self._varied = varied
-        ways = () if varied is None else (False, True)[: 1 + varied.pathwise]
-        self._terms = [traced.program(ScoreTerms, varied, pathwise) for pathwise in ways]
-        self._tangents = [symbol for way in self._terms for symbol in way.tangents.flat]
+        kinds = () if varied is None else (False, True)[: 1 + varied.pathwise]
+        self._terms = [traced.program(ScoreTerms, varied, pathwise) for pathwise in kinds]
+        self._tangents = [symbol for kind in self._terms for symbol in kind.tangents.flat]
         self.carried = traced.n_states + len(self._tangents)
         self.rows = self.carried + (0 if varied is None else traced.n_states + varied.n_terms)
         self.search_rows = 0
@@ -49,14 +49,14 @@ class Forward:
     def _step(self, step: Step, guide: Guide | None) -> tuple[Lanes | None, Lanes]:
         rng, old = Draws(), symbols("log_weight", 1)
         carried = [*self._tangents, *step.before]
-        noise, ratio = guide.draw(rng) if guide else (step.law.sample_noise(rng), 0.0)
-        state = step.law.from_noise(noise)
+        noise, ratio = guide.draw(rng) if guide else (step.distribution.sample_noise(rng), 0.0)
+        state = step.distribution.from_noise(noise)
         fit = step.at(step.log_likelihood + step.log_twist(step.x), state)
         prior = old[0] + ratio - step.log_twist(step.before, previous=True)
         weight = prior + fit
         cloud = list(state)
         if self._varied:
-            terms, tangents = zip(*(way.forward(step, noise) for way in self._terms), strict=True)
+            terms, tangents = zip(*(kind.forward(step, noise) for kind in self._terms), strict=True)
             controls = step.at(stein_terms(step, self._varied), state)
             parts = *(part.ravel() for part in tangents), state, step.before, *terms, controls
             cloud = [entry for part in parts for entry in part]
@@ -77,7 +77,7 @@ class Forward:
 
 def _guided(traced: TracedModel, first: bool, proposal: str) -> tuple[Step, Guide | None]:
     step = Step(traced, first, proposal == "lookahead")
-    guide = Guide(step) if proposal != "bootstrap" and step.law.continuous else None
+    guide = Guide(step) if proposal != "bootstrap" and step.distribution.continuous else None
     return step, guide if guide and guide.affordable else None
 
 

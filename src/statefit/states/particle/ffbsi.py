@@ -1,4 +1,12 @@
-"""`FFBSi`: forward filtering and backward simulation."""
+"""`FFBSi`: forward filtering and backward simulation (Godsill, Doucet and West, 2004).
+
+Given x[t+1], a path takes the filter's particle i at t with a probability in proportion to
+
+    w[t, i] p(x[t+1] | x[t, i]).
+
+One Metropolis step from the particle's own parent stands in for that draw, which makes the cost
+linear (Bunch and Godsill, 2013).
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -47,13 +55,13 @@ class FFBSi(Smoother):
         traced, varied = plans[0].traced, Varied.of(parameters)
         if not traced.program(_is_reversible, varied):
             raise ModelError(
-                "FFBSi needs the density of the transition, and this one has none, as when a state"
-                " has no noise of its own. Use method=FixedLag(), which needs none"
+                "FFBSi needs process noise on every state, with a known probability density. Use"
+                " method=FixedLag(), which does not"
             )
         if scores and not traced.program(ScoreTerms, varied).reverse:
             raise ModelError(
-                "the score by FFBSi needs the density of the initial law, and this one has none."
-                " Use method=FixedLag(), or give the first state some spread"
+                "to differentiate the likelihood, FFBSi needs every entry of the first state to be"
+                " uncertain. Give each a deviation above zero, or use method=FixedLag()"
             )
         n, paths, longest = traced.n_states, self.paths or self.particles, max(map(len, plans))
         size = 8 * longest * (self.particles * (n + 1.5) + (0 if scores else paths * n))
@@ -80,9 +88,9 @@ class FFBSi(Smoother):
         offsets, shuffle = rng.random((length, 2)), np.tile(rng.permutation(count).astype(Index), 2)
         picks, positions = np.empty((4, count + 2), Index), np.empty(sweep.count + 1, np.int64)
         work = shuffle, picks, positions, new_rows(2 * n + 1, count), paths, sums
-        stretch = max(1, UNINTERRUPTED // max(count, sweep.count))
-        for stop in range(length, 0, -stretch):
-            kernels.walk_back(max(stop - stretch, 0), stop, *fixed, offsets, *forward, *work)
+        block = max(1, UNINTERRUPTED // max(count, sweep.count))
+        for stop in range(length, 0, -block):
+            kernels.walk_back(max(stop - block, 0), stop, *fixed, offsets, *forward, *work)
         sweep.release()
         if not moments:
             return Smoothed(sweep, sums / count)
@@ -112,7 +120,7 @@ def _backward(traced: TracedModel, twisted: bool, varied: Varied) -> Code:
         for one in (first, step)
     ]
     rng, shared, rival = Draws(), [step.theta, step.rows], symbols("rival", traced.n_states)
-    link = step.law.log_density(step.x) - step.log_twist(step.before, previous=True)
+    link = step.distribution.log_density(step.x) - step.log_twist(step.before, previous=True)
     odds = substitute([link], (step.before, rival))[0] - link
     accepted = rng.random() < np.exp(odds)
     chosen = np.where(accepted, rival, step.before)

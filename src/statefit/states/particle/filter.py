@@ -1,4 +1,11 @@
-"""`ParticleFilter`."""
+"""`ParticleFilter`: sequential importance resampling (Gordon, Salmond and Smith, 1993).
+
+Particles move by a proposal q, and are weighted by
+
+    w[t] = w[t-1] p(y[t] | x[t]) p(x[t] | x[t-1]) / q(x[t] | x[t-1], y).
+
+With w[t-1] normalised, the product over t of the sums of w[t] is an unbiased estimate of p(y).
+"""
 
 from dataclasses import dataclass
 from typing import Any

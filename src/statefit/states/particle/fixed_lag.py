@@ -1,4 +1,8 @@
-"""`FixedLag`: the fixed-lag particle smoother."""
+"""`FixedLag`: the fixed-lag particle smoother (Kitagawa and Sato, 2001).
+
+It takes p(x[t] | y[0], ..., y[t + lag]) for p(x[t] | y). The bias falls geometrically with the lag,
+while the variance grows with it (Olsson, Cappé, Douc and Moulines, 2008).
+"""
 
 from dataclasses import dataclass, replace
 
@@ -7,12 +11,12 @@ import numpy as np
 from statefit.models.parameters import Parameters
 from statefit.numerics.arrays import Array
 from statefit.numerics.resampling import Index
+from statefit.states.arguments import check_count
 from statefit.states.particle import kernels
 from statefit.states.particle.particle_method import Smoothed, Smoother
 from statefit.states.particle.plans import Plan
 from statefit.states.particle.proposal_selection import lag_for
 from statefit.states.particle.score_terms import ScoreTerms, Varied
-from statefit.states.verbs import check_count
 
 
 @dataclass(frozen=True)

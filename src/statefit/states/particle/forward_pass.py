@@ -19,7 +19,7 @@ from statefit.states.particle.plans import Plan
 from statefit.states.particle.score_terms import Varied
 
 MOST_BYTES = 4 * 2**30
-# Values that a stretch of samples should hold, to stay in the cache; and particle-steps between
+# Values that a block of samples should hold, to stay in the cache; and particle-steps between
 # two chances for Ctrl-C.
 _CACHED, UNINTERRUPTED = 2**15, 2**22
 _LARGEST_SPARE = 2**23
@@ -44,9 +44,9 @@ def _borrow(size: int) -> Array:
 
 
 class ForwardPass:
-    """Iterate over it to run the filter; it yields each stretch of samples when that is done.
+    """Iterate over it to run the filter; it yields each block of samples when that is done.
 
-    The rings then hold the stretch and the `keep` samples before it; None keeps nothing to read.
+    The rings then hold the block and the `keep` samples before it; None keeps nothing to read.
     """
 
     def __init__(
@@ -64,10 +64,10 @@ class ForwardPass:
         self._program = program = plan.traced.program(Forward, plan.proposal, varied)
         length, width = len(plan), width_for(count)
         cached = keep is not None and keep < length
-        self._stretch = max(
+        self._block_length = max(
             1, _CACHED // (width * program.rows) if cached else UNINTERRUPTED // width
         )
-        depth = 2 if keep is None else min(length, self._stretch + max(keep, 1))
+        depth = 2 if keep is None else min(length, self._block_length + max(keep, 1))
         rows = depth * (program.rows + 1.5) + program.carried + program.search_rows + 3
         advice = "use fewer particles" + (", or FixedLag" if keep == length else "")
         check_memory(8 * width * rows, f"{count:,} particles over {depth:,} samples", advice)
@@ -90,8 +90,8 @@ class ForwardPass:
         work = new_rows(program.carried, count), new_rows(program.search_rows, count)
         families = np.tile(np.arange(count + 2, dtype=Index), (2 * self._with_error, 1))
         spare = new_rows(count), families, np.empty(count + 1, np.int64), np.zeros(3)
-        for start in range(0, len(self.plan), self._stretch):
-            stop = min(start + self._stretch, len(self.plan))
+        for start in range(0, len(self.plan), self._block_length):
+            stop = min(start + self._block_length, len(self.plan))
             reached = kernels.advance(
                 start, stop, *fixed, self._offsets, self._threshold, *rings, *work, *spare, self.log
             )
@@ -115,12 +115,12 @@ class ForwardPass:
         if not self.log[sample, kernels.UNDEFINED]:
             return (
                 f"the observation {y.tolist()} at {self.plan.place(sample)} is impossible for all"
-                f" {self.count} particles. If it is a fault, set it to NaN; otherwise use a law"
-                " that allows it, other parameters, or more particles"
+                f" {self.count} particles. If it is a fault, set it to NaN; otherwise use a"
+                " distribution that allows it, other parameters, or more particles"
             )
         return (
             f"the density of the observation {y.tolist()} at {self.plan.place(sample)} is NaN for"
-            " the particles. Keep the laws' arguments in range, and their spreads above zero"
+            " the particles. Keep the distributions' arguments in range, and deviations above zero"
             + ("; a CustomLaw with gaps needs a term for each entry" if np.isnan(y).any() else "")
         )
 
@@ -148,7 +148,7 @@ class ForwardPass:
             first = np.flatnonzero(self.log[:, kernels.UNDEFINED])[0]
             found.append(
                 f"the model gives NaN for some particles, first at {self.plan.place(first)};"
-                " they count as impossible. Keep the states and the laws' arguments in range"
+                " they count as impossible. Keep the states and all arguments in range"
             )
         return found
 

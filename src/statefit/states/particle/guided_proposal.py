@@ -1,8 +1,10 @@
-"""The guided proposal: for each particle, Laplace's approximation to the law of the step's noise.
+"""The guided proposal: for each particle, Laplace's approximation to the optimal one,
 
-Working with the noise, not the state, covers singular and non-additive noise alike. Where the
-approximation is not exact, some particles are drawn from the transition itself, which bounds the
-weights whatever the tails are.
+    q(v) proportional to p(v) p(y[t] | x[t] = f(x[t-1], v))
+
+(Doucet, Godsill and Andrieu, 2000). Working with the noise v, not the state, covers singular and
+non-additive noise alike. Where the approximation is not exact, some particles are drawn from the
+transition itself. That defensive mixture (Hesterberg, 1995) bounds the weights whatever the tails.
 """
 
 import functools
@@ -24,7 +26,7 @@ from statefit.models.distributions.distribution import HALF_LOG_2PI
 from statefit.states.particle.step import Step
 
 # The shares of the transition and, against heavy tails, of a wider Gaussian; and how much wider.
-_BLIND, _WIDE, _WIDTH = 0.05, 0.1, 3.0
+_DEFENSIVE, _WIDE, _WIDTH = 0.05, 0.1, 3.0
 # Beyond about this many products per step, compiling a guided step takes too long.
 _MOST_PRODUCTS = 20_000
 
@@ -37,19 +39,19 @@ def _compressed(rows: Any) -> Any:
     return rows
 
 
-class _Root:
-    """S with `S S' = inverse(diag(spreads)**-2 + H'H)`.
+class _CovarianceFactor:
+    """S with `S S' = inverse(diag(scales)**-2 + H'H)`.
 
-    It is the product of the spreads and one rank-one factor for each row of H.
+    It is the product of the scales and one rank-one factor for each row of H.
     """
 
-    def __init__(self, rows: Any, spreads: Any) -> None:
-        self._spreads, self._factors = spreads, list[tuple[Any, Value]]()
+    def __init__(self, rows: Any, scales: Any) -> None:
+        self._scales, self._factors = scales, list[tuple[Any, Value]]()
         for row in rows:
             row = self.transposed_times(row)
             self._factors.append((row, apply("sqrt", 1.0 + row @ row)))
         lengths = sum(apply("log", length) for _, length in self._factors)
-        self.log_det = np.sum(np.log(spreads)) - lengths
+        self.log_det = np.sum(np.log(scales)) - lengths
 
     @staticmethod
     def _shrunk(vector: Any, factors: Any) -> Any:
@@ -58,13 +60,13 @@ class _Root:
         return vector
 
     def times(self, vector: Any) -> Any:
-        return self._spreads * self._shrunk(vector, self._factors[::-1])
+        return self._scales * self._shrunk(vector, self._factors[::-1])
 
     def transposed_times(self, vector: Any) -> Any:
-        return self._shrunk(self._spreads * vector, self._factors)
+        return self._shrunk(self._scales * vector, self._factors)
 
     def solve(self, vector: Any) -> Any:
-        vector = vector / self._spreads
+        vector = vector / self._scales
         for row, length in self._factors:
             vector = vector + row * ((row @ vector) / (1.0 + length))
         return vector
@@ -80,9 +82,9 @@ class Guide:
     def __init__(self, step: Step) -> None:
         self.step, self.exact = step, step.is_affine_in()
         noise = step.noise
-        state = step.law.from_normal(noise)
+        state = step.distribution.from_normal(noise)
         fit = step.at(step.log_likelihood + step.log_twist(step.x), state)
-        self._objective = fit + step.law.noise_shape(noise)[0]
+        self._objective = fit + step.distribution.noise_shape(noise)[0]
         self._rows = step.at(step.information_factor(), state) @ jacobian(state, noise)
         self.search = symbols("search", 0 if self.exact else 2 * len(noise) + 2)
         self._searches: dict[int, Lanes] = {}
@@ -96,17 +98,19 @@ class Guide:
     def _compressed_rows(self) -> Any:
         return _compressed(self._rows)
 
-    def _root_at(self, noise: Any) -> _Root:
+    def _factor_at(self, noise: Any) -> _CovarianceFactor:
         rows = substitute(self._compressed_rows, (self.step.noise, noise))
-        return _Root(rows if self.exact else _finite(rows), self.step.law.noise_shape(noise)[1])
+        return _CovarianceFactor(
+            rows if self.exact else _finite(rows), self.step.distribution.noise_shape(noise)[1]
+        )
 
     def _newton(self, noise: Any) -> tuple[Value, Any, Value]:
         """The objective at `noise`, the Newton move from there, and the gain that it promises."""
         slope = gradient(self._objective, self.step.noise)
         value, *slope = substitute([self._objective, *slope], (self.step.noise, noise))
-        root = self._root_at(noise)
-        white = root.transposed_times(traced_array(slope) if self.exact else _finite(slope))
-        return value, root.times(white), 0.5 * (white @ white)
+        factor = self._factor_at(noise)
+        white = factor.transposed_times(traced_array(slope) if self.exact else _finite(slope))
+        return value, factor.times(white), 0.5 * (white @ white)
 
     def search_code(self, skipped: int) -> Lanes | None:
         """For particles whose states follow `skipped` other rows; None if the guide is exact."""
@@ -115,37 +119,43 @@ class Guide:
         return self._searches.get(skipped)
 
     def _round(self, carried: Any) -> Lanes:
-        """One round of Newton's method, in which a move that does not climb is cut to a quarter."""
+        """One round of Newton's method, in which a move that gains nothing is cut to a quarter."""
         size, attempt = len(self.step.noise), symbols("attempt", 1)
         old = np.where(attempt[0], self.search, 0.0)
         trial = old[:size] + old[size:-2]
         value, move, promise = self._newton(trial)
-        climbs = (attempt[0] == 0.0) | (value >= old[-2])
+        improves = (attempt[0] == 0.0) | (value >= old[-2])
         refused = [*old[:size], *(0.25 * old[size:-2]), old[-2], 0.25 * old[-1]]
-        new = np.where(climbs, traced_array([*trial, *move, value, promise]), refused)
+        new = np.where(improves, traced_array([*trial, *move, value, promise]), refused)
         shared = [self.step.theta, self.step.rows, attempt]
         return Lanes(shared, [carried, self.search], [new], sums=[new[-1]])
 
     def draw(self, rng: Draws) -> tuple[Any, Value]:
         """The noise, and the log of its density under the model over that under the proposal."""
-        law, size = self.step.law, len(self.step.noise)
+        distribution, size = self.step.distribution, len(self.step.noise)
         white = rng.standard_normal(size)
         if self.exact:
             zero = traced_array(np.zeros(size))
-            root = self._root_at(zero)
-            noise = self._newton(zero)[1] + root.times(white)
-            return noise, 0.5 * (white @ white - noise @ noise) + root.log_det
+            factor = self._factor_at(zero)
+            noise = self._newton(zero)[1] + factor.times(white)
+            return noise, 0.5 * (white @ white - noise @ noise) + factor.log_det
         best = self.search[:size]
         centre = best + np.where(self.search[-1] < 1.0, self.search[size:-2], 0.0)
-        root, choice = self._root_at(best), rng.random()
-        light = law.gaussian_noise and self.step.observation.light_tails
+        factor, choice = self._factor_at(best), rng.random()
+        light = distribution.gaussian_noise and self.step.observation.light_tails
         wide = 0.0 if light else _WIDE
-        spread = 1.0 if light else select(choice < _BLIND + wide, _WIDTH, 1.0)
-        blind = white if law.gaussian_noise else law.sample_noise(rng)
-        noise = np.where(choice < _BLIND, blind, centre + root.times(spread * white))
-        distance, prior = np.sum(root.solve(noise - centre) ** 2), law.noise_log_density(noise)
-        level = -root.log_det - size * HALF_LOG_2PI
-        parts = [prior + math.log(_BLIND), level - 0.5 * distance + math.log(1 - _BLIND - wide)]
+        width = 1.0 if light else select(choice < _DEFENSIVE + wide, _WIDTH, 1.0)
+        from_transition = white if distribution.gaussian_noise else distribution.sample_noise(rng)
+        noise = np.where(choice < _DEFENSIVE, from_transition, centre + factor.times(width * white))
+        distance, prior = (
+            np.sum(factor.solve(noise - centre) ** 2),
+            distribution.noise_log_density(noise),
+        )
+        level = -factor.log_det - size * HALF_LOG_2PI
+        parts = [
+            prior + math.log(_DEFENSIVE),
+            level - 0.5 * distance + math.log(1 - _DEFENSIVE - wide),
+        ]
         if wide:
             parts.append(level - 0.5 * distance / _WIDTH**2 + math.log(wide / _WIDTH**size))
         return noise, prior - functools.reduce(logaddexp, parts)

@@ -3,6 +3,10 @@
 A filter that multiplies each weight by one, and divides by it again a sample later, has the same
 likelihood, but its particles are already where a later outlier needs them. The functions come from
 a backward information filter on the model, linearised along a reference path.
+
+log psi[t](x) = g'(x - c) - |R (x - c)|^2 / 2,    for log p(y[t+1], ..., y[N] | x[t] = x)
+
+This is the twisted model of Guarniero, Johansen and Lee (2017).
 """
 
 import numpy as np
@@ -32,7 +36,7 @@ def _recursion(traced: TracedModel) -> Compiled:
     slope = step.at(gradient(step.log_likelihood + step.log_twist(step.x), step.x), centre)
     rows = step.at(step.information_factor(), centre)
     R = traced_array(linalg.gram_factor(objects(rows)))
-    state = step.law.from_normal(step.noise)
+    state = step.distribution.from_normal(step.noise)
     point = (step.before, origin), (step.noise, np.zeros(len(step.noise)))
     A, B = (substitute(jacobian(state, wrt), *point) for wrt in (step.before, step.noise))
     RB = R @ B
@@ -43,12 +47,12 @@ def _recursion(traced: TracedModel) -> Compiled:
         return A.T @ (vector - white.T @ (white @ (B @ (B.T @ vector))))
 
     slope = pulled_back(slope - R.T @ (R @ (substitute(state, *point) - centre)))
-    root = traced_array(linalg.gram_factor(objects(white @ A)))
+    factor = traced_array(linalg.gram_factor(objects(white @ A)))
     probe = symbols("probe", n + 1)
     moved = pulled_back(probe[:n]) + 1e-8 * np.cos(np.arange(n))
     length = np.sqrt(moved @ moved)
     age = symbols("age", 1)  # of the later sample; at zero, the earlier one ends a record
-    twist = np.where(age[0], traced_array([*slope, *root.flat]), 0.0)
+    twist = np.where(age[0], traced_array([*slope, *factor.flat]), 0.0)
     probed = np.where(age[0], traced_array([*(moved / length), np.log(length)]), probe)
     return Compiled([step.theta, step.rows[0], step.rows[1], age, probe], [twist, probed])
 

@@ -11,19 +11,21 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.errors import ModelError, warn
+from statefit.models.nonlinear import NonlinearModel
 from statefit.models.parameters import Parameters
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.seeds import generator_of
+from statefit.states.arguments import check_count
 from statefit.states.particle import kernels
 from statefit.states.particle.forward_pass import ForwardPass, collapse_of
 from statefit.states.particle.lookahead import log_twists
-from statefit.states.particle.plans import Plan, blind_plans
+from statefit.states.particle.plans import Plan, bootstrap_plans
 from statefit.states.particle.prediction import predicted
 from statefit.states.particle.prediction_intervals import ParticlePrediction, Rerun
 from statefit.states.particle.proposal_selection import LONGEST_LAG, PROPOSALS, choose
 from statefit.states.particle.score_terms import ScoreTerms, Varied, is_deterministic
+from statefit.states.protocols import Method, lag_of
 from statefit.states.results import Prediction, States
-from statefit.states.verbs import check_count
 
 MOST_PARTICLES = 10**7
 # "auto" tries looking ahead when the log-likelihood would have a larger variance than this.
@@ -35,10 +37,10 @@ _RECOVERY = 100
 class Loglik(float):
     """A log-likelihood that also knows its `method` and its Monte Carlo `error`."""
 
-    method: Any
+    method: Method | None
     error: float
 
-    def __new__(cls, value: float, method: Any = None, error: float = 0.0) -> "Loglik":
+    def __new__(cls, value: float, method: Method | None = None, error: float = 0.0) -> "Loglik":
         new = super().__new__(cls, value)
         new.method, new.error = method, error
         return new
@@ -96,10 +98,14 @@ class ParticleMethod(ABC):
         """The smoother to use, with nothing left to choose; if asked, one that gives `scores`."""
 
     def plans(
-        self, model: Any, data: Data, variance: float = _GOOD_VARIANCE, apart: bool = False
+        self,
+        model: NonlinearModel,
+        data: Data,
+        variance: float = _GOOD_VARIANCE,
+        apart: bool = False,
     ) -> list[Plan]:
         """Plans for this variance of the log-likelihood; if `apart`, one for each record."""
-        plans = blind_plans(model, data, None if apart else self.particles)
+        plans = bootstrap_plans(model, data, None if apart else self.particles)
         return self.replanned(plans, model.parameters.theta, variance)
 
     def replanned(
@@ -122,17 +128,17 @@ class ParticleMethod(ABC):
             doubts += sweep.doubts()
         return Loglik(value, self, math.sqrt(variance)), doubts
 
-    def loglik(self, model: Any, data: Data, rng: Seed = None) -> float:
+    def loglik(self, model: NonlinearModel, data: Data, rng: Seed = None) -> float:
         value, doubts = self.likelihood(self.plans(model, data), model.parameters.theta, rng)
         warn_once(doubts)
         return value
 
-    def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+    def filter(self, model: NonlinearModel, data: Data, rng: Seed = None) -> list[States]:
         generator, theta, found = generator_of(rng), model.parameters.theta, []
         doubts: list[str] = []
         for plan, record in zip(self.plans(model, data, apart=True), data.records, strict=True):
             sweep = self.sweep(plan, theta, generator, keep=0, with_error=True)
-            mean, cov, ess = _filtered(sweep) if plan.path is None else self._unbent(sweep)
+            mean, cov, ess = _filtered(sweep) if plan.path is None else self._untwisted(sweep)
             doubts += sweep.doubts() or filter(None, [collapse_of(plan, ess, self.particles)])
             diagnostics = {"method": self, **sweep.diagnostics(), "ess": frozen(ess)}
             moments = frozen(mean), frozen(cov)
@@ -140,7 +146,7 @@ class ParticleMethod(ABC):
         warn_once(doubts)
         return found
 
-    def _unbent(self, ahead: ForwardPass) -> tuple[Array, Array, Array]:
+    def _untwisted(self, ahead: ForwardPass) -> tuple[Array, Array, Array]:
         """The filter's moments, when the likelihood comes from a sweep that looks ahead.
 
         A plain sweep gives them best, except from a surprise until it has recovered.
@@ -148,30 +154,32 @@ class ParticleMethod(ABC):
         rng = np.random.default_rng(ahead.seed)
         mean, cov, ess = _filtered(self.sweep(_causal(ahead.plan), ahead.theta, rng, keep=0))
         surprises: Array = np.cumsum(ess < 0.02 * self.particles)
-        shaken = surprises > np.concatenate([np.zeros(_RECOVERY), surprises])[: len(ess)]
-        if not shaken.any():
+        degenerate = surprises > np.concatenate([np.zeros(_RECOVERY), surprises])[: len(ess)]
+        if not degenerate.any():
             ahead.run()
             return mean, cov, ess
         other = _filtered(ahead)
-        better = shaken & (other[2] > np.minimum(ess, 0.05 * self.particles))
+        better = degenerate & (other[2] > np.minimum(ess, 0.05 * self.particles))
         mean[better], cov[better], ess[better] = (part[better] for part in other)
         return mean, cov, ess
 
-    def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
+    def predict(
+        self, model: NonlinearModel, data: Data, steps: int, rng: Seed = None
+    ) -> list[Prediction]:
         generator, doubts = generator_of(rng), []
         found: list[Prediction] = []
         plans = self.plans(model, data, math.inf, apart=True)
         for plan, record in zip(plans, data.records, strict=True):
             sweep = self.sweep(_causal(plan), model.parameters.theta, generator, keep=0)
             mean, cov = map(frozen, predicted(sweep, steps, generator))
-            rerun = Rerun(self, sweep.plan, sweep.theta, steps, sweep.seed)
+            rerun = Rerun(self.sweep, sweep.plan, sweep.theta, steps, sweep.seed)
             names, index = data.output_names, record.index
             found.append(ParticlePrediction(mean, cov, names=names, index=index, _rerun=rerun))
             doubts += sweep.doubts()
         warn_once(doubts)
         return found
 
-    def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+    def smooth(self, model: NonlinearModel, data: Data, rng: Seed = None) -> list[States]:
         generator, parameters, found, doubts = generator_of(rng), model.parameters, [], []
         plans = self.plans(model, data, apart=True)
         smoother = self.smoother(plans, parameters, scores=False)
@@ -191,7 +199,7 @@ class ParticleMethod(ABC):
         warn_once(doubts)
         return found
 
-    def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
+    def score(self, model: NonlinearModel, data: Data, rng: Seed = None) -> dict[str, Any]:
         generator, parameters, doubts = generator_of(rng), model.parameters, []
         plans, varied = self.plans(model, data), Varied.of(parameters)
         total = np.zeros(parameters.size)
@@ -213,14 +221,16 @@ class ParticleMethod(ABC):
             return []
         if traced.program(ScoreTerms, varied).may_jump:
             found.append(
-                "a state without a density enters a branch or a table. The score is wrong if the"
-                " model jumps there; if so, give every state noise of its own"
+                "a state that has no process noise of its own is used in an if, an np.where or a"
+                " table. If the model's value jumps there, as a relay's does, the gradient of the"
+                " likelihood is wrong; a little noise on that state makes it right"
             )
-        cut = getattr(smoother, "lag", None) == LONGEST_LAG != getattr(self, "lag", None)
+        cut = lag_of(smoother) == LONGEST_LAG != lag_of(self)
         if cut and max(plan.longest for plan in plans) > LONGEST_LAG:
             found.append(
-                f"the states remember more than the lag of {LONGEST_LAG} samples, so the score may"
-                " be biased; compare with a larger FixedLag(lag=)"
+                f"measurements more than {LONGEST_LAG} samples later still affect the estimate of a"
+                " state, so the gradient of the likelihood may be biased; compare with a larger"
+                " FixedLag(lag=)"
             )
         return found
 

@@ -50,7 +50,7 @@ class Plan:
         return f"time index {sample}{'' if time == sample else f' (t = {time:g})'}{label}"
 
 
-def blind_plans(model: Any, data: Data, joined_for: int | None = None) -> list[Plan]:
+def bootstrap_plans(model: NonlinearModel, data: Data, joined_for: int | None = None) -> list[Plan]:
     """A plan for each record; or, given a number of particles, for each run of short ones.
 
     Starting a sweep costs as much as 10,000 particle-steps, so callers that need only sums over

@@ -14,22 +14,22 @@ from statefit.states.particle.forward_pass import ForwardPass
 from statefit.states.particle.step import Step
 
 
-def _described(law: Distribution, rng: Draws) -> tuple[Array, Array]:
-    """The mean and covariance of a law; or, where those are not known, a draw and zeros."""
-    cov = np.zeros((law.size, law.size), dtype=object)
-    if isinstance(law, Independent):
+def _described(distribution: Distribution, rng: Draws) -> tuple[Array, Array]:
+    """The mean and the covariance; or, where those are not known, a draw and zeros."""
+    cov = np.zeros((distribution.size, distribution.size), dtype=object)
+    if isinstance(distribution, Independent):
         means: list[Array] = []
-        for part in law.parts:
+        for part in distribution.parts:
             block = slice(len(means), len(means) + part.size)
             mean, cov[block, block] = _described(part, rng)
             means.extend(mean)
         return np.array(means, dtype=object), cov
-    if isinstance(law, Entrywise):
-        mean, std = law.moments()
+    if isinstance(distribution, Entrywise):
+        mean, std = distribution.moments()
         return mean, np.diag(std * std)
-    if isinstance(law, Normal):
-        return law.mean, law.chol @ law.chol.T
-    return law.sample(rng), cov
+    if isinstance(distribution, Normal):
+        return distribution.mean, distribution.chol @ distribution.chol.T
+    return distribution.sample(rng), cov
 
 
 def state_samplers(traced: TracedModel) -> list[Lanes]:
@@ -37,7 +37,7 @@ def state_samplers(traced: TracedModel) -> list[Lanes]:
     found = []
     for first in (True, False):
         step, rng = Step(traced, first), Draws()
-        state = step.law.sample(rng)
+        state = step.distribution.sample(rng)
         found.append(Lanes([step.theta, step.rows], [step.before], [state], draws=rng))
     return found
 

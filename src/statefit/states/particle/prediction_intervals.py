@@ -1,8 +1,7 @@
-"""Prediction intervals from the quantiles of simulated outputs, whatever their law is."""
+"""Prediction intervals from the quantiles of simulated outputs, whatever their distribution is."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,8 @@ from statefit.compiler.draws import Draws
 from statefit.compiler.lanes import Lanes, new_control, new_rows
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
-from statefit.states.particle.forward_pass import Plan
+from statefit.states.particle.forward_pass import ForwardPass
+from statefit.states.particle.plans import Plan
 from statefit.states.particle.prediction import state_samplers
 from statefit.states.particle.step import Step
 from statefit.states.results import Prediction
@@ -28,7 +28,8 @@ def _output_sampler(traced: TracedModel) -> Lanes:
 class Rerun:
     """What it takes to filter a record again. Keeping its particles would fill the memory."""
 
-    method: Any
+    start: Callable[..., ForwardPass]
+    """The method's `sweep`."""
     plan: Plan
     theta: Array
     steps: int
@@ -45,7 +46,7 @@ class Rerun:
         found = np.empty((len(levels), len(rows), traced.n_outputs))
         clouds = self._filtered(rows[rows >= self.steps] - self.steps, count, rng)
         for k, row in enumerate(rows):
-            if row >= self.steps:  # the earlier ones share one run from the initial law
+            if row >= self.steps:  # the earlier ones share one run from the initial distribution
                 states[:, :count], reached = next(clouds), row - self.steps
             for s in range(reached + 1, row + 1):
                 call(moves[min(s, 1)].address, (control, theta, table[s], states, states, theta))
@@ -56,9 +57,9 @@ class Rerun:
 
     def _filtered(self, rows: Array, count: int, rng: np.random.Generator) -> Iterator[Array]:
         """For each of these rows, so many states of equal weight from the filter."""
-        sweep = self.method.sweep(self.plan, self.theta, rng, keep=0)
-        for stretch in sweep:
-            for slot in rows[slice(*rows.searchsorted(stretch))] % len(sweep.cloud):
+        sweep = self.start(self.plan, self.theta, rng, keep=0)
+        for block in sweep:
+            for slot in rows[slice(*rows.searchsorted(block))] % len(sweep.cloud):
                 mass = sweep.weights[slot, : sweep.count].cumsum()
                 ends = np.minimum(mass / mass[-1] * count + rng.random(), count).astype(int)
                 yield sweep.cloud[slot, :, : sweep.count].repeat(np.diff(ends, prepend=0), axis=1)
@@ -66,7 +67,7 @@ class Rerun:
 
 @dataclass(frozen=True, eq=False)
 class ParticlePrediction(Prediction):
-    """Its `interval` holds quantiles of the predictive law, so those of counts are counts."""
+    """Its `interval` holds predictive quantiles, so those of counts are counts."""
 
     _rerun: Rerun = field(kw_only=True, repr=False)
 

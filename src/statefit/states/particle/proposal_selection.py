@@ -76,19 +76,19 @@ def choose(plan: Plan, theta: Array, proposal: str, enough: float) -> Plan:
     Looking ahead is tried if a pilot collapses, or if its variance times its particles exceeds
     `enough`.
     """
-    traced, blind = plan.traced, replace(plan, proposal="bootstrap", path=None)
-    guided = replace(blind, proposal="guided")
+    traced, bootstrap = plan.traced, replace(plan, proposal="bootstrap", path=None)
+    guided = replace(bootstrap, proposal="guided")
     if proposal == "lookahead" and not _can_look_ahead(traced):
         raise ModelError(
             f'proposal="lookahead" needs a continuous transition of at most {MOST_STATES} states;'
             ' use proposal="auto"'
         )
     if proposal == "bootstrap" or not (traced.initial.continuous or traced.transition.continuous):
-        return blind
+        return bootstrap
     if proposal == "guided":
         return guided
     best = _Pilot(guided, theta)
-    if not traced.program(_is_conjugate) and not best.beats(rival := _Pilot(blind, theta), 1.5):
+    if not traced.program(_is_conjugate) and not best.beats(rival := _Pilot(bootstrap, theta), 1.5):
         best = rival
     forced = proposal == "lookahead"
     wanted = forced or best.collapsed or best.variance * _PILOT > enough

@@ -2,6 +2,10 @@
 
 A state with a density is held fixed while the parameters move. Any other is a function of the
 parameters and of noise that is held fixed, so each particle carries its derivatives, the tangents.
+
+d log p(y) = sum_t E[d log p(x[t] | x[t-1]) + d log p(y[t] | x[t]) | y]
+
+See Poyiadjis, Doucet and Singh (2011).
 """
 
 from dataclasses import dataclass
@@ -34,7 +38,7 @@ class Varied:
     free: tuple[int, ...]
     """Positions in `theta`."""
     zeros: tuple[int, ...]
-    """Positions of parameters that are fixed at zero, and so may take a law's density away."""
+    """Positions of parameters that are fixed at zero, and so may switch noise off."""
     pathwise: bool = False
     """Whether the terms are followed by those with the noise held in place of the states."""
     shifted: int = 0
@@ -50,24 +54,24 @@ class Varied:
         zeros = fixed & (parameters.theta == 0)
         return cls(tuple(np.flatnonzero(~fixed).tolist()), tuple(np.flatnonzero(zeros).tolist()))
 
-    def simplified(self, law: Distribution, theta: Any) -> Distribution:
+    def simplified(self, distribution: Distribution, theta: Any) -> Distribution:
         pair = theta[list(self.zeros)], np.zeros(len(self.zeros))
-        return map_arrays(lambda part: substitute(part, pair), law)
+        return map_arrays(lambda part: substitute(part, pair), distribution)
 
 
 def is_deterministic(traced: TracedModel, varied: Varied) -> bool:
     for step in (Step(traced, True), Step(traced, False)):
-        law = varied.simplified(step.law, traced.theta)
-        if depends_on(law.from_noise(step.noise), step.noise):
+        distribution = varied.simplified(step.distribution, traced.theta)
+        if depends_on(distribution.from_noise(step.noise), step.noise):
             return False
     return True
 
 
-def _noisy_part(law: Normal) -> tuple[Any, Normal] | None:
-    """The entries that have noise, and their law; None unless that has a density."""
-    noisy = np.array([not all(map(is_zero, row)) for row in law.chol])
-    root = law.chol[noisy]
-    if noisy.any() and has_density(part := Normal(law.mean[noisy], cov=root @ root.T)):
+def _noisy_part(distribution: Normal) -> tuple[Any, Normal] | None:
+    """The entries that have noise, and their distribution; None unless that has a density."""
+    noisy = np.array([not all(map(is_zero, row)) for row in distribution.chol])
+    factor = distribution.chol[noisy]
+    if noisy.any() and has_density(part := Normal(distribution.mean[noisy], cov=factor @ factor.T)):
         return noisy, part
     return None
 
@@ -78,7 +82,9 @@ class _Held:
     def __init__(self, step: Step, varied: Varied, pathwise: bool = False) -> None:
         self._pathwise = pathwise
         self.step, self.free, self.values = step, step.theta[list(varied.free)], list[Value]()
-        state, self.log_density = self._split(varied.simplified(step.law, step.theta), step.noise)
+        state, self.log_density = self._split(
+            varied.simplified(step.distribution, step.theta), step.noise
+        )
         self.state = traced_array(state)
         keys = {symbol.key for symbol in symbols("held", len(self.values))}
         self.shown = np.array([getattr(entry, "key", None) in keys for entry in self.state])
@@ -88,29 +94,31 @@ class _Held:
         self.values.extend(values)
         return symbols("held", len(self.values))[len(self.values) - len(values) :]
 
-    def _split(self, law: Distribution, noise: Any) -> tuple[Any, Value]:
-        if isinstance(law, Independent):
-            states, densities = zip(*(self._split(*p) for p in law.by_noise(noise)), strict=True)
+    def _split(self, distribution: Distribution, noise: Any) -> tuple[Any, Value]:
+        if isinstance(distribution, Independent):
+            states, densities = zip(
+                *(self._split(*p) for p in distribution.by_noise(noise)), strict=True
+            )
             return np.concatenate(states), sum(densities)
-        if self._pathwise and law.gaussian_noise:
-            return law.from_noise(noise), 0.0
-        if has_density(law):
-            state = self._hold(law.from_noise(noise))
-            return state, law.log_density(state)
-        if isinstance(law, Transformed):
-            draw, density = self._split(law.noise, noise)
-            return law.from_draw(draw), density
-        if isinstance(law, Normal) and (found := _noisy_part(law)):
-            (noisy, part), state = found, law.mean.copy()
-            state[noisy] = self._hold(law.from_noise(noise)[noisy])
+        if self._pathwise and distribution.gaussian_noise:
+            return distribution.from_noise(noise), 0.0
+        if has_density(distribution):
+            state = self._hold(distribution.from_noise(noise))
+            return state, distribution.log_density(state)
+        if isinstance(distribution, Transformed):
+            draw, density = self._split(distribution.noise, noise)
+            return distribution.from_draw(draw), density
+        if isinstance(distribution, Normal) and (found := _noisy_part(distribution)):
+            (noisy, part), state = found, distribution.mean.copy()
+            state[noisy] = self._hold(distribution.from_noise(noise)[noisy])
             return state, part.log_density(state[noisy])
-        if law.gaussian_noise:
-            return law.from_noise(noise), 0.0
-        if not depends_on(values_of(law), np.concatenate([self.free, self.step.before])):
-            return self._hold(law.from_noise(noise)), 0.0
-        assert isinstance(law, CustomLaw)  # a simulator: each of its draws has a density
+        if distribution.gaussian_noise:
+            return distribution.from_noise(noise), 0.0
+        if not depends_on(values_of(distribution), np.concatenate([self.free, self.step.before])):
+            return self._hold(distribution.from_noise(noise)), 0.0
+        assert isinstance(distribution, CustomLaw)  # a simulator: each of its draws has a density
         draws = self._hold(noise)
-        return law.from_noise(draws), law.variates_log_density(draws)
+        return distribution.from_noise(draws), distribution.variates_log_density(draws)
 
 
 class ScoreTerms:

@@ -14,29 +14,31 @@ from statefit.models.distributions import Distribution, Independent, Normal, is_
 from statefit.models.traced import TracedModel
 
 
-def has_density(law: Distribution) -> bool:
-    """Whether a law has a density, also when its covariance is singular only in its numbers."""
-    if isinstance(law, Independent):
-        return all(map(has_density, law.parts))
-    if isinstance(law, Normal) and not all(map(is_zero, np.tril(objects(law.chol), -1).flat)):
-        pivots = evaluate(np.diag(law.chol), {})
+def has_density(distribution: Distribution) -> bool:
+    """False also for a covariance that is singular only in its numbers."""
+    if isinstance(distribution, Independent):
+        return all(map(has_density, distribution.parts))
+    if isinstance(distribution, Normal) and not all(
+        map(is_zero, np.tril(objects(distribution.chol), -1).flat)
+    ):
+        pivots = evaluate(np.diag(distribution.chol), {})
         if (pivots == 0).any():
             return False
-    return law.log_density(symbols("value", law.size)) is not None
+    return distribution.log_density(symbols("value", distribution.size)) is not None
 
 
 def twist_size(n: int) -> int:
-    """A look-ahead function is its centre, its slope there, and a root of its curvature."""
+    """A look-ahead function is its centre, its slope there, and a factor of its curvature."""
     return 2 * n + n * n
 
 
 def twist_parts(twist: Any, n: int) -> tuple[Any, Any, Any]:
-    root = traced_array(np.triu(objects(twist[2 * n :]).reshape(n, n)))
-    return twist[:n], twist[n : 2 * n], root
+    factor = traced_array(np.triu(objects(twist[2 * n :]).reshape(n, n)))
+    return twist[:n], twist[n : 2 * n], factor
 
 
 class Step:
-    """The laws of one step, in the symbols that compiled code receives.
+    """The distributions of one step, in the symbols that compiled code receives.
 
     `rows` are the table's rows for the previous sample and for this one. Each holds what is known,
     the outputs, and if `twisted` the look-ahead function.
@@ -50,9 +52,9 @@ class Step:
         self.y, self._twists = self.rows[1, k : k + p], self.rows[:, k + p :]
         self.observed = self.y == self.y
         source = (traced.x, self.before), (traced.known, self.rows[0, :k])
-        self.law = traced.initial if first else _moved(traced.transition, *source)
+        self.distribution = traced.initial if first else _moved(traced.transition, *source)
         self.observation = _moved(traced.observation, (traced.known, self.rows[1, :k]))
-        self.noise = symbols("noise", self.law.noise_size)
+        self.noise = symbols("noise", self.distribution.noise_size)
         self.observation_noise = symbols("error", self.observation.noise_size)
 
     @cached_property
@@ -61,9 +63,9 @@ class Step:
         density = self.observation.log_density(self.y, self.observed)
         if density is None:
             raise ModelError(
-                "particle methods weigh by the density of the observation, and this one has none."
-                " Give every output noise of its own (with Normal, another law or a CustomLaw with"
-                " log_density), or use method=EKF() or UKF()"
+                "particle methods need measurement noise on every output, with a known probability"
+                " density. Use Normal with a deviation above zero, another distribution, or a"
+                " CustomLaw with log_density; or use method=EKF() or UKF()"
             )
         return density
 
@@ -71,8 +73,8 @@ class Step:
         """The look-ahead function of this sample, or of the one before it."""
         if not self.twisted or (previous and self.first):
             return 0.0
-        centre, slope, root = twist_parts(self._twists[0 if previous else 1], len(state))
-        return slope @ (state - centre) - 0.5 * np.sum((root @ (state - centre)) ** 2)
+        centre, slope, factor = twist_parts(self._twists[0 if previous else 1], len(state))
+        return slope @ (state - centre) - 0.5 * np.sum((factor @ (state - centre)) ** 2)
 
     def information_factor(self) -> Any:
         """Rows for the curvature in `x` of the likelihood and the look-ahead function."""
@@ -88,12 +90,12 @@ class Step:
 
     def is_affine_in(self, *unknowns: Any) -> bool:
         """Whether the state and the outputs are jointly Gaussian, and affine in `unknowns` too."""
-        if not (self.law.gaussian_noise and self.observation.gaussian_noise):
+        if not (self.distribution.gaussian_noise and self.observation.gaussian_noise):
             return False
-        state, error = self.law.from_normal(self.noise), self.observation_noise
+        state, error = self.distribution.from_normal(self.noise), self.observation_noise
         outputs = self.at(self.observation.from_normal(error), state)
         return is_affine([*state, *outputs], np.concatenate([self.noise, error, *unknowns]))
 
 
-def _moved(law: Distribution, *pairs: tuple[Any, Any]) -> Distribution:
-    return map_arrays(lambda part: substitute(part, *pairs), law)
+def _moved(distribution: Distribution, *pairs: tuple[Any, Any]) -> Distribution:
+    return map_arrays(lambda part: substitute(part, *pairs), distribution)

@@ -14,6 +14,7 @@ from statefit.data.records import Data, Record
 from statefit.errors import ModelError
 from statefit.models.continuous import ContinuousModel, Grid
 from statefit.models.distributions import Normal, Transformed
+from statefit.models.distributions.distribution import at_zero_noise
 from statefit.models.nonlinear import NonlinearModel, centre_of
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array, Seed, frozen
@@ -21,7 +22,6 @@ from statefit.optimise.objective import Objective
 from statefit.states.continuous.step_selection import along, from_start
 from statefit.states.gaussian.ekf import EKF
 from statefit.states.gaussian.gaussian_method import traced_for
-from statefit.states.gaussian.linearisation import at_zero_noise
 from statefit.states.nonlinear_simulation import run_rows
 from statefit.states.particle.particle_method import Loglik
 from statefit.states.particle.score_terms import Varied

@@ -2,58 +2,70 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
 from statefit.data.records import Data
 from statefit.errors import ModelError, warn
+from statefit.models.continuous import ContinuousModel
 from statefit.numerics.arrays import Array, Seed, frozen
-from statefit.states.continuous.step_selection import gridded
+from statefit.states.gaussian.filtered_steps import gridded
+from statefit.states.protocols import Method, lag_of
 from statefit.states.results import Prediction, States
+
+AnyMethod = TypeVar("AnyMethod")
 
 _MOST_STEPS = 2 * 10**7
 
 
-def by_steps(method: Any, model: Any) -> Any:
+@runtime_checkable
+class _ChoosesSteps(Protocol):
+    def gridded(self, model: ContinuousModel, data: Data) -> ContinuousModel: ...
+
+
+def by_steps(method: AnyMethod, model: ContinuousModel) -> AnyMethod:
     """The method with its lag, which the user counts in samples, counted in steps."""
-    if getattr(method, "lag", None) is None:
+    if model.grid is None or (lag := lag_of(method)) is None:
         return method
     counts = np.concatenate([[1], *model.grid.counts.values()])
-    return replace(method, lag=int(method.lag * np.ceil(counts.mean())))
+    return replace(method, lag=int(lag * np.ceil(counts.mean())))  # type: ignore[type-var]
 
 
 @dataclass(frozen=True)
 class ContinuousDiscrete:
-    method: Any
+    method: Method
 
-    def _prepared(self, model: Any, data: Data) -> tuple[Any, Any]:
-        model = getattr(self.method, "gridded", gridded)(model, data)
-        if model.grid.doubt:
+    def _prepared(self, model: ContinuousModel, data: Data) -> tuple[Method, ContinuousModel]:
+        choose = self.method.gridded if isinstance(self.method, _ChoosesSteps) else gridded
+        model = choose(model, data)
+        if model.grid and model.grid.doubt:
             warn(model.grid.doubt)
         return by_steps(self.method, model), model
 
-    def loglik(self, model: Any, data: Data, rng: Seed = None) -> float:
+    def loglik(self, model: ContinuousModel, data: Data, rng: Seed = None) -> float:
         method, model = self._prepared(model, data)
         return method.loglik(model, data, rng)
 
-    def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
+    def score(self, model: ContinuousModel, data: Data, rng: Seed = None) -> dict[str, Any]:
         method, model = self._prepared(model, data)
         return method.score(model, data, rng)
 
-    def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+    def filter(self, model: ContinuousModel, data: Data, rng: Seed = None) -> list[States]:
         method, model = self._prepared(model, data)
         found = method.filter(model, data, rng)
         return list(map(_thinned, found, map(model.positions, data.records)))
 
-    def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+    def smooth(self, model: ContinuousModel, data: Data, rng: Seed = None) -> list[States]:
         method, model = self._prepared(model, data)
         found = method.smooth(model, data, rng)
         return list(map(_thinned, found, map(model.positions, data.records)))
 
-    def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
+    def predict(
+        self, model: ContinuousModel, data: Data, steps: int, rng: Seed = None
+    ) -> list[Prediction]:
         method, model = self._prepared(model, data)
-        if steps > 1:
+        if steps > 1 and model.grid:
             # The horizon is counted in rows, so every interval needs the same number of them.
             most = max(int(counts.max(initial=1)) for counts in model.grid.counts.values())
             if most * data.n_samples > max(_MOST_STEPS, 64 * data.n_samples):
