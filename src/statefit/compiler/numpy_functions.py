@@ -115,12 +115,13 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
     return searchsorted(edges, x, side)
 
 
-def _gradient(f: Any, *args: Any, **options: Any) -> Any:
+def _gradient(f: Any, *args: Any, axis: Any = None, edge_order: Any = 1) -> Any:
     if np.ndim(f) != 1:
         raise Untraceable("np.gradient can be traced for a 1-D array only; use np.diff")
     step = args[0] if args and np.ndim(args[0]) == 0 else 1.0
     grid = args if args and np.ndim(args[0]) else ()
-    return np.gradient(np.eye(len(f)), *grid, **options | {"axis": 0}) @ traced_array(f) / step
+    units: Any = np.eye(len(f))
+    return np.gradient(units, *grid, axis=0, edge_order=edge_order) @ traced_array(f) / step
 
 
 def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Any:

@@ -275,7 +275,8 @@ _OBJECTS: dict[str, Rule] = {
 
 def rule_for(function: Any) -> Rule | None:
     """What to call on symbols in place of one of SciPy's functions, objects or methods."""
-    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    owner: Any = getattr(function, "__self__", None)
+    name = getattr(function, "__name__", "")
     if "rv_frozen" in _kinds(owner):
         return getattr(_Frozen(owner.dist, *owner.args, **owner.kwds), name)
     if "rv_generic" in _kinds(owner):

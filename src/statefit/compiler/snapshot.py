@@ -8,7 +8,6 @@ runs on the copy leaves the user's own objects untouched.
 
 import abc
 import builtins
-import collections
 import copy
 import dis
 import enum
@@ -319,7 +318,7 @@ class Copy:
         self._members.append((set(seen), lambda k: target.update({k: self._copy(seen[k])})))
 
     def _array(self, array: np.ndarray) -> Any:
-        base = array.base
+        base: Any = array.base
         if array.nbytes > _MOST_BYTES:
             self.complete = False
             return array
@@ -405,7 +404,7 @@ class Copy:
             simple = isinstance(thing, types.SimpleNamespace)
             new = self._keep(thing, (types.SimpleNamespace if simple else object).__new__(twin))
             self._attributes(getattr(thing, "__dict__", {}), vars(new))
-            for name, slot in collections.ChainMap(*map(vars, kind.__mro__)).items():
+            for name, slot in (item for one in kind.__mro__ for item in vars(one).items()):
                 if isinstance(slot, types.MemberDescriptorType) and not _is_dunder(name):
                     value = self._watched(partial(getattr, thing, name, _ABSENT))
                     vars(new).update({} if value is _ABSENT else {name: self._copy(value)})

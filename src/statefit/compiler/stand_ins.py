@@ -55,7 +55,7 @@ class SymbolicCopy(Copy):
             wrapped = thing is np.vectorize or thing.__module__.startswith("scipy.interpolate")
         else:
             wrapped = callable(thing) or scipy_functions.is_distribution(thing)
-            wrapped &= not isinstance(thing, np.poly1d | np.polynomial.Polynomial.__base__)  # type: ignore[operator]
+            wrapped &= not isinstance(thing, np.poly1d) and not _is_series(thing)
         return _Function(thing, self) if wrapped else thing
 
     def result(self, found: Any) -> Any:
@@ -66,6 +66,11 @@ class SymbolicCopy(Copy):
             return type(found)(map(self.result, found))
         made = package_of(found) == "scipy" or isinstance(found, np.vectorize)
         return self.library(found) if made else found
+
+
+def _is_series(thing: Any) -> bool:
+    """NumPy's polynomials take symbols as they are, and must keep their operators."""
+    return type(thing).__module__.startswith("numpy.polynomial")
 
 
 class WritableCopy(SymbolicCopy):
@@ -128,7 +133,7 @@ def _cast(kind: type, rule: Callable[[Any], Any]) -> type:
         values = traced_array(args[0])
         return rule(values if values.ndim and kind is np.float64 else values.item())
 
-    return type(kind.__name__, (), {"__new__": new, "dtype": np.dtype(kind), "real_type": kind})
+    return type(kind.__name__, (), {"__new__": new, "dtype": np.dtype(kind)})
 
 
 _CASTS = {
@@ -143,12 +148,13 @@ def _real(thing: Any) -> Any:
     """What a stand-in stands for."""
     if type(thing) is _Function:
         return thing.function
-    return thing.real_type if type(thing) is type and thing in _CASTS.values() else thing
+    return next((kind for kind, cast in _CASTS.items() if thing is cast), thing)
 
 
 def _isinstance(thing: Any, kinds: Any) -> bool:
     if isinstance(kinds, tuple | types.UnionType):
-        return any(_isinstance(thing, kind) for kind in getattr(kinds, "__args__", kinds))
+        members = kinds if isinstance(kinds, tuple) else kinds.__args__
+        return any(_isinstance(thing, kind) for kind in members)
     return isinstance(np.float64() if type(thing) is Expr else _real(thing), _real(kinds))
 
 
@@ -265,11 +271,14 @@ _MATH_OF_SEQUENCES: dict[str, Callable[..., Any]] = {
     "prod": math.prod,
     "dist": lambda a, b: np.linalg.norm(traced_array(a) - traced_array(b)),
 }
-_MATH_ERRORS: dict[str, tuple[Callable[..., Any], type[Exception]]] = {
-    **dict.fromkeys(("log", "log2", "log10"), (lambda a, *_: a <= 0.0, ValueError)),
-    **dict.fromkeys(("asin", "acos"), (lambda a: abs(a) > 1.0, ValueError)),
-    "sqrt": (lambda a: a < 0.0, ValueError),
-    "exp": (lambda a: a > math.log(sys.float_info.max), OverflowError),
+_MATH_ERRORS: dict[str, Callable[[Any], Any]] = {
+    "log": lambda a: a <= 0.0,
+    "log2": lambda a: a <= 0.0,
+    "log10": lambda a: a <= 0.0,
+    "asin": lambda a: abs(a) > 1.0,
+    "acos": lambda a: abs(a) > 1.0,
+    "sqrt": lambda a: a < 0.0,
+    "exp": lambda a: a > math.log(sys.float_info.max),
 }
 """Where `math` raises an error in place of giving NaN or infinity."""
 
@@ -279,8 +288,8 @@ def _math(function: Any, *args: Any, **options: Any) -> Any:
     if name in _MATH_OF_SEQUENCES:
         return _MATH_OF_SEQUENCES[name](*args, **options)
     values = [objects(a).item() for a in args]
-    if name in _MATH_ERRORS and _may_be_caught() and _MATH_ERRORS[name][0](*values):
-        raise_as_user(_MATH_ERRORS[name][1]("math domain error"))
+    if name in _MATH_ERRORS and _may_be_caught() and _MATH_ERRORS[name](values[0]):
+        _raise_as_math(OverflowError() if name == "exp" else ValueError("math domain error"))
     if name in _MATH:
         return _MATH[name](*values, **options)
     if isinstance(ufunc := getattr(np, name, None), np.ufunc):
@@ -290,7 +299,7 @@ def _math(function: Any, *args: Any, **options: Any) -> Any:
     return apply(name, *values)
 
 
-def raise_as_user(error: Exception) -> None:
+def _raise_as_math(error: Exception) -> None:
     """Raise an error that the user's function would also raise on numbers."""
     raise error
 
@@ -315,4 +324,4 @@ def is_deliberate(error: BaseException) -> bool:
         return False
     code, home = last.tb_frame.f_code, last.tb_frame.f_globals.get("__name__") or ""
     raised = code.co_code[last.tb_lasti] == _RAISE and not is_library(home.partition(".")[0])
-    return raised or code is raise_as_user.__code__
+    return raised or code is _raise_as_math.__code__

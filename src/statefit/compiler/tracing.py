@@ -176,7 +176,7 @@ class Trace:
                     direct[k] = found if len(found) == len(traced[k]) else 1.0 - 2.0 * traced[k]
                 elif actual and guard is None and is_deliberate(found):
                     guard = f"{_explanation(self.name, function, found)}\n({_described(point)})"
-            for k in np.flatnonzero(~_agree(direct, traced)):
+            for k in np.flatnonzero(~_agree(direct, traced)).tolist():
                 if not self._within_rounding(function, points[k], direct[k], traced[k]):
                     raise ModelError(self._difference(points[k], direct[k], traced[k]))
         return guard
@@ -197,7 +197,7 @@ class Trace:
 
     def _within_rounding(self, function: Any, point: Point, direct: Array, traced: Array) -> bool:
         """Whether the last digits of the arguments explain a difference, as at a jump."""
-        rng, found = np.random.default_rng(0), [direct]
+        rng, found = np.random.default_rng(0), list[Any]([direct])
         for sign in (1e-12, -1e-12) * 4:
             near = {k: v * (1 + sign * rng.uniform(-0.5, 1, len(v))) for k, v in point.items()}
             again = self._on_numbers(Copy(function).value if self.writes else function, near)
@@ -207,7 +207,9 @@ class Trace:
             return False
         found = [one for one in found if len(one) == len(direct)]
         low, high = np.fmin.reduce(found), np.fmax.reduce(found)
-        at_edge = np.isnan(found).any(axis=0)[np.isfinite(direct)].any()  # of the function's domain
+        at_edge = np.isnan(
+            np.array(found)[:, np.isfinite(direct)]
+        ).any()  # of the function's domain
         return bool(_agree(np.fmax(low, np.fmin(traced, high)), traced) or at_edge)
 
     def _difference(self, point: Point, direct: Array, traced: Array) -> str:

@@ -5,6 +5,7 @@ each new combination of branches, those at which a state, an input or the time l
 checked so far, and some evenly spaced ones.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +18,7 @@ from statefit.numerics.arrays import Array
 
 # Limits on the cost, in samples that go to Python. The first check comes with a compilation, beside
 # which it is cheap. A function that writes to what it reads may count its calls, so it gets more.
-_FIRST, _FIRST_IF_WRITING, _MOST_OF_A_KIND, _SPACING = 100, 10_000, 32, 1000
+_FIRST, _FIRST_IF_WRITING, _MOST_OF_A_KIND, _SPACING = 100, 10_000, 32, 4000
 _MOST_REMEMBERED = 4096
 _MARGIN = 0.1
 
@@ -26,11 +27,11 @@ class Range:
     """The parameter values that have been checked, with a margin of a tenth of each."""
 
     def __init__(self) -> None:
-        self._low, self._high = np.inf, -np.inf
+        self._low, self._high = np.array(np.inf), np.array(-np.inf)
 
     def add(self, theta: Array) -> bool:
         """Whether they were new."""
-        if not np.count_nonzero((theta < self._low) | (theta > self._high)) and np.ndim(self._low):
+        if not np.count_nonzero((theta < self._low) | (theta > self._high)) and self._low.ndim:
             return False
         margin = _MARGIN * np.abs(theta)
         self._low = np.minimum(self._low, theta - margin)
@@ -75,11 +76,9 @@ class Verifier:
         """
         if new_theta := self._thetas.add(theta):
             self._forget()
-        signals = np.concatenate([x, known], axis=1)
-        if not np.isfinite(signals.sum()):
-            finite = np.isfinite(signals).all(axis=1)
-            signals, x, known = signals[finite], x[finite], known[finite]
-            y = None if y is None else y[finite]
+        if not math.isfinite(x.sum()):
+            finite = np.isfinite(x).all(axis=1)
+            x, known, y = x[finite], known[finite], None if y is None else y[finite]
         if not len(x):
             return None
         given = {"x": np.ascontiguousarray(x), "known": np.ascontiguousarray(known), "theta": theta}
@@ -87,7 +86,7 @@ class Verifier:
             given[name] = _noise(name, len(x), self._sizes[name], x if y is None else y)
         branches, values = np.empty((len(x), 1)), np.empty(self._ends[-1])
         self._code.run(len(x), *given.values(), branches, values)
-        rows, spaced = self._chosen(signals, branches[:, 0])
+        rows, spaced = self._chosen([*x.T, *known.T], branches[:, 0])
         if not rows:
             return None
         try:
@@ -97,18 +96,19 @@ class Verifier:
             raise
         if guard is None:
             self._most_spaced = max(self._most_spaced, spaced)
-            self._low = np.minimum(self._low, signals[rows].min(axis=0))
-            self._high = np.maximum(self._high, signals[rows].max(axis=0))
+            seen = np.concatenate([x[rows], known[rows]], axis=1)
+            self._low = np.minimum(self._low, seen.min(axis=0))
+            self._high = np.maximum(self._high, seen.max(axis=0))
             if len(self._branches) < _MOST_REMEMBERED:
                 self._branches.update(branches[rows, 0].tolist())
         return guard
 
-    def _chosen(self, signals: Array, branches: Array) -> tuple[list[int], int]:
+    def _chosen(self, signals: list[Array], branches: Array) -> tuple[list[int], int]:
         """The rows to compare, and how many of them are evenly spaced."""
-        count, by_signal = len(signals), signals.T
-        extremes = by_signal.argmin(axis=1), by_signal.argmax(axis=1)
-        lowest, highest = (by_signal[np.arange(len(by_signal)), rows] for rows in extremes)
-        rows = extremes[0][lowest < self._low].tolist() + extremes[1][highest > self._high].tolist()
+        count, rows = len(branches), []
+        for signal, low, high in zip(signals, self._low, self._high, strict=True):
+            lowest, highest = int(signal.argmin()), int(signal.argmax())
+            rows += [lowest] * int(signal[lowest] < low) + [highest] * int(signal[highest] > high)
         rows = list(dict.fromkeys(rows[::-1]))[:_MOST_OF_A_KIND]
         firsts = [0]
         if len(changes := np.flatnonzero(branches[1:] != branches[:-1])):

@@ -1,5 +1,6 @@
 """Find the states that a call will visit, and check the compiled model along them."""
 
+from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,10 +21,10 @@ from statefit.states.particle.forward_pass import ForwardPass
 from statefit.states.particle.plans import Plan
 from statefit.states.protocols import Method, MonteCarlo
 
-_PARTICLES, _MOST_DATA_SETS = 32, 64
-_MOST_ENTRIES = 2**22
-"""Of the covariances that are kept. Past that, the states found so far serve again."""
-_digests: "WeakKeyDictionary[Data, int]" = WeakKeyDictionary()
+_PARTICLES, _MOST_DATA_SETS, _MOST_HASHED = 32, 64, 2**17
+_MOST_ROWS, _MOST_ENTRIES = 2**17, 2**22
+"""Of a record that are filtered, and of their covariances. Its later rows reuse those states."""
+_digests: "WeakKeyDictionary[Data, Hashable]" = WeakKeyDictionary()
 
 
 def verify(model: NonlinearModel, data: Data, method: Method | None) -> None:
@@ -33,7 +34,7 @@ def verify(model: NonlinearModel, data: Data, method: Method | None) -> None:
     parameters within a tenth of these.
     """
     model.traced_for(data)
-    checked: dict[int, Range] = model.remembered("checked", dict)
+    checked: dict[Hashable, Range] = model.remembered("checked", dict)
     if len(checked) > _MOST_DATA_SETS:
         checked.clear()
     key = _digest(data)
@@ -45,10 +46,12 @@ def verify(model: NonlinearModel, data: Data, method: Method | None) -> None:
             raise
 
 
-def _digest(data: Data) -> int:
+def _digest(data: Data) -> Hashable:
+    """Arrays become a new `Data` in every call, so short records are known by their contents."""
     if data not in _digests:
-        parts = ((*record.read(), data.times(record)) for record in data.records)
-        _digests[data] = hash(tuple(hash(part.tobytes()) for own in parts for part in own))
+        parts = (part for one in data.records for part in (*one.read(), data.times(one)))
+        short = data.n_samples <= _MOST_HASHED
+        _digests[data] = hash(tuple(part.tobytes() for part in parts)) if short else object()
     return _digests[data]
 
 
@@ -56,7 +59,7 @@ def _along_states(model: NonlinearModel, data: Data, method: Method | None) -> N
     if isinstance(model, ContinuousModel) and model.grid is None:
         model = along(model, data)
     traced, theta = model.traced_for(data), model.parameters.theta
-    most = max(_MOST_ENTRIES // (traced.n_states + traced.n_outputs) ** 2, _PARTICLES)
+    most = min(_MOST_ENTRIES // (traced.n_states + traced.n_outputs) ** 2 + 2, _MOST_ROWS)
     for batch in batches(model, data):
         head, failure = batch, None
         if len(batch.y) > most:
