@@ -1,11 +1,13 @@
 """The compiled model is the user's: as the functions are now, and along the data of the call."""
 
 import concurrent.futures
+import logging
 import math
 import pickle
 import subprocess
 import sys
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -324,6 +326,18 @@ def step(x, u, p, t):
     assert found == {loglik(stepping(lambda x, u, p, t: p.a * np.sin(x)))}
     assert all(vars(module)[name] is value for name, value in before.items())
     assert (module.log, module.work.tolist(), vars(module.step)) == ([], [0, 0], {})
+
+
+def test_branches_that_the_data_do_not_reach_say_nothing(capsys, caplog):
+    def step(x, u, p, t):
+        if x[0] < -0.05:
+            print("empty")
+            logging.getLogger("plant").warning("empty")
+            warnings.warn("empty", stacklevel=1)
+        return p.a * x + u
+
+    sf.simulate(stepping(step), U)
+    assert "empty" not in capsys.readouterr().out + caplog.text
 
 
 def test_machine_code_may_be_collected_in_any_order():

@@ -1,6 +1,7 @@
 """Compiled functions against NumPy on floats, and their derivatives against differences."""
 
 import math
+import re
 
 import numba
 import numpy as np
@@ -161,5 +162,7 @@ def swallowing(convert):
     ],
 )
 def test_what_cannot_be_traced_is_refused_with_advice(function, message):
-    with pytest.raises(ModelError, match=message):
+    with pytest.raises(ModelError) as caught:
         traced(function)
+    # The error quotes the line of the table above, and with it the very words that are sought.
+    assert re.search(message, re.sub(r', r?".*"\),', "", str(caught.value)))

@@ -5,6 +5,7 @@ import enum
 import functools
 import logging
 import math
+import re
 import types
 from math import cos, hypot
 from typing import NamedTuple
@@ -15,7 +16,7 @@ import pandas as pd
 import pytest
 import scipy.linalg
 import scipy.signal
-from scipy import interpolate, special, stats
+from scipy import interpolate, optimize, special, stats
 from scipy.special import logsumexp
 
 import statefit as sf
@@ -57,6 +58,7 @@ SPLINES = [
     np.polynomial.Polynomial.fit(KNOTS, CURVE, 3),
     np.polynomial.Chebyshev([1.0, 2.0, 3.0]),
 ]
+SURFACE = interpolate.RectBivariateSpline(KNOTS, KNOTS[:4], MAP.values)
 TCK, NOISE = interpolate.splrep(KNOTS, CURVE), stats.t(4, scale=2.0)
 log = logging.getLogger("plant")
 
@@ -141,7 +143,9 @@ def matrices(x):
     np.fill_diagonal(unit, 4.0)
     constant = scipy.linalg.expm(M / 4) + M[M > 0].sum() + np.linalg.eigvalsh(M).max()
     constant[0, 0] = x[0]
-    parts = literal, copied, unit, scaled, diagonal, nested, SETTINGS.A, constant
+    ramp = np.arange(3) / 4
+    ramp[1] = x[0]
+    parts = ramp, literal, copied, unit, scaled, diagonal, nested, SETTINGS.A, constant
     return np.concatenate([part.ravel() for part in parts])
 
 
@@ -223,6 +227,11 @@ FUNCTIONS = [
         interpolate.CubicSpline([-1, 0, 1], x)(x[0]) + interpolate.interp1d([-2, 2], x[:2])(0)
     ),
     lambda x: interpolate.PchipInterpolator(KNOTS, CURVE)(x, 1),
+    lambda x: [*SURFACE(x[0], x[1])[0], *SURFACE.ev(x, x[::-1]), SURFACE(*x[:2], grid=False)],
+    lambda x: interpolate.interpn(MAP.grid, MAP.values, x[:2], bounds_error=False, fill_value=0),
+    lambda x: [np.take(CURVE, int(x[0])), np.nanstd([*np.sqrt(x), 1, 2]), np.isscalar(x[0])],
+    lambda x: np.fromiter(map(math.sin, x), float),
+    lambda x: stats.multivariate_normal.logpdf(x, M[0], np.outer(x, x) + np.eye(3)),
     lambda x: np.interp(x, FRAME["soc"], FRAME.volts) + np.interp(9 * x, [0, 3], [0, 1], period=4),
     lambda x: [np.searchsorted(KNOTS, x), np.digitize(x, KNOTS), CURVE[np.digitize(x, KNOTS) - 1]],
     lambda x: [f(np.sqrt(x)) for f in (np.nansum, np.nanprod, lambda a: np.nanmean([*a, 1.0]))],
@@ -304,15 +313,19 @@ def into_integers(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (into_integers, r"(?s)A\[1, 0\] = x\[0\].*holds integers"),
+        (into_integers, "holds integers"),
         (lambda x: abs(1 + 1j * x), "complex numbers"),
         (lambda x: np.linalg.eigvals(np.diag(x)), "numpy's eigvals works on plain numbers"),
         (lambda x: scipy.linalg.expm(np.diag(x)), "scipy's expm works on plain numbers"),
+        (lambda x: optimize.brentq(lambda z: z - x[0], -9, 9), "scipy's brentq works on plain"),
+        (lambda x: FRAME.volts.iloc[int(x[0])], "not in pandas"),
         (lambda x: stats.gamma.cdf(x, 2), r"scipy\.stats\.gamma\.cdf cannot be traced"),
         (lambda x: {0: 1.0, 1: 2.0}[int(x[0])], "not in a dict"),
         (lambda x: x[0] if x[1] > 0 else x[7], "IndexError"),
     ],
 )
 def test_the_rest_names_the_cause(function, message):
-    with pytest.raises(sf.ModelError, match=message):
+    with pytest.raises(sf.ModelError, match=r"test_model_code\.py, line") as caught:
         traced(function)
+    _place, _source, cause = str(caught.value).split("\n", 2)
+    assert re.search(message, cause)

@@ -87,6 +87,17 @@ def _nanmean(a: Any, *args: Any, **options: Any) -> Any:
     return np.nansum(a, *args, **options) / _count_nonzero(a == a, *args, **options)
 
 
+def _nanvar(a: Any, axis: Any = None, ddof: int = 0) -> Any:
+    a = traced_array(a)
+    squares = (a - _nanmean(a, axis, keepdims=True)) ** 2
+    return np.nansum(squares, axis) / (_count_nonzero(a == a, axis) - ddof)
+
+
+def _take(a: Any, indices: Any, axis: int | None = None) -> Any:
+    a = traced_array(a).ravel() if axis is None else traced_array(a)
+    return a[(slice(None),) * ((axis or 0) % a.ndim) + (indices,)]
+
+
 def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     a, b = traced_array(a), traced_array(b)
     near = (np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b) | (a == b)
@@ -171,6 +182,9 @@ FUNCTIONS |= {
     np.nanprod: _without_nan(np.prod, 1.0),
     np.nancumsum: _without_nan(np.cumsum, 0.0),
     np.nanmean: _nanmean,
+    np.nanvar: _nanvar,
+    np.nanstd: lambda *args, **options: np.sqrt(_nanvar(*args, **options)),
+    np.take: _take,
     np.nanmax: lambda a, axis=None, **options: np.fmax.reduce(traced_array(a), axis, **options),
     np.nanmin: lambda a, axis=None, **options: np.fmin.reduce(traced_array(a), axis, **options),
     np.count_nonzero: _count_nonzero,

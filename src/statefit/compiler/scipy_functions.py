@@ -12,6 +12,7 @@ import numpy as np
 
 from statefit.compiler.graph import Untraceable
 from statefit.compiler.interpolation import multilinear, piecewise_polynomial, searchsorted
+from statefit.compiler.linalg import solve_lower
 from statefit.compiler.scalars import UFUNCS
 from statefit.compiler.snapshot import package_of
 from statefit.compiler.traced_arrays import as_result, objects, traced_array
@@ -138,6 +139,33 @@ def _on_grid(table: Any, xi: Any) -> Any:
     return as_result(objects(found).reshape(shape))
 
 
+def _interpn(points: Any, values: Any, xi: Any, *args: Any, **options: Any) -> Any:
+    from scipy.interpolate import RegularGridInterpolator
+
+    grid = [np.asarray(axis, float) for axis in points]
+    table = RegularGridInterpolator(grid, np.asarray(values, float), *args, **options)
+    return _on_grid(table, xi)
+
+
+def _bivariate(spline: Any, x: Any, y: Any, grid: bool = True) -> Any:
+    """The sum of c[i, j] B[i](x) B[j](y). Outside its rectangle it keeps the value at the edge."""
+    from scipy.interpolate import BSpline
+
+    bases = []
+    for at, knots, k in zip((x, y), spline.get_knots(), spline.degrees, strict=True):
+        at = np.clip(np.atleast_1d(traced_array(at)) if grid else traced_array(at), *knots[[0, -1]])
+        bases.append(_bspline(BSpline(knots, np.eye(len(knots) - k - 1), k), at))
+    rows = bases[0] @ spline.get_coeffs().reshape(bases[0].shape[-1], -1)
+    return rows @ bases[1].T if grid else (rows * bases[1]).sum(axis=-1)
+
+
+def _log_multivariate_normal(x: Any, mean: Any = None, cov: Any = 1.0) -> Any:
+    error, cov = traced_array(x).ravel() - (0.0 if mean is None else mean), traced_array(cov)
+    chol = np.linalg.cholesky(cov if cov.ndim == 2 else cov * np.eye(len(error)))
+    white = traced_array(solve_lower(chol, error))
+    return -np.sum(0.5 * white * white + np.log(np.diag(chol)) + _LOG_ROOT_2PI)
+
+
 def _through_symbols(make: Any, x: Any, y: Any, *args: Any, **options: Any) -> Rule:
     """A spline is linear in its values, so it is a sum of those through the unit vectors."""
     if np.ndim(y) != 1:
@@ -261,12 +289,14 @@ _FUNCTIONS: dict[str, Rule] = {
     "signal.square": _square,
     "signal.sawtooth": _sawtooth,
     "interpolate.splev": _splev,
+    "interpolate.interpn": _interpn,
 }
 _LINEAR_SPLINES = ("CubicSpline", "make_interp_spline", "interp1d")
 _OBJECTS: dict[str, Rule] = {
     "PPoly": _ppoly,
     "BSpline": _bspline,
     "UnivariateSpline": _univariate,
+    "BivariateSpline": _bivariate,
     "interp1d": _interp1d,
     "RegularGridInterpolator": _on_grid,
     "rv_generic": _Frozen,
@@ -281,6 +311,12 @@ def rule_for(function: Any) -> Rule | None:
         return getattr(_Frozen(owner.dist, *owner.args, **owner.kwds), name)
     if "rv_generic" in _kinds(owner):
         return partial(_of_family, owner, name)
+    if "BivariateSpline" in _kinds(owner) and name == "ev":
+        return partial(_bivariate, owner, grid=False)
+    if "multivariate_normal_gen" in _kinds(owner) and name == "logpdf":
+        return _log_multivariate_normal
+    if "multivariate_normal_gen" in _kinds(owner) and name == "pdf":
+        return lambda *args, **options: np.exp(_log_multivariate_normal(*args, **options))
     if kind := next((kind for kind in _kinds(function) if kind in _OBJECTS), None):
         return partial(_OBJECTS[kind], function)
     if package_of(function) != "scipy":

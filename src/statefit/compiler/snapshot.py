@@ -427,7 +427,7 @@ class Copy:
 
 
 def _state_of(thing: Any) -> Any:
-    if kind := next((k for k in type(thing).__mro__ if k.__name__ == "rv_generic"), None):
+    if kind := next((k for k in type(thing).__mro__ if k.__name__.endswith("rv_generic")), None):
         return kind  # a family of scipy.stats, which pickles with NumPy's global generator
     if type(thing).__name__.endswith("_frozen") and hasattr(thing, "kwds"):
         thing = operator.attrgetter("args", "kwds")(thing)

@@ -5,16 +5,19 @@ Only the copy's own globals change, so other threads and the libraries themselve
 
 import builtins
 import dis
+import functools
+import logging
 import math
 import sys
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from statefit.compiler import scipy_functions
-from statefit.compiler.graph import OPERATIONS, Expr, Untraceable, apply
+from statefit.compiler.graph import OPERATIONS, Expr, Untraceable, apply, refusals
 from statefit.compiler.scalars import UFUNCS
 from statefit.compiler.snapshot import Copy, is_library, package_of
 from statefit.compiler.traced_arrays import (
@@ -27,18 +30,47 @@ from statefit.compiler.traced_arrays import (
 )
 
 _CONVERTERS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
+_SPEAKING = ("warn", "debug", "info", "warning", "error", "critical", "exception", "log")
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
 
-class SymbolicCopy(Copy):
-    """Libraries take symbols. Arrays of numbers stay what they are, which is fast."""
+def _nothing(*args: Any, **options: Any) -> None:
+    pass
+
+
+class _Muted:
+    def __init__(self, speaker: Any) -> None:
+        self._speaker = speaker
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._speaker, name)
+        if name == "getLogger":
+            return lambda *args: _Muted(member(*args))
+        return _nothing if name in _SPEAKING else member
+
+
+class QuietCopy(Copy):
+    """It neither prints, warns nor logs, since it takes branches that the data may not reach."""
 
     def __init__(self, original: Any) -> None:
         self.builtins = vars(builtins) | self._own_builtins()
         super().__init__(original)
 
     def _own_builtins(self) -> dict[str, Any]:
-        return {"__import__": self._import, "isinstance": _isinstance}
+        return {"print": _nothing}
+
+    def library(self, thing: Any) -> Any:
+        if thing is warnings.warn:
+            return _nothing
+        speaks = thing is warnings or thing is logging or isinstance(thing, logging.Logger)
+        return _Muted(thing) if speaks else thing
+
+
+class SymbolicCopy(QuietCopy):
+    """Libraries take symbols. Arrays of numbers stay what they are, which is fast."""
+
+    def _own_builtins(self) -> dict[str, Any]:
+        return super()._own_builtins() | {"__import__": self._import, "isinstance": _isinstance}
 
     def _import(self, name: str, *args: Any, **options: Any) -> Any:
         module = builtins.__import__(name, *args, **options)
@@ -48,7 +80,7 @@ class SymbolicCopy(Copy):
     def library(self, thing: Any) -> Any:
         package = package_of(thing)
         if package not in ("math", "numpy", "scipy"):
-            return thing
+            return super().library(thing)
         if isinstance(thing, types.ModuleType):
             return _Module(thing, self)
         if isinstance(thing, type):
@@ -84,15 +116,17 @@ class WritableCopy(SymbolicCopy):
         return _CASTS[thing] if cast else super().library(thing)
 
     def array(self, copied: np.ndarray) -> Any:
-        plain = type(copied) is np.ndarray and copied.ndim > 0
-        if plain and copied.dtype.kind in "iu":
-            return copied.view(_Integers)
-        return (
-            copied.astype(object).view(TracedArray) if plain and copied.dtype == float else copied
-        )
+        return _writable(copied)
 
     def numbers(self, copied: Any) -> Any:
         return (_List if isinstance(copied, list) else _Tuple)(copied)
+
+
+def _writable(array: Any) -> Any:
+    kind = array.dtype.kind if type(array) is np.ndarray and array.ndim else ""
+    if kind == "f":
+        return array.astype(object).view(TracedArray)
+    return array.view(_Integers) if kind in ("i", "u") else array
 
 
 class _Table:
@@ -122,8 +156,10 @@ class _Integers(_Table, np.ndarray):
         super().__setitem__(index, value)
 
     def astype(self, dtype: Any, *args: Any, **options: Any) -> Any:
-        found = np.asarray(self).astype(dtype, *args, **options)
-        return traced_array(found) if found.dtype == float else found
+        return _writable(np.asarray(self).astype(dtype, *args, **options))
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else _writable(np.asarray(array))
 
 
 def _cast(kind: type, rule: Callable[[Any], Any]) -> type:
@@ -185,28 +221,48 @@ class _Function:
         return _Function(member, self._copy) if callable(member) else member
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        function, given = self.function, [*args, *options.values()]
         args, options = tuple(map(_real, args)), {k: _real(v) for k, v in options.items()}
-        if package_of(function) == "math" and _holds_symbols(given):
-            return _math(function, *args, **options)
-        if not _holds_symbols(given) and "out" not in options:
+        symbolic, earlier = _holds_symbols([*args, *options.values()]), len(refusals.get([]))
+        if symbolic and package_of(self.function) == "math":
+            return _math(self.function, *args, **options)
+        if (
+            args
+            and isinstance(args[0], types.FunctionType)
+            and package_of(self.function) == "scipy"
+        ):
+            args = _refusing_symbols(args[0]), *args[1:]  # as a solver takes it
+        try:
+            return self._copy.result(self._call(symbolic, args, options))
+        except (TypeError, ValueError, AttributeError, Untraceable) as error:
+            wanted_number = any("a plain" in str(one) for one in refusals.get([])[earlier:])
+            foreign = symbolic and not isinstance(error, Untraceable) and _is_about_type(error)
+            if not (wanted_number or foreign):
+                raise
+            raise Untraceable(
+                f"{_name_of(self.function)} works on plain numbers only, and not on symbols; write"
+                " it with NumPy's elementary functions, or tabulate it for np.interp or a spline"
+            ) from None
+
+    def _call(self, symbolic: bool, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if not symbolic and "out" not in options and self.function is not np.fromiter:
             numbers = list(map(_as_numbers, args))
-            found = function(*numbers, **{k: _as_numbers(v) for k, v in options.items()})
+            found = self.function(*numbers, **{k: _as_numbers(v) for k, v in options.items()})
             # A function that writes into its argument, or gives a view of it, needs the real one.
             made = [a for a, old in zip(numbers, args, strict=True) if type(old) is TracedArray]
             viewing = isinstance(found, np.ndarray)
             if not any(found is None or (viewing and np.may_share_memory(found, a)) for a in made):
-                return self._copy.result(found)
-        try:
-            return self._copy.result(_on_symbols(function, args, options))
-        except (TypeError, ValueError, AttributeError, Untraceable) as error:
-            ours = isinstance(error, Untraceable)
-            if (ours and "plain number" not in str(error)) or not (ours or _is_about_type(error)):
-                raise
-            raise Untraceable(
-                f"{_name_of(function)} works on plain numbers only, and not on symbols; write it"
-                " with NumPy's elementary functions, or tabulate it for np.interp or a spline"
-            ) from None
+                return found
+        return _on_symbols(self.function, args, options)
+
+
+def _refusing_symbols(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def checked(*args: Any, **options: Any) -> Any:
+        if _holds_symbols(found := function(*args, **options)):
+            raise Untraceable("a solver needs a plain number")
+        return found
+
+    return checked
 
 
 def _is_about_type(error: Exception) -> bool:
@@ -218,6 +274,7 @@ def _name_of(function: Any) -> str:
     owner = getattr(function, "__self__", function)
     name = getattr(function, "__name__", type(function).__name__)
     family = getattr(owner, "name", None) if scipy_functions.is_distribution(owner) else None
+    family = family or (None if owner is function else type(owner).__name__)
     return f"{package_of(owner)}'s " + (f"{family}.{name}" if family else name)
 
 
@@ -241,6 +298,11 @@ def _on_symbols(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -
         if wanted.kind in "fO":
             return args[0] if function is not np.array and type(args[0]) is TracedArray else found
         return traced_array(found).astype(wanted)
+    if function is np.fromiter:
+        items = list(args[0])
+        return objects(items) if _holds_symbols(items) else function(items, *args[1:], **options)
+    if function is np.isscalar:
+        return type(args[0]) is Expr
     if function is np.full:
         return FUNCTIONS[np.full_like](np.empty(args[0]), *args[1:], **options)
     if function in FUNCTIONS:

@@ -22,7 +22,7 @@ import numpy as np
 from statefit.compiler import graph
 from statefit.compiler.graph import Expr, Untraceable, Value
 from statefit.compiler.snapshot import Copy
-from statefit.compiler.stand_ins import SymbolicCopy, WritableCopy, is_deliberate
+from statefit.compiler.stand_ins import QuietCopy, SymbolicCopy, WritableCopy, is_deliberate
 from statefit.compiler.traced_arrays import objects, traced_array
 from statefit.errors import ModelError
 from statefit.numerics.arrays import Array
@@ -148,15 +148,15 @@ class Trace:
         """`points` are admissible numbers for the symbols, on which the trace is checked."""
         failure, points = None, list(points)
         # From the quickest way to the most general; the last serves code that resents stand-ins.
-        for kind in (SymbolicCopy, WritableCopy, Copy):
+        for kind in (SymbolicCopy, WritableCopy, QuietCopy):
             try:
                 with np.errstate(all="ignore"):
                     found = cls(name, function, call, *_on_symbols(kind, function, call))
             except Exception as error:
-                failure = failure if kind is Copy else error
+                failure = failure if kind is QuietCopy else error
                 continue
             traced = np.array([values_of(evaluate(found.result, point)) for point in points])
-            found.compare(Copy(function).value, points, traced)
+            found.compare(QuietCopy(function).value, points, traced)
             return found
         assert failure is not None
         raise ModelError(_explanation(name, function, failure)) from failure
@@ -375,10 +375,10 @@ def _explanation(name: str, function: Any, error: BaseException) -> str:
         return f"{name} failed{where}{cause}"
     text = f"{name} failed{where}{type(cause).__name__}: {cause}"
     if not is_deliberate(cause) and any(
-        word in str(cause) for word in ("Expr", "object", "'O'", "ufunc", "as indices")
+        word in str(cause) for word in ("Expr", "object", "'O'", "ufunc", "indices", "non-integer")
     ):
         text += (
             "\nThe arguments are symbols, not numbers: use NumPy's arithmetic and elementary"
-            " functions, np.where in place of masks, and np.interp for tables"
+            " functions, and keep tables in plain NumPy arrays, not in pandas"
         )
     return text

@@ -175,7 +175,7 @@ def test_gaps_leave_the_marginal_density():
         (lambda: sf.StudentT(0.0, 1.0), "df must be"),
         (lambda: sf.Binomial(0.3, 10), "n must be a whole number"),
         (lambda: sf.Gamma([1, 2], [1, 2, 3]), "one length"),
-        (lambda: sf.Independent(1.0), "takes laws"),
+        (lambda: sf.Independent(1.0), "takes distributions"),
         (lambda: sf.CustomLaw(), "write CustomLaw"),
     ],
 )
