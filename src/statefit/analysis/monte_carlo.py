@@ -26,15 +26,15 @@ from statefit.errors import ModelError, NumericalError, warn
 from statefit.fitting.fit import Fit
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.newton import newton
-from statefit.models.greybox import GreyBox
 from statefit.models.function_model import held
+from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.optimise.parallel import Outcomes, run_jobs, seeds
 from statefit.optimise.progress import Progress
+from statefit.states.arguments import check_count
 from statefit.states.protocols import Source, model_and_method
 from statefit.states.simulation import simulate
-from statefit.states.verbs import check_count
 
 _MOST_RUNS = 10**6
 

@@ -25,9 +25,10 @@ from statefit.report.time_axis import (
     line,
     span,
 )
+from statefit.states.arguments import check_count
 from statefit.states.protocols import Source
 from statefit.states.results import PerRecord, Prediction, States
-from statefit.states.verbs import check_count, smooth
+from statefit.states.verbs import smooth
 
 _CLOSE_UP = 160
 _CROWDED = 2000
