@@ -230,3 +230,22 @@ def test_records_with_their_own_lengths_and_gaps(start):
     assert point.value == pytest.approx(truth(theta))
     slopes = [(truth(theta + step) - truth(theta - step)) / 2e-5 for step in 1e-5 * np.eye(4)]
     assert_allclose(point.gradient, slopes, rtol=1e-5)
+
+
+@pytest.mark.parametrize("nodes", [8, 15])
+def test_a_rod_whose_fast_modes_fade_into_rounding(nodes):
+    links = np.eye(nodes, k=1) + np.eye(nodes, k=-1) - np.diag([2] * (nodes - 1) + [1])
+
+    def rod(p):
+        A, B = p.a * nodes**2 * links - p.loss * np.eye(nodes), p.a * nodes**2 * np.eye(nodes)[0]
+        return {"A": A, "B": B, "C": np.eye(nodes)[-1], "Q": p.q, "R": p.r}
+
+    truth = {"a": 0.02, "loss": 0.01, "q": 1e-3, "r": 1e-3}
+    model = sf.GreyBox(rod, {name: P(value) for name, value in truth.items()}, continuous=True)
+    u = 10 + np.random.default_rng(0).standard_normal(20).repeat(20)
+    data = sf.simulate(model, u, x0=np.full(nodes, 8.0), rng=2).data
+    fit = sf.newton(model.with_params(a=0.05, loss=0.02, q=0.01, r=0.01), data)
+    assert fit.converged and fit.history["a"][0] == pytest.approx(0.05)
+    for name, value in truth.items():
+        assert abs(fit.params[name] - value) < 3 * fit.stderr[name] < 2 * value
+    assert np.nanmax(abs(sf.residuals(fit, data).standardised)) < 4.5

@@ -41,6 +41,8 @@ class InitialState:
     integrated: bool = True
     follows_dynamics: bool = False
     """Whether D is an invariant subspace of A that holds B, and turns when they change."""
+    regressors: tuple[int, ...] | None = None
+    """The only rows of D to estimate, where the outputs cannot tell the others from them."""
 
     @classmethod
     def of(cls, P0: "InitialState | Array | str", n: int) -> "InitialState":

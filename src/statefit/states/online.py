@@ -53,9 +53,9 @@ class OnlineFilter:
         check_method(model, method)
         self._functions = snapshot_of(held(model)) if is_linear(model) else None
         self.model, self.samples, self.loglik = model, 0, 0.0
-        self._dt = checked_dt(getattr(model, "dt", 1.0) or 1.0 if dt is None else dt)
+        self._dt = checked_dt(model.dt if dt is None else dt)
         self._time, self._sizes = -np.inf, (0, 0)
-        self._origin = getattr(model, "origin", None)
+        self._origin = model.origin
         self._stream: Stream
         if is_linear(model):
             self._stream = KalmanStream(model)
@@ -98,8 +98,8 @@ class OnlineFilter:
 
     def update(self, y: Any, u: Any = None, *, time: Any = None) -> Update:
         """A block of samples, with time on axis 0."""
-        columns.check_order(getattr(self.model, "output_names", None), columns.column_names(y))
-        in_seconds = self._origin is not None and getattr(self.model, "time_unit", None) == "s"
+        columns.check_order(self.model.output_names, columns.column_names(y))
+        in_seconds = self._origin is not None and self.model.time_unit == "s"
         if time is None and in_seconds and columns.is_pandas(y) and is_dated(as_dates(y.index)):
             time = y.index
         y = np.asarray(columns.as_columns(y, "y", any_width=True), float)
@@ -122,12 +122,10 @@ class OnlineFilter:
         )
         blank = np.full((steps, self._sizes[0]), np.nan)
         found = self._current().advance(blank, *self._schedule(steps, u, time))[0]
-        return Prediction(
-            found.predicted, found.predicted_cov, names=getattr(self.model, "output_names", None)
-        )
+        return Prediction(found.predicted, found.predicted_cov, names=self.model.output_names)
 
     def _schedule(self, count: int, u: Any, time: Any) -> tuple[Array, Array]:
-        columns.check_order(getattr(self.model, "input_names", None), columns.column_names(u))
+        columns.check_order(self.model.input_names, columns.column_names(u))
         u = np.zeros((count, 0)) if u is None else columns.as_columns(u, "u", any_width=True)
         u = np.asarray(u, float)
         if not count or len(u) != count or (self.samples and u.shape[1] != self._sizes[1]):

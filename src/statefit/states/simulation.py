@@ -15,7 +15,7 @@ from statefit.data.timing import as_dates, is_dated
 from statefit.errors import DataError, ModelError
 from statefit.models.function_model import held
 from statefit.models.matrices import as_matrix
-from statefit.models.protocols import is_linear
+from statefit.models.protocols import Linear, is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.seeds import generator_of
 from statefit.states.arguments import check_count
@@ -43,7 +43,8 @@ def simulate(
 
     `u` is the inputs, a `Data` whose inputs and sampling to use, or for a model without inputs the
     number of samples. Noise is drawn if `rng` is given, unless `noise` says otherwise. `x0` is the
-    first state, or one for each record; by default it comes from the model's initial law.
+    first state, or one for each record; by default it is drawn as the model says, and diffuse
+    states start at the model's `x0`.
     """
     model = held(model_and_method(model)[0])
     data = u if isinstance(u, Data) else _schedule(model, u, dt, time)
@@ -55,7 +56,7 @@ def simulate(
     runs, found = run(model, data, _starts(x0, len(data.records)), generator), []
     metadata = cast(HasMetadata, model).metadata
     for record, (y, x) in zip(data.records, runs, strict=True):
-        names = getattr(model, "output_names", None) or default_names("y", y.shape[1])
+        names = model.output_names or default_names("y", y.shape[1])
         if isinstance(u, Data) and y.shape[1] == data.n_outputs:
             names = data.output_names
         made = replace(record, y=frozen(y), output_names=names)
@@ -65,7 +66,7 @@ def simulate(
 
 
 def _linear_runs(
-    model: Any, data: Data, starts: list[Any], rng: np.random.Generator | None
+    model: Linear, data: Data, starts: list[Any], rng: np.random.Generator | None
 ) -> list[tuple[Array, Array]]:
     matrices, runs = model.matrices(data), []
     n, m, _ = matrices.sizes
@@ -109,7 +110,7 @@ def reproduce(
         starts = np.array([states.mean[0] for states in method.filter(model, data, rng)])
         curves = [prediction.mean for prediction in method.predict(model, data, steps, rng)]
     else:
-        raise ModelError("predictions of a nonlinear model start from its initial law; drop x0=")
+        raise ModelError("predictions of a nonlinear model start from its initial(); drop x0=")
     pieces = [(i, record.read()[0], curves[i]) for i, record in enumerate(data.records)]
     return pieces.copy, starts
 
@@ -127,7 +128,7 @@ def _schedule(model: Any, u: Any, dt: float | None, time: Any) -> Data:
         return Data(np.zeros(samples), dt=dt, time=time)
     records = columns.as_records(u, "u")
     blank = [np.zeros(len(columns.as_columns(record, "u"))) for record in records]
-    names = getattr(model, "input_names", None)
+    names = model.input_names
     unnamed = columns.column_names(records[0]) is None
     fits = names and columns.as_columns(records[0], "u").shape[1] == len(names)
     y = blank if records[0] is not u else blank[0]

@@ -5,7 +5,7 @@ from typing import Any
 from statefit.data.records import Data, as_data
 from statefit.errors import ModelError
 from statefit.models.function_model import FunctionModel, held
-from statefit.models.protocols import is_linear, is_model
+from statefit.models.protocols import Model, is_linear, is_model
 from statefit.numerics.arrays import Seed
 from statefit.states.arguments import check_count
 from statefit.states.kalman.method import Kalman
@@ -23,7 +23,7 @@ def check_model(model: object) -> None:
         raise ModelError(f"expected a model, not {type(model).__name__}; {advice}")
 
 
-def check_method(model: Any, method: Any) -> None:
+def check_method(model: object, method: object) -> None:
     check_model(model)
     if method is None:
         return
@@ -44,7 +44,7 @@ def check_compiled(model: Any, data: Data, method: Method | None) -> None:
         model.matrices(data)
 
 
-def choose_method(model: Any, data: Data, method: Method | None, rng: Seed) -> Method:
+def choose_method(model: Model, data: Data, method: Method | None, rng: Seed) -> Method:
     check_method(model, method)
     if is_linear(model):
         return method or _KALMAN

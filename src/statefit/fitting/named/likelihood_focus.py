@@ -1,23 +1,26 @@
 """Maximum likelihood by the method that the caller named, or by the one that the model needs."""
 
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from statefit.fitting.named.deterministic_fit import deterministic_fit
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.greybox import GreyBox
 from statefit.models.protocols import is_linear
+from statefit.numerics.arrays import frozen
 from statefit.states.kalman.method import Kalman
+from statefit.states.kalman.objective import regressors
 from statefit.states.protocols import Method
 
 
 def fit_likelihood(model: Any, method: Method | None, problem: Problem) -> ParametricFit:
+    if isinstance(method, Kalman):
+        return _by_kalman(model, method, problem)
     if is_linear(model):
-        fit = deterministic_fit(model, method, problem)
-        # A mode that was diffuse for being unstable at the start may have become stable.
-        if isinstance(method, Kalman) and not fit.interrupted and _starts_differ(model, fit.model):
-            return deterministic_fit(fit.model, method, problem)
-        return fit
+        return deterministic_fit(model, method, problem)
     # A linear model's fit need not wait for these modules to load.
     from statefit.fitting.named.default_fit import default_fit
     from statefit.fitting.named.given_method import fit_by
@@ -25,5 +28,16 @@ def fit_likelihood(model: Any, method: Method | None, problem: Problem) -> Param
     return default_fit(model, problem) if method is None else fit_by(model, method, problem)
 
 
-def _starts_differ(first: GreyBox, second: GreyBox) -> bool:
-    return len(first.initial_state.unknown) != len(second.initial_state.unknown)
+def _by_kalman(model: GreyBox, method: Kalman, problem: Problem) -> ParametricFit:
+    """A search keeps the diffuse states of its start. It goes on if its end would choose others."""
+
+    def diffuse_states(model: GreyBox) -> int:
+        chosen = regressors(model, problem.data)
+        return len(model.initial_state.unknown if chosen is None else chosen)
+
+    fit, tried = deterministic_fit(model, method, problem), {diffuse_states(model)}
+    while not fit.interrupted and (count := diffuse_states(fit.model)) not in tried:
+        before, fit = fit.history, deterministic_fit(fit.model, method, problem)
+        history = {k: frozen(np.concatenate([before[k][:-1], v])) for k, v in fit.history.items()}
+        fit, tried = replace(fit, _history=history), tried | {count}
+    return fit

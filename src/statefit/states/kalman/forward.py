@@ -1,4 +1,9 @@
-"""The filter, run block by block so that its memory does not grow with the record."""
+"""The Kalman filter, run block by block so that its memory does not grow with the record.
+
+    v = y - C a - D u,    a[t+1] = A a + B u + K v
+
+for the predicted state a. `numerics.kalman_step` has the square-root update that gives K.
+"""
 
 import math
 from collections.abc import Iterator

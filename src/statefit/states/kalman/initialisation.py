@@ -54,6 +54,8 @@ def prior(system: System, start: InitialState) -> Prior:
     information = state_information(G, W)
     seen = information if len(system.theta) == 1 else _ever_seen(system)
     directions = D if np.count_nonzero(seen) == len(seen) else D[(D * seen != 0).any(axis=1)]
+    if start.regressors is not None:
+        directions = D[list(start.regressors)]
     if start.cov is Implied.STEADY_STATE:
         steady = steady_state(G, W, system.noise[:1])
         return Prior(steady.root, directions, steady.P, steady.K)

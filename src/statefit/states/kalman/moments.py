@@ -1,4 +1,8 @@
-"""The distribution of each state of a batch, given the outputs before it or up to it."""
+"""The distribution of each state of a batch, given the outputs before it or up to it.
+
+While diffuse states are not yet determined, they are estimated afresh at each sample. Then the
+augmented filter collapses to the ordinary one (de Jong, 1991).
+"""
 
 from dataclasses import dataclass
 from typing import Literal

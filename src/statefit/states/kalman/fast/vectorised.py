@@ -1,4 +1,7 @@
-"""Many short records without gaps. Whatever their lengths, they share the filter's covariances."""
+"""Many short records without gaps, side by side in vector registers.
+
+Whatever their lengths, they share the filter's covariances.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
