@@ -125,7 +125,7 @@ def as_diffuse(value: Any, n: int) -> Diffuse | None:
         sizes = np.linalg.norm(given, axis=0)
         usable = np.isfinite(sizes).all() and sizes.all()
         if usable and np.linalg.matrix_rank(given / sizes) == len(sizes):
-            (touched,) = given.any(axis=1).nonzero()
+            touched = np.flatnonzero(given.any(axis=1))
             axes = len(touched) == len(sizes)
             return tuple(touched.tolist()) if axes else frozen(given.astype(float))
     raise ModelError(

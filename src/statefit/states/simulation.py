@@ -49,14 +49,17 @@ def simulate(
     model = held(model_and_method(model)[0])
     data = u if isinstance(u, Data) else _schedule(model, u, dt, time)
     generator = generator_of(rng) if (rng is not None if noise is None else noise) else None
+    run: Callable[..., list[tuple[Array, Array]]]
     if is_linear(model):
         run = _linear_runs
     else:
-        from statefit.states.nonlinear_simulation import simulate_records as run
+        from statefit.states.nonlinear_simulation import simulate_records
+
+        run = simulate_records
     runs, found = run(model, data, _starts(x0, len(data.records)), generator), []
     metadata = cast(HasMetadata, model).metadata
     for record, (y, x) in zip(data.records, runs, strict=True):
-        names = model.output_names or default_names("y", y.shape[1])
+        names = metadata.output_names or default_names("y", y.shape[1])
         if isinstance(u, Data) and y.shape[1] == data.n_outputs:
             names = data.output_names
         made = replace(record, y=frozen(y), output_names=names)

@@ -41,7 +41,7 @@ class _Run(NamedTuple):
     u: Array
     first: int
     which: Array
-    index: Array
+    entries: Array
     means: Array
     marginal: MarginalTerm | None
 
