@@ -179,6 +179,32 @@ def test_a_fit_keeps_what_it_was_fitted_with_and_a_refit_does_not(make):
     assert fitted(fit.model).params["b"] == pytest.approx(fit.params["b"] / 2, rel=1e-2)
 
 
+def test_a_profile_belongs_to_the_fit_also_after_a_change():
+    gain = [1.0]
+    fit, twin = (fitted(nonlinear(lambda: gain[0])) for _ in range(2))
+    before, gain[0] = sf.profile(twin, "b"), 2.0
+    with pytest.warns(sf.StatefitWarning, match="changed since this fit"):
+        after = sf.profile(fit, "b")
+    np.testing.assert_allclose(after.interval(), before.interval())
+
+
+def test_an_object_may_hold_its_own_model_and_fits():
+    class Study:
+        def __init__(self):
+            self.gain, self.fits = 1.0, []
+            self.model = nonlinear(self.read)
+
+        def read(self):
+            return self.gain
+
+    study = Study()
+    for study.gain in (1.0, 2.0):
+        study.fits.append(fitted(study.model))
+    first, second = (fit.params["b"] for fit in study.fits)
+    assert first == pytest.approx(2 * second, rel=1e-2)
+    assert loglik(study.fits[1]) == pytest.approx(study.fits[1].loglik)
+
+
 def stepping(step, x0=1.0):
     return sf.NonlinearModel(
         {"a": 0.5},

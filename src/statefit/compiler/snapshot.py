@@ -186,11 +186,18 @@ class Copy:
         return new
 
     def _copy(self, thing: Any) -> Any:
-        kind = type(thing)
-        if kind in _ATOMS:
+        if type(thing) in _ATOMS:
             return thing
         if id(thing) in self._copies:
             return self._copies[id(thing)][1]
+        try:
+            return self._first_copy(thing)
+        except (AttributeError, TypeError, RecursionError):  # an object with rules of its own
+            self.complete = False
+            return self._keep(thing, thing)
+
+    def _first_copy(self, thing: Any) -> Any:
+        kind = type(thing)
         if kind is types.FunctionType:
             return self._function(thing)
         if kind is ModuleCopy or isinstance(thing, types.ModuleType):

@@ -135,6 +135,8 @@ class Trace:
     function: Any
     call: Callable[[Any], Any]
     """It makes the arguments with `symbols`, and returns what `map_arrays` can walk."""
+    kind: type[Copy]
+    """Of the copy on which it succeeded."""
     result: Any
     writes: bool
     """Whether the function changes something outside itself, such as a work array."""
@@ -151,7 +153,7 @@ class Trace:
         for kind in (SymbolicCopy, WritableCopy, QuietCopy):
             try:
                 with np.errstate(all="ignore"):
-                    found = cls(name, function, call, *_on_symbols(kind, function, call))
+                    found = cls(name, function, call, kind, *_on_symbols(kind, function, call))
             except Exception as error:
                 failure = failure if kind is QuietCopy else error
                 continue
@@ -160,6 +162,16 @@ class Trace:
             return found
         assert failure is not None
         raise ModelError(_explanation(name, function, failure)) from failure
+
+    def is_repeated(self) -> bool:
+        """Whether tracing again gives the same. It may not, if the function reads a file."""
+        try:
+            with np.errstate(all="ignore"):
+                return _keys(_on_symbols(self.kind, self.function, self.call)[0]) == _keys(
+                    self.result
+                )
+        except Exception:
+            return False
 
     def compare(
         self, function: Any, points: Sequence[Point], traced: Array, actual: bool = False

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from statefit.compiler.snapshot import Copy
+from statefit.compiler.tracing import Trace
 from statefit.data.records import Data
 from statefit.errors import ModelError, warn
 from statefit.models.parameters import Parametric
@@ -26,8 +27,17 @@ class Snapshot:
     def __init__(self, originals: Functions) -> None:
         self.originals, copy = originals, Copy(dict(originals))
         self.functions: Functions = copy.value
-        self.changed, self.complete = copy.changed, copy.complete
+        self.changed, self._complete = copy.changed, copy.complete
         self.built: dict[Any, Any] = {}
+
+    def is_current(self) -> bool:
+        """Where not all that the functions read can be watched, their traces must be repeated."""
+        if self.changed():
+            return False
+        if self._complete:
+            return True
+        traces = [one for one in list(self.built.values()) if isinstance(one, Trace)]
+        return bool(traces) and all(trace.is_repeated() for trace in traces)
 
     def remembered(self, key: Any, build: Callable[[], Built]) -> Built:
         if key not in self.built:
@@ -57,7 +67,7 @@ class _Source:
         self._originals, self._latest = latest.originals, latest
 
     def now(self) -> Snapshot:
-        if not self._latest.complete or self._latest.changed():
+        if not self._latest.is_current():
             self._latest = Snapshot(self._originals)
         return self._latest
 
