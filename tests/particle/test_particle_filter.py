@@ -257,7 +257,7 @@ def test_the_fixed_lag_smoother_keeps_no_history():
         (lambda: sf.smooth(ssm2(), np.zeros(2000), sf.FFBSi(10**7)), r"GB.*FixedLag"),
         (
             lambda: sf.loglik(autoregression(lambda x: sf.Normal(x, 0.0)), [1.0], sf.FFBSi()),
-            "density of the observation",
+            "measurement noise on every output",
         ),
     ],
 )

@@ -18,7 +18,7 @@ from statefit.fitting.parametric_fit import ParametricFit
 from statefit.fitting.sandwich import widened
 from statefit.fitting.starting_values import Starts, best_of, starting_models
 from statefit.fitting.uncertainty import doubts
-from statefit.models.function_model import held_anew
+from statefit.models.function_model import FunctionModel, held_anew
 from statefit.models.linear import LinearModel
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Seed
@@ -64,6 +64,8 @@ def newton(
     else:
         quiet = partial(solve, **options | {"progress": False})
         fit = best_of(quiet, models, data, executor, options.get("progress"))
+        if isinstance(start, FunctionModel):  # A worker's copy has lost sight of the user's own.
+            fit = replace(fit, model=start.with_parameters(fit.model.parameters))
         for warning in fit.warnings:
             warn(warning)
     return fit.noting(left_out)
