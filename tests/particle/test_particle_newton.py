@@ -9,6 +9,7 @@ from scipy import stats
 import statefit as sf
 from benchmarks.kok import exact_fit, exact_loglik, ssm1, ssm2
 from statefit.fitting.named import default_fit, likelihood_comparison
+from statefit.fitting.named.particle_objective import ParticleObjective
 
 RETURNS = Path(__file__).parents[3] / "shared" / "data" / "SvData.csv"
 
@@ -242,3 +243,46 @@ def test_the_default_sees_both_modes_of_a_state_without_noise():
     assert sf.loglik(model, sf.Data(records)) == pytest.approx(exact(1.0), abs=0.5)
     fit = sf.newton(model, sf.Data(records))
     assert fit.loglik == pytest.approx(max(map(exact, np.linspace(0.5, 2, 50))), abs=0.5)
+
+
+def vague_start():
+    """Only the first update misleads the EKF, and that moves its maximum a little."""
+    return sf.NonlinearModel(
+        {"drift": 1e-4, "r": sf.Positive(0.01)},
+        lambda p: sf.Normal(0.7, 0.3),
+        lambda x, u, p, t: sf.Normal(x + p.drift, 1e-5),
+        lambda x, u, p, t: sf.Normal(x + 0.3 * x**2, p.r),
+    )
+
+
+def test_the_default_corrects_an_ekf_that_is_nearly_right_without_a_fit_by_particles(monkeypatch):
+    model = vague_start()
+    y = sf.simulate(model, 1000, x0=1.1, rng=0).y
+    gaussian, whole = (sf.newton(model, y, one, rng=0) for one in (sf.EKF(), sf.FixedLag(500)))
+    monkeypatch.delattr(default_fit, "particle_fit")
+    fit, stderr = sf.newton(model, y), values(whole.stderr)
+    assert np.abs((values(gaussian.params) - values(whole.params)) / stderr).max() > 0.4
+    assert np.abs((values(fit.params) - values(whole.params)) / stderr).max() < 0.15
+    np.testing.assert_allclose(values(fit.stderr), stderr, rtol=0.1)
+    assert fit.converged and fit.loglik == pytest.approx(whole.loglik, abs=0.1)
+
+
+@pytest.mark.parametrize("runs", [0, 1, 2, 6])
+def test_an_interrupted_default_fit_keeps_what_it_had(monkeypatch, runs):
+    model = latent(lambda x, p: sf.Normal(x + 0.5 * np.sin(2 * x), 0.6))
+    y, start = sf.simulate(model, 300, rng=0).y, model.with_params(a=-0.5, q=3.0)
+    in_hand = sf.loglik(sf.newton(start, y, sf.EKF()).model, y, sf.ParticleFilter(), rng=0)
+    calls, run = iter(range(runs)), ParticleObjective.__call__
+
+    def impatient(*arguments):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        return run(*arguments)
+
+    monkeypatch.setattr(ParticleObjective, "__call__", impatient)
+    monkeypatch.setattr(default_fit, "is_regular", lambda *_: False)  # so it begins at `start`
+    monkeypatch.setattr(likelihood_comparison, "_FURTHEST", 0)
+    with pytest.warns(sf.StatefitWarning) as caught:
+        fit = sf.newton(start, y)
+    assert fit.interrupted and "interrupted" in str(caught[0].message)
+    assert sf.loglik(fit.model, y, sf.ParticleFilter(), rng=0) > in_hand - 0.5

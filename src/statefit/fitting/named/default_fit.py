@@ -8,7 +8,7 @@ import numpy as np
 
 from statefit.errors import NumericalError
 from statefit.fitting.named.given_method import fit_by, on_suitable_steps
-from statefit.fitting.named.likelihood_comparison import disagreement, is_regular
+from statefit.fitting.named.likelihood_comparison import Comparison, is_regular
 from statefit.fitting.named.particle_fit import TOLERANCE, particle_fit
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit
@@ -24,7 +24,6 @@ from statefit.states.method_selection import (
     unchecked,
 )
 from statefit.states.particle.filter import ParticleFilter
-from statefit.states.particle.particle_method import Loglik
 from statefit.states.shooting.method import Shooting, can_shoot
 
 _ERROR = 0.2
@@ -66,20 +65,21 @@ def _checked(start: Any, gaussian: ParametricFit, problem: Problem) -> Parametri
         gaussian_noise = estimate.traced_for(data).observation.gaussian_noise
         return gaussian_noise or value + _penalty(estimate, problem) >= _rating(start, problem)
 
-    def differs(method: ParticleFilter, value: Loglik) -> str:
-        return disagreement(gaussian, estimate, method, value, problem)
-
+    comparison = Comparison(gaussian, estimate, problem)
     try:
-        choice = select(estimate, data, gaussian.loglik, _ERROR, differs, credible)
+        choice = select(estimate, data, gaussian.loglik, _ERROR, comparison.difference, credible)
     except NumericalError as error:
         return _by_particles(start, problem, f"at the EKF's estimate {error}")
     if isinstance(choice.method, EKF):
         if choice.warning:
             return _warned(gaussian, choice.warning)
         return gaussian.noting((choice.reason,))
+    reason = f"the EKF's fit {choice.reason}"
+    if comparison.corrected:
+        note = f"particles were used, since {reason}; they confirm its standard errors"
+        return comparison.corrected.noting((note,))
     in_hand = choice.loglik + _penalty(estimate, problem)
     near = _near(start, gaussian, estimate, in_hand, problem)
-    reason = f"the EKF's fit {choice.reason}"
     try:
         fit = _by_particles(near or start, problem, reason)
     except NumericalError as error:

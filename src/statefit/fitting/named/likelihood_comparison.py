@@ -1,17 +1,24 @@
-"""Whether particles find the EKF's likelihood at its estimate, and a standard error around it."""
+"""Whether particles find the EKF's likelihood at its estimate, and a standard error around it.
+
+Where they find its curvature but a maximum a little way off, Newton steps with that curvature lead
+there (Le Cam's one-step estimator), which takes far fewer runs than a fit by particles.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from statefit.errors import ModelError, NumericalError
 from statefit.fitting.named.parametrisation import NamedParameters
+from statefit.fitting.named.particle_fit import ParticleFit
 from statefit.fitting.named.particle_objective import ParticleObjective
 from statefit.fitting.named.problem import Problem
-from statefit.fitting.parametric_fit import ParametricFit
-from statefit.numerics.arrays import Array
+from statefit.fitting.parametric_fit import ParametricFit, history
+from statefit.numerics.arrays import Array, frozen
 from statefit.optimise.progress import Progress
 from statefit.optimise.stochastic.active_set import LONGEST_LOG_STEP
 from statefit.optimise.stochastic.scoring import bounded
@@ -28,56 +35,119 @@ _MANY_REPEATS, _MUCH_WORK = 8, 1e9
 _DEARER = 4
 """What a score costs, in log-likelihoods."""
 
+_FURTHEST, _MOST_CORRECTIONS = 3.0, 3
+"""In standard errors, how far off a maximum may be for Newton steps; and how many are tried."""
+
 Rises = Iterator[tuple[Array, Array, float]]
-"""For each move, what both likelihoods gain along it and against it, and the particles' error."""
+"""For each move, what both objectives gain along it and against it, and the particles' error."""
 
 
-def disagreement(
-    fit: ParametricFit, model: Any, method: ParticleFilter, value: Loglik, problem: Problem
-) -> str:
-    """How they differ, if they do. `model` is the fit's, with any integration steps."""
-    if not fit.converged:
-        return "did not converge"
-    if abs(value - fit.loglik) > _LEVEL + 3 * value.error:
-        return f"has a log-likelihood of {fit.loglik:.2f}, where they find {value:.2f}"
-    named, data = NamedParameters(model), problem.data
-    particles = ParticleObjective(named, data, method, problem.rng)
-    moves, repeats = _moves(fit, named), _repeats(value.error)
-    work = repeats * 2 * len(moves) * method.particles * data.n_samples * model.n_states
-    noise = _score_noise(particles) if repeats >= _MANY_REPEATS and work > _MUCH_WORK else None
-    if noise is None or _DEARER * np.mean([_repeats(_along(m, noise)) for m in moves]) > repeats:
-        rises = _rises_by_values(particles, problem, moves, value.error)
-    else:
-        rises = _rises_by_scores(particles, problem, moves, noise)
-    with Progress("newton", problem.progress) as progress:
-        for up, down, error in rises:
-            progress.step(f"checking the EKF's fit with {method.particles:,} particles")
-            if not np.isfinite(up + down).all():
-                return "has standard errors that reach to where the model breaks down"
-            size = max(1.0, abs(up[0] + down[0]))
-            slope, curvature = np.diff(up - down)[0] / 2, np.diff(up + down)[0]
-            if not abs(slope) < _SLOPE * size + 2 * error:
-                return f"lies about {abs(slope) / size:.2g} standard errors from their maximum"
-            if not abs(curvature) < _CURVATURE * size + 6 * error:
-                return "has other standard errors than theirs"
-    return ""
+class Comparison:
+    """`model` is the fit's, with any integration steps."""
+
+    def __init__(self, fit: ParametricFit, model: Any, problem: Problem) -> None:
+        self._fit, self._problem = fit, problem
+        self._named = NamedParameters(model, problem.penalty)
+        self.corrected: ParticleFit | None = None
+        """The fit at the particles' maximum, if Newton steps have reached that."""
+
+    def difference(self, method: ParticleFilter, value: Loglik) -> str:
+        """How the EKF's fit departs from the particles', if it does."""
+        fit, named, data = self._fit, self._named, self._problem.data
+        if not fit.converged:
+            return "did not converge"
+        reason = ""
+        if abs(value - fit.loglik) > _LEVEL + 3 * value.error:
+            reason = f"has a log-likelihood of {fit.loglik:.2f}, where they find {value:.2f}"
+        particles = ParticleObjective(named, data, method, self._problem.rng)
+        axes, z = _principal_axes(fit, named), named.start
+        moves = axes + _plain_moves(fit, named)
+        rises, gaussian = self._rises(particles, moves, value.error), []
+        with Progress("newton", self._problem.progress) as progress:
+            for _ in range(1 + _MOST_CORRECTIONS):
+                step, variance, centred, correctable = 0 * z, np.zeros((len(z),) * 2), True, True
+                for k, (up, down, error) in enumerate(rises(z)):
+                    progress.step(f"checking the EKF's fit with {method.particles:,} particles")
+                    if not np.isfinite(up + down).all():
+                        return reason or "has standard errors that reach to where the model fails"
+                    gaussian += [(up[0], down[0])] * (k == len(gaussian))
+                    size = max(1.0, abs(sum(gaussian[k])))
+                    along, against = (np.array([up[1], down[1]]) - gaussian[k]) / size
+                    slope, curvature, error = (along - against) / 2, along + against, error / size
+                    if off := not abs(slope) < _SLOPE + 2 * error:
+                        where = f"lies about {abs(slope):.2g} standard errors from their maximum"
+                        reason, centred = reason or where, False
+                    if not abs(curvature) < _CURVATURE + 6 * error:
+                        return reason or "has other standard errors than theirs"
+                    if k < len(axes):
+                        # To keep the EKF's errors, they must be shown right, not just not wrong.
+                        same = abs(curvature) + math.sqrt(6) * error < _CURVATURE
+                        correctable &= same and abs(slope) < _FURTHEST
+                        step += slope * moves[k]
+                        variance += np.outer(moves[k], moves[k]) * error**2 / 2
+                    else:
+                        correctable &= not off
+                    if reason and not correctable:
+                        return reason
+                z = z + step
+                if centred:
+                    self.corrected = self._moved(particles, z, variance) if reason else None
+                    break
+        return reason
+
+    def _rises(
+        self, particles: ParticleObjective, moves: list[Array], error: float
+    ) -> Callable[[Array], Rises]:
+        """By values or by scores, whichever is cheaper."""
+        problem, repeats, model = self._problem, _repeats(error), self._named.starting_model
+        states = particles.given.particles * problem.data.n_samples * model.n_states
+        much = repeats >= _MANY_REPEATS and repeats * 2 * len(moves) * states > _MUCH_WORK
+        noise = _score_noise(particles) if much else None
+        if (
+            noise is None
+            or _DEARER * np.mean([_repeats(_along(m, noise)) for m in moves]) > repeats
+        ):
+            return partial(_rises_by_values, particles, problem, moves, error)
+        return partial(_rises_by_scores, particles, problem, moves, noise)
+
+    def _moved(self, particles: ParticleObjective, z: Array, variance: Array) -> ParticleFit:
+        fit, named, parameters = self._fit, self._named, self._named.parameters
+        (loglik, doubts), (theta, jacobian) = particles.loglik(z, 4), parameters.constrain(z)
+        entries, known = parameters.entries, fit.uncertainty
+        change = jacobian @ np.linalg.inv(parameters.constrain(named.start)[1][entries])
+        cov = change @ known.cov[np.ix_(entries, entries)] @ change.T
+        stderr = np.sqrt(cov.diagonal()) + 0 * known.stderr
+        flat = known.flat[:, entries] @ change.T
+        return ParticleFit(
+            **{field.name: getattr(fit, field.name) for field in fields(fit)}
+            | {
+                "model": fit.model.with_parameters(parameters.with_theta(theta)),
+                "estimator": "Newton's method with EKF, then ParticleFilter",
+                "message": f"particles find their maximum within {_SLOPE} standard errors",
+                "method": particles.given,
+                "warnings": (*fit.warnings, *doubts),
+                "uncertainty": replace(known, cov=frozen(cov), stderr=frozen(stderr), flat=flat),
+                "_loglik": float(loglik),
+                "_history": history(fit.model, theta[None], [loglik + particles.log_prior(z)]),
+            },
+            errors=frozen(np.sqrt(np.diag(jacobian @ variance @ jacobian.T))),
+            loglik_error=loglik.error,
+        ).after(fit.history)
 
 
 def is_regular(fit: ParametricFit, model: Any, problem: Problem) -> bool:
     """Whether the EKF's likelihood falls as a quadratic does, where it has standard errors."""
     named = NamedParameters(model, problem.penalty)
 
-    def objective(z: Array) -> float:
-        return _gaussian(named, problem, z) + (named.log_prior(z).value if named.log_prior else 0)
-
-    top, moves = objective(named.start), _principal_axes(fit, named)
-    falls = (top - objective(named.start + way * move) for move in moves for way in (-1, 1))
+    top, moves = _gaussian(named, problem, named.start), _principal_axes(fit, named)
+    falls = (top - _gaussian(named, problem, named.start + k * m) for m in moves for k in (-1, 1))
     return bool(moves) and all(0.1 < fall < 3 for fall in falls)
 
 
 def _gaussian(named: NamedParameters, problem: Problem, z: Array) -> float:
+    prior = named.log_prior(z).value if named.log_prior else 0.0
     try:
-        return EKF().loglik(named.model(z), problem.data)
+        return EKF().loglik(named.model(z), problem.data) + prior
     except (ModelError, NumericalError):
         return math.nan
 
@@ -91,13 +161,15 @@ def _repeats(error: float) -> int:
 
 
 def _rises_by_values(
-    particles: ParticleObjective, problem: Problem, moves: list[Array], error: float
+    particles: ParticleObjective, problem: Problem, moves: list[Array], error: float, z: Array
 ) -> Rises:
     named, repeats = particles.named, _repeats(error)
-    particles.adapt(z := named.start, gradients=False)
+    particles.adapt(z, gradients=False)
 
     def both(point: Array) -> Array:
-        return np.array([_gaussian(named, problem, point), particles.loglik(point, repeats)[0]])
+        return np.array(
+            [_gaussian(named, problem, point), particles.values([point], repeats)[0].value]
+        )
 
     centre = both(z)
     for move in moves:
@@ -115,10 +187,10 @@ def _score_noise(particles: ParticleObjective) -> Array | None:
 
 
 def _rises_by_scores(
-    particles: ParticleObjective, problem: Problem, moves: list[Array], noise: Array
+    particles: ParticleObjective, problem: Problem, moves: list[Array], noise: Array, z: Array
 ) -> Rises:
     """By the slope half way. Its noise, unlike a log-likelihood's, does not grow with the data."""
-    named, z = particles.named, particles.named.start
+    named = particles.named
 
     def both(move: Array, repeats: int) -> Array:
         before, after = (_gaussian(named, problem, z + k * move) for k in (0.495, 0.505))
@@ -143,8 +215,8 @@ def _principal_axes(fit: ParametricFit, named: NamedParameters) -> list[Array]:
     return [bounded(axis, named.logarithmic) for axis in axes]
 
 
-def _moves(fit: ParametricFit, named: NamedParameters) -> list[Array]:
-    """Those, and a plain step in each parameter that has no standard error."""
+def _plain_moves(fit: ParametricFit, named: NamedParameters) -> list[Array]:
+    """A step in each parameter that has no standard error."""
     z, unknown = named.start, np.isnan(fit.uncertainty.stderr[named.parameters.entries])
     plain = np.where(named.logarithmic, LONGEST_LOG_STEP, np.where(z == 0, 0.1, 0.1 * z))
-    return [*_principal_axes(fit, named), *np.diag(plain)[unknown]]
+    return list(np.diag(plain)[unknown])
