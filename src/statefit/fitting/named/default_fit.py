@@ -40,7 +40,8 @@ def default_fit(model: Any, problem: Problem) -> ParametricFit:
             refuted = not fit.interrupted and shooting_misses(fit.model, data)
         if stop.happened or not refuted:
             return fit.as_interrupted() if stop.happened else fit
-    stepped, problem = gridded(model, data), replace(problem, rng=problem.rng or 0)
+    stepped = gridded(model, data)
+    problem = replace(problem, rng=0) if problem.rng is None else problem
     if gaussian_is_exact(stepped, data):
         return fit_by(model, EKF(), problem).noting(("the EKF is exact for this model",))
     if not gaussian_applies(stepped, data):
