@@ -87,10 +87,11 @@ class Parameters(Mapping[str, Free]):
     def pack(parts: Any) -> Array:
         return np.concatenate([np.zeros(0), *map(np.ravel, parts)])
 
-    @property
+    @functools.cached_property
     def entries(self) -> Array:
         """For each coordinate of `z`, the position in `theta` that it stands for."""
-        return self.pack(self.slices[k].start + one.entries for k, one in self.items()).astype(int)
+        places = self.pack(self.slices[k].start + one.entries for k, one in self.items())
+        return frozen(places.astype(int))
 
     @property
     def labels(self) -> list[str]:
@@ -116,11 +117,11 @@ class Parameters(Mapping[str, Free]):
         """For each entry of `theta`, whether it is held."""
         return frozen(self.pack(one.held for one in self.values()) > 0)
 
-    @property
+    @functools.cached_property
     def logarithmic(self) -> Array:
         """For each coordinate of `z`, whether a bound lies at one of its infinite ends."""
         low, high = self.bounds
-        return (np.isfinite(low) | np.isfinite(high))[self.entries]
+        return frozen((np.isfinite(low) | np.isfinite(high))[self.entries])
 
     def coordinates(self) -> Array:
         """The `z` of the current values."""

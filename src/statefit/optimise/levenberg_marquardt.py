@@ -99,6 +99,7 @@ class _Run:
     ) -> None:
         self.objective, self.tol = objective, tol
         self.given_constraints, self.step_bound = constraints, step_bound
+        self.unconstrained = np.zeros(0), np.zeros((0, len(x)))
         point = objective(x)
         if not (np.isfinite(point.value) and np.isfinite(point.gradient).all()):
             raise NumericalError(
@@ -178,17 +179,16 @@ class _Run:
 
     def constraints(self, x: Array) -> tuple[Array, Array]:
         """The given ones, and the step bounds that x exceeds."""
-        found = [self.given_constraints(x)] if self.given_constraints else []
-        if self.step_bound:
-            step = x - self.x
-            shares = np.abs(step) / self.longest_step
-            far = np.flatnonzero(shares > 1)
-            rows = np.zeros((len(far), len(x)))
-            rows[np.arange(len(far)), far] = shares[far] / step[far]
-            found.append((shares[far] - 1, rows))
-        if len(found) == 2:
-            return np.append(found[0][0], found[1][0]), np.vstack([found[0][1], found[1][1]])
-        return found[0] if found else (np.zeros(0), np.zeros((0, len(x))))
+        given = self.given_constraints(x) if self.given_constraints else self.unconstrained
+        if self.step_bound is None:
+            return given
+        step = x - self.x
+        shares = np.abs(step) / self.longest_step
+        if not len(far := (shares > 1).nonzero()[0]):
+            return given
+        rows = np.zeros((len(far), len(x)))
+        rows[np.arange(len(far)), far] = shares[far] / step[far]
+        return np.concatenate([given[0], shares[far] - 1]), np.concatenate([given[1], rows])
 
     def renew_curvature(self) -> None:
         # Scoring has a few steps first. It crawls where the model does not fit the data.
@@ -240,7 +240,7 @@ class _Run:
     def trial(self, model: QuadraticModel, x: Array) -> tuple[Array, Point | None]:
         """The objective at x, or at the nearest point within the constraints."""
         target = model.feasible(x, self.constraints) if np.isfinite(x).all() else None
-        if target is None or not np.isfinite(target).all():
+        if target is None or (target is not x and not np.isfinite(target).all()):
             return x, None
         return target, point_at(self.objective, target)
 
@@ -286,7 +286,8 @@ class _Run:
         self.x, self.point, self.age = x, point, self.age + 1
         self.accepted.append((x, point.value))
         self.longest_step = self.step_bound(x) if self.step_bound else np.inf
-        self.linearised = self.constraints(x)
+        given = self.given_constraints
+        self.linearised = given(x) if given else self.unconstrained
 
     def look_for_saddle(self) -> None:
         coordinates, exact, metric = self.coordinates, self.exact, self.metric

@@ -49,7 +49,7 @@ class QuadraticModel:
         """A nearby point that meets the constraints, which are curved; None if none is close."""
         for _ in range(8):
             values, rows = constraints(x)
-            if (values <= 0).all():
+            if not len(values) or (values <= 0).all():
                 return x
             if not np.isfinite(values).all() or not np.isfinite(rows).all():
                 break

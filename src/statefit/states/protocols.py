@@ -50,9 +50,6 @@ class ScoresBySmoothing(Protocol):
 
     def score_terms(self, model: Any, data: Data) -> Callable[[Array], Any]: ...
 
-    @property
-    def unconverged(self) -> str: ...
-
 
 @runtime_checkable
 class Lagged(Protocol):

@@ -10,7 +10,6 @@ from statefit.errors import StatefitError
 from statefit.fitting.named.observed_information import observed_information
 from statefit.fitting.named.parametrisation import NamedParameters
 from statefit.fitting.named.problem import Problem
-from statefit.fitting.named.score_equation import ScoreEquation
 from statefit.fitting.parametric_fit import ParametricFit, history
 from statefit.fitting.uncertainty import Directions, Uncertainty
 from statefit.optimise.boundary import maximise_to_bounds
@@ -27,9 +26,12 @@ def deterministic_fit(model: Any, method: Any, problem: Problem) -> ParametricFi
     data, stopping = problem.data, problem.stopping()
     named = NamedParameters(model, problem.penalty)
     objective = named.objective(method.objective(model, data))
-    equation = ScoreEquation(named, method, data) if isinstance(method, ScoresBySmoothing) else None
+    kind, equation = type(method), None  # unlike `isinstance`, tests of the class are cached
     with stopping.progress:
-        if equation:
+        if issubclass(kind, ScoresBySmoothing):
+            from statefit.fitting.named.score_equation import ScoreEquation
+
+            equation = ScoreEquation(named, method, data)
             found, objective = equation.solve(objective, stopping), equation
         else:
             found = maximise_to_bounds(
@@ -51,12 +53,12 @@ def deterministic_fit(model: Any, method: Any, problem: Problem) -> ParametricFi
         loglik = method.loglik(fitted, data)  # the objective is the marginal likelihood
     else:
         loglik = unpenalised(found.point).value
-    if found.status in (Status.STALLED, Status.NOT_A_MAXIMUM) and isinstance(method, Method):
+    if found.status in (Status.STALLED, Status.NOT_A_MAXIMUM) and issubclass(kind, Method):
         found = _allowing_for_exact_outputs(found, fitted, data, method)
-    first = method.initial_states(fitted, data) if isinstance(method, FitsStarts) else None
+    first = method.initial_states(fitted, data) if issubclass(kind, FitsStarts) else None
     return ParametricFit(
         model=fitted,
-        estimator=f"Newton's method with {type(method).__name__}",
+        estimator=f"Newton's method with {kind.__name__}",
         status=found.status,
         message=found.message,
         n_params=named.parameters.n_free + (0 if first is None else first.size),

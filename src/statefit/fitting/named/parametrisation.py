@@ -28,6 +28,7 @@ class NamedParameters:
         self.log_prior = None if penalty is None else self._over_coordinates(penalty)
         # A start at zero says nothing of a parameter's size.
         sizes = np.where(self.start != 0, np.abs(self.start), np.inf)
+        self._sized = ~self.logarithmic
         self._least_sizes = np.where(self.logarithmic, _SIZE_OF_LOGARITHM, sizes)
 
     def theta(self, x: Array) -> Array:
@@ -40,7 +41,7 @@ class NamedParameters:
         return self.parameters.transform(x)[1](gradient)
 
     def step_bound(self, x: Array) -> Array:
-        return _LONGEST_STEP * np.maximum(self._least_sizes, np.abs(x) * ~self.logarithmic)
+        return _LONGEST_STEP * np.maximum(self._least_sizes, np.abs(x) * self._sized)
 
     def objective(self, likelihood: Objective) -> Objective:
         """What a fit maximises, from a likelihood over `theta`."""

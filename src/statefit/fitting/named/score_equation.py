@@ -6,7 +6,6 @@ At the end the score is integrated along each step, to a value that is greatest 
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from statefit.optimise.levenberg_marquardt import Stopping, maximise
 from statefit.optimise.objective import Evaluated, Objective, Point, point_at
 from statefit.optimise.result import Optimum, Status
 from statefit.optimise.stochastic.objective import outer_products
-from statefit.states.protocols import ScoresBySmoothing
+from statefit.states.gaussian.gauss_newton import GaussNewton
 
 _FAR_OFF = 0.5  # a predicted gain above which the score is not trusted
 _MOST_LIKELIHOOD_STEPS = 20
@@ -27,7 +26,7 @@ _MOST_LIKELIHOOD_STEPS = 20
 class ScoreEquation:
     """As an objective, it is the integral of the score from the best point so far."""
 
-    def __init__(self, named: NamedParameters, method: ScoresBySmoothing, data: Data) -> None:
+    def __init__(self, named: NamedParameters, method: GaussNewton, data: Data) -> None:
         self._named, self._method = named, method
         self._terms = method.score_terms(named.starting_model, data)
         self._scored, self._smoother_converged = named.objective(self._score), True
@@ -35,7 +34,7 @@ class ScoreEquation:
         self._best: tuple[Array, Point] | None = None
 
     def _score(self, theta: Array) -> Point:
-        found: Any = self._terms(theta)
+        found = self._terms(theta)
         self._smoother_converged = found.converged
         # Smoothed terms are correlated, so this is no real curvature.
         point = Evaluated(found.loglik, found.terms.sum(axis=0), outer_products(found.terms))
