@@ -245,20 +245,20 @@ def test_the_default_sees_both_modes_of_a_state_without_noise():
     assert fit.loglik == pytest.approx(max(map(exact, np.linspace(0.5, 2, 50))), abs=0.5)
 
 
-def vague_start():
+def vague_start(noise):
     """Only the first update misleads the EKF, and that moves its maximum a little."""
     return sf.NonlinearModel(
         {"drift": 1e-4, "r": sf.Positive(0.01)},
         lambda p: sf.Normal(0.7, 0.3),
-        lambda x, u, p, t: sf.Normal(x + p.drift, 1e-5),
+        lambda x, u, p, t: sf.Normal(x + p.drift, noise),
         lambda x, u, p, t: sf.Normal(x + 0.3 * x**2, p.r),
     )
 
 
 def test_the_default_corrects_an_ekf_that_is_nearly_right_without_a_fit_by_particles(monkeypatch):
-    model = vague_start()
+    model = vague_start(1e-7)
     y = sf.simulate(model, 1000, x0=1.1, rng=0).y
-    gaussian, whole = (sf.newton(model, y, one, rng=0) for one in (sf.EKF(), sf.FixedLag(500)))
+    gaussian, whole = sf.newton(model, y, sf.EKF()), sf.newton(vague_start(0.0), y, sf.Shooting())
     monkeypatch.delattr(default_fit, "particle_fit")
     fit, stderr = sf.newton(model, y), values(whole.stderr)
     assert np.abs((values(gaussian.params) - values(whole.params)) / stderr).max() > 0.4

@@ -125,7 +125,7 @@ class PenalisedFunction(ProfiledQuantity):
                 slopes = differentiate(self._function, parameters, theta, self._typical)
             except (ArithmeticError, ValueError) as error:
                 raise NumericalError(f"the function failed: {error}") from error
-            return Evaluated(-0.5 * miss**2, -miss / width * slopes)
+            return Evaluated(float(-0.5 * miss**2), -miss / width * slopes)
 
         precise = {} if isinstance(self.fit.method, MonteCarlo) else {"tol": 1e-6}
         found = self._refit(start, penalty=penalty, **precise)

@@ -60,7 +60,8 @@ def newton(
     black_box = isinstance(start, LinearModel)
     solve = partial(_fit_black_box if black_box else _fit_named, data=data, method=method, rng=rng)
     if len(models) == 1:
-        fit = solve(start, **options, **({"executor": executor} if black_box else {}))
+        options |= {"executor": executor} if black_box else {}
+        fit = solve(start, **options)
     else:
         quiet = partial(solve, **options | {"progress": False})
         fit = best_of(quiet, models, data, executor, options.get("progress"))

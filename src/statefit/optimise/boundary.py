@@ -82,7 +82,7 @@ def off_ridge_ends(objective: Objective, found: Optimum, tol: float) -> Optimum:
     if found.on_bound is None or found.curvature is None:
         return found
     held, tol = found.on_bound.copy(), min(max(tol, 1e-6), 1e-4)
-    for i in np.flatnonzero(held):
+    for i in np.flatnonzero(held).tolist():
         if held.all() or (inward := _inward(objective, found, i, 100 * tol)) is None:
             continue
         (x, point), curvature = inward, found.curvature[np.ix_(~held, ~held)]

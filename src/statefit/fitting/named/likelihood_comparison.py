@@ -48,52 +48,62 @@ class Comparison:
     def __init__(self, fit: ParametricFit, model: Any, problem: Problem) -> None:
         self._fit, self._problem = fit, problem
         self._named = NamedParameters(model, problem.penalty)
+        self._axes = _principal_axes(fit, self._named)
+        self._moves = self._axes + _plain_moves(fit, self._named)
+        self._gaussian: dict[int, Array] = {}
+        """What the EKF's objective gains along and against each move, from its own estimate."""
+        self._reason = ""
         self.corrected: ParticleFit | None = None
         """The fit at the particles' maximum, if Newton steps have reached that."""
 
     def difference(self, method: ParticleFilter, value: Loglik) -> str:
         """How the EKF's fit departs from the particles', if it does."""
-        fit, named, data = self._fit, self._named, self._problem.data
+        fit, problem, z = self._fit, self._problem, self._named.start
         if not fit.converged:
             return "did not converge"
-        reason = ""
         if abs(value - fit.loglik) > _LEVEL + 3 * value.error:
-            reason = f"has a log-likelihood of {fit.loglik:.2f}, where they find {value:.2f}"
-        particles = ParticleObjective(named, data, method, self._problem.rng)
-        axes, z = _principal_axes(fit, named), named.start
-        moves = axes + _plain_moves(fit, named)
-        rises, gaussian = self._rises(particles, moves, value.error), []
-        with Progress("newton", self._problem.progress) as progress:
+            self._reason = f"has a log-likelihood of {fit.loglik:.2f}, where they find {value:.2f}"
+        particles = ParticleObjective(self._named, problem.data, method, problem.rng)
+        rises = self._rises(particles, self._moves, value.error)
+        with Progress("newton", problem.progress) as progress:
             for _ in range(1 + _MOST_CORRECTIONS):
-                step, variance, centred, correctable = 0 * z, np.zeros((len(z),) * 2), True, True
-                for k, (up, down, error) in enumerate(rises(z)):
-                    progress.step(f"checking the EKF's fit with {method.particles:,} particles")
-                    if not np.isfinite(up + down).all():
-                        return reason or "has standard errors that reach to where the model fails"
-                    gaussian += [(up[0], down[0])] * (k == len(gaussian))
-                    size = max(1.0, abs(sum(gaussian[k])))
-                    along, against = (np.array([up[1], down[1]]) - gaussian[k]) / size
-                    slope, curvature, error = (along - against) / 2, along + against, error / size
-                    if off := not abs(slope) < _SLOPE + 2 * error:
-                        where = f"lies about {abs(slope):.2g} standard errors from their maximum"
-                        reason, centred = reason or where, False
-                    if not abs(curvature) < _CURVATURE + 6 * error:
-                        return reason or "has other standard errors than theirs"
-                    if k < len(axes):
-                        # To keep the EKF's errors, they must be shown right, not just not wrong.
-                        same = abs(curvature) + math.sqrt(6) * error < _CURVATURE
-                        correctable &= same and abs(slope) < _FURTHEST
-                        step += slope * moves[k]
-                        variance += np.outer(moves[k], moves[k]) * error**2 / 2
-                    else:
-                        correctable &= not off
-                    if reason and not correctable:
-                        return reason
-                z = z + step
-                if centred:
-                    self.corrected = self._moved(particles, z, variance) if reason else None
+                if (found := self._slopes(rises(z), progress)) is None or not self._reason:
                     break
-        return reason
+                (slopes, errors), axes = found, np.reshape(self._axes, (len(self._axes), len(z)))
+                z = z + slopes @ axes
+                if (np.abs(slopes) < _SLOPE + 2 * errors).all():
+                    self.corrected = self._moved(particles, z, axes.T * errors**2 / 2 @ axes)
+                    break
+        return self._reason
+
+    def _slopes(self, rises: Rises, progress: Progress) -> tuple[Array, Array] | None:
+        """The particles' slope along each axis, and its error; None if no Newton step is of use."""
+        slopes, errors, usable = [], [], True
+        for k, (up, down, error) in enumerate(rises):
+            progress.step("checking the EKF's fit with particles")
+            gaussian = self._gaussian.setdefault(k, np.array([up[0], down[0]]))
+            size = max(1.0, abs(gaussian.sum()))
+            along, against = (np.array([up[1], down[1]]) - gaussian) / size
+            slope, curvature, error = abs(along - against) / 2, abs(along + against), error / size
+            if not np.isfinite(curvature):
+                reason = "has standard errors that reach to where the model breaks down"
+            elif slope > _SLOPE + 2 * error:
+                reason = f"lies about {slope:.2g} standard errors from their maximum"
+            elif curvature > _CURVATURE + 6 * error:
+                reason = "has other standard errors than theirs"
+            else:
+                reason = ""
+            self._reason = self._reason or reason
+            if k < len(self._axes):
+                # To keep the EKF's errors, they must be shown right, and not just not wrong.
+                usable &= curvature + math.sqrt(6) * error < _CURVATURE and slope < _FURTHEST
+                slopes.append((along - against) / 2)
+                errors.append(error)
+            else:
+                usable &= not reason
+            if self._reason and not usable:
+                return None
+        return np.array(slopes), np.array(errors)
 
     def _rises(
         self, particles: ParticleObjective, moves: list[Array], error: float
@@ -118,21 +128,20 @@ class Comparison:
         cov = change @ known.cov[np.ix_(entries, entries)] @ change.T
         stderr = np.sqrt(cov.diagonal()) + 0 * known.stderr
         flat = known.flat[:, entries] @ change.T
-        return ParticleFit(
-            **{field.name: getattr(fit, field.name) for field in fields(fit)}
-            | {
-                "model": fit.model.with_parameters(parameters.with_theta(theta)),
-                "estimator": "Newton's method with EKF, then ParticleFilter",
-                "message": f"particles find their maximum within {_SLOPE} standard errors",
-                "method": particles.given,
-                "warnings": (*fit.warnings, *doubts),
-                "uncertainty": replace(known, cov=frozen(cov), stderr=frozen(stderr), flat=flat),
-                "_loglik": float(loglik),
-                "_history": history(fit.model, theta[None], [loglik + particles.log_prior(z)]),
-            },
-            errors=frozen(np.sqrt(np.diag(jacobian @ variance @ jacobian.T))),
-            loglik_error=loglik.error,
+        moved = replace(
+            fit,
+            model=fit.model.with_parameters(parameters.with_theta(theta)),
+            estimator="Newton's method with EKF, then ParticleFilter",
+            message=f"particles find their maximum within {_SLOPE} standard errors",
+            method=particles.given,
+            warnings=(*fit.warnings, *doubts),
+            uncertainty=replace(known, cov=frozen(cov), stderr=frozen(stderr), flat=flat),
+            _loglik=float(loglik),
+            _history=history(fit.model, theta[None], [loglik + particles.log_prior(z)]),
         ).after(fit.history)
+        shared = {field.name: getattr(moved, field.name) for field in fields(moved)}
+        errors = frozen(np.sqrt(np.diag(jacobian @ variance @ jacobian.T)))
+        return ParticleFit(**shared, errors=errors, loglik_error=loglik.error)
 
 
 def is_regular(fit: ParametricFit, model: Any, problem: Problem) -> bool:

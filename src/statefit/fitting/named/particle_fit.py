@@ -75,7 +75,8 @@ def particle_fit(
             schedule=schedule,
             budget=budget,
         )
-    z, parameters, warnings = found.x, named.parameters, []
+    z, parameters = found.x, named.parameters
+    warnings: list[str] = []
     loglik = Loglik(found.value - objective.log_prior(z), method, math.nan)
     with Interruption() as stop, np.errstate(all="ignore"):
         if found.interrupted or np.any(found.on_bound):

@@ -72,7 +72,7 @@ class ActiveSet:
         line = []
         for far in (0, 1, *range(2, end + 1, 2)):
             self._objective.adapt(x + far * move, gradients=False)
-            line.append((x + far * move, *self._objective.values([x + far * move], 4)))
+            line.append((x + far * move, self._objective.values([x + far * move], 4)[0]))
             if line[-1][1].value < max(level.value for _, level in line) - 10:
                 break
         self._objective.adapt(x, gradients=False)

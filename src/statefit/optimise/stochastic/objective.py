@@ -21,7 +21,7 @@ class NoisyObjective(Protocol):
     runs: int
     """How many it has made so far."""
 
-    def __call__(self, x: Array) -> Point:
+    def __call__(self, x: Array, /) -> Point:
         """One run, with the gradient's `terms`."""
 
     def adapt(self, x: Array, gradients: bool = True) -> None:
