@@ -54,7 +54,7 @@ def gaussian_applies(model: Any, data: Data) -> bool:
     """Whether the outputs' means depend on the state; a Gaussian filter sees nothing else."""
     traced = model.traced_for(data)
     try:
-        means = [law.from_normal(np.zeros(law.noise_size)) for law in traced.distributions]
+        means = [one.from_normal(np.zeros(one.noise_size)) for one in traced.distributions]
     except ModelError:
         return False
     return depends_on(means[2], traced.x)

@@ -165,12 +165,12 @@ def _tangent_model(traced: TracedModel, prior: bool) -> TracedModel:
     known = symbols("known", traced.n_known + n + start_size(traced))
     point, v = known[traced.n_known :][:n], known[traced.n_known + n :][:size]
     root, unit = jacobian(traced.initial.from_normal(v), v) * prior, Normal(np.zeros(size), 1.0)
-    laws: list[Any] = [Transformed(lambda noise: point + root @ (noise - v), unit)]
-    for law in traced.distributions[1:]:
-        value, cov = at_zero_noise(law)
+    parts: list[Any] = [Transformed(lambda noise: point + root @ (noise - v), unit)]
+    for distribution in traced.distributions[1:]:
+        value, cov = at_zero_noise(distribution)
         value, G, cov = (substitute(part, (x, point)) for part in (value, jacobian(value, x), cov))
-        laws.append(Normal(value + G @ (x - point), cov=cov))
-    return TracedModel(laws[0], laws[1], laws[2], len(known), traced.n_theta)
+        parts.append(Normal(value + G @ (x - point), cov=cov))
+    return TracedModel(parts[0], parts[1], parts[2], len(known), traced.n_theta)
 
 
 class _Linearised(NonlinearModel):
