@@ -52,7 +52,7 @@ def test_simulate_needs_only_the_inputs(fitted, rig):
 def test_forecast_with_future_inputs(fitted, rig):
     Path("plan.csv").write_text("time,heater,fan\n4000,50,50\n4002,60,50\n4004,60,40\n")
     result = fitted("forecast rig.fit rig.csv --future plan.csv --steps 2 --level 80%")
-    expected = sf.forecast(*rig, u=[[50, 50], [60, 50]])
+    expected = sf.forecast(sf.load("rig.fit"), rig[1], u=[[50, 50], [60, 50]])
     assert (frame(result)["time"].tolist(), result.err) == ([4000, 4002], "")
     assert_allclose(frame(result)[["air_upper", "wall_upper"]], expected.interval(0.8)[1])
     assert "pass --future" in fitted("forecast rig.fit rig.csv --steps 2", status=1).err

@@ -25,6 +25,7 @@ TANK = sf.GreyBox(
     lambda p: {"A": [[-p.a, 1], [0, -2]], "B": [0, 1], "C": [1, 0], "Q": [0.1, 0.3], "R": 0.04},
     {"a": 0.5},
     continuous=True,
+    P0="stationary",
 )
 
 
@@ -308,6 +309,13 @@ def test_mat_files_keep_units_hold_and_an_unstated_interval(tmp_path):
     to_mat(ramped, path)
     assert from_mat(path).hold == "linear"
     assert_allclose(from_mat(path, 0.5).D, ramped.to_linear(0.5).D)
+
+
+@pytest.mark.parametrize("diffuse", [[2], [[0.5], [0], [1.5], [0]]])
+def test_mat_files_keep_a_partly_diffuse_start(tmp_path, diffuse):
+    model, data = MODEL.replace(P0=1.0, diffuse=diffuse), sf.Data(U[::-1], U)
+    to_mat(model, tmp_path / "model.mat")
+    assert_allclose(sf.loglik(from_mat(tmp_path / "model.mat"), data), sf.loglik(model, data))
 
 
 LAG = {"A": -2.0, "B": 3.0, "C": 1.0, "D": 0.0, "Ts": 0.0}
