@@ -49,9 +49,8 @@ def simulate(
     model = held(model_and_method(model)[0])
     data = u if isinstance(u, Data) else _schedule(model, u, dt, time)
     generator = generator_of(rng) if (rng is not None if noise is None else noise) else None
-    run: Callable[..., list[tuple[Array, Array]]]
     if is_linear(model):
-        run = _linear_runs
+        run: Any = _linear_runs
     else:
         from statefit.states.nonlinear_simulation import simulate_records
 
