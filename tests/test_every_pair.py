@@ -357,7 +357,7 @@ def try_everything(kind_name, form_name, folder, every_form):
     tags = kind.tags.split() + ["uneven"] * form.uneven
     data, future = experiment(kind.model, form, tags)
     if message := refusal("fit", tags):
-        with pytest.raises(sf.DataError, match=message):
+        with pytest.raises(sf.StatefitError, match=message):
             kind.estimate(kind.model, data)
         return
     case, problems = Case(kind, kind.estimate(kind.model, data), data, future, folder), []
@@ -395,7 +395,7 @@ def test_functions_of_data(form, tmp_path):
         ["uneven"] * ALL_FORMS[form].uneven,
     )
     found = [problem(name, tags, partial(call, data, tmp_path)) for name, call in TAKE_DATA.items()]
-    assert not any(found), found
+    assert not any(found), "\n".join(line for lines in found for line in lines)
 
 
 def test_nothing_public_is_left_out():
