@@ -280,7 +280,7 @@ def through_a_file(data, folder):
     table = pd.DataFrame({"y": record.y[:, 0], "u": record.u[:, 0]})
     table["time"] = data.times(record) if record.index is None else record.index
     table.to_csv(folder / "log.csv", index=False)
-    return sf.read(folder / "log.csv", "y", "u", "time", stamps="keep")
+    return sf.read(folder / "log.csv", "y", "u", "time", stamps="exact")
 
 
 # These take no model.
@@ -310,6 +310,7 @@ REFUSALS = [
     ("em", "-black", "LinearModel|newton"),
     (r"confint|(plot\.)?profile", "black", "named parameters"),
     (r"(plot\.)?profile|likelihood_ratio", "focus", "not at the maximum"),
+    ("resample", "untimed", "needs the times"),
     ("plot.order", "-black", "identify and subspace"),
     ("plot.order", "started", "identify and subspace"),
 ]

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from statefit.analysis.evaluation import Evaluation
 from statefit.data.records import Data, as_data
 from statefit.data.summary import summarise
-from statefit.fitting.fit import Fit
+from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.states.arguments import check_count
 from statefit.states.kalman.filtering import Piece
-from statefit.states.protocols import Method
+from statefit.states.protocols import Method, Source
 from statefit.states.results import Moments
 from statefit.states.simulation import reproduce
 from statefit.states.verbs import check_method
@@ -66,7 +67,7 @@ def percent(score: float, decimals: int = 1) -> str:
 
 
 def compare(
-    model: Any,
+    model: Source,
     data: Any,
     steps: int | None = None,
     *,
@@ -79,11 +80,12 @@ def compare(
     `model` may be a fit. Each record's first state is fitted to that record, unless `x0` gives it.
     Gaps are left out.
     """
-    if isinstance(model, Fit):
-        model, method = model.model, method or model.method
-    data = as_data(data)
+    case = Evaluation.of(model, as_data(data), method)
+    model, data, method = case.model, case.data, case.method
     check_method(model, method)
     steps = None if steps is None else check_count(steps, "steps")
+    if steps is not None and not is_linear(model):
+        model = case.for_these_data(model)
     pieces, starts = reproduce(model, data, steps, x0, method, rng)
     summary = summarise(data)
     squares = np.zeros(data.n_outputs)

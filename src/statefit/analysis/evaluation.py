@@ -1,17 +1,23 @@
 """A model with the data to try it on, and its standardised one-step errors there."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from statefit.analysis.refitting import data_of
+from statefit.analysis.refitting import data_of, refit
+from statefit.compiler.dependence import depends_on
 from statefit.data.records import Data, as_data
 from statefit.data.summary import summarise
-from statefit.errors import DataError
+from statefit.errors import DataError, silenced
 from statefit.fitting.fit import Fit
+from statefit.models.constraints import Fixed
 from statefit.models.function_model import held
+from statefit.models.initial_state import Implied
 from statefit.models.matrices import Matrices
+from statefit.models.nonlinear import NonlinearModel, centre_of
+from statefit.models.parameters import Parametric
 from statefit.models.protocols import Linear, Model, is_linear
 from statefit.numerics.arrays import Array
 from statefit.states.forecasting import residuals
@@ -31,25 +37,59 @@ class Evaluation:
     method: Method | None
     fit: Fit | None
     """The fit, if these are the data that it was fitted to."""
+    other_fit: Fit | None = None
+    """The fit, if they are not."""
 
     @classmethod
     def of(cls, source: Source, data: Any = None, method: Method | None = None) -> "Evaluation":
         model, method = model_and_method(source, method)
         model = held(model)
-        if isinstance(source, Fit):
-            data = data_of(source) if data is None else as_data(data)
-            return cls(model, data, method, source if is_fitted_to(source, data) else None)
-        if data is None:
-            raise DataError("a model holds no data; pass them as well, or pass the fit")
-        return cls(model, as_data(data), method, None)
+        if not isinstance(source, Fit):
+            if data is None:
+                raise DataError("a model holds no data; pass them as well, or pass the fit")
+            return cls(model, as_data(data), method, None)
+        data = data_of(source) if data is None else as_data(data)
+        if is_fitted_to(source, data):
+            return cls(model, data, method, source)
+        return cls(model, data, method, None, source)
+
+    @cached_property
+    def _first_state(self) -> dict[str, Any]:
+        """The parameters that were another record's first state, as fitted to these data."""
+        fit, model = self.other_fit, self.model
+        # Over several records they describe a population, which these may well come from.
+        if not (fit and isinstance(model, NonlinearModel)) or (fit.data and fit.data.records[1:]):
+            return {}
+        traced, parameters = model.traced_for(self.data), model.parameters
+        initial, *later = map(centre_of, traced.distributions)
+        names = [
+            name
+            for name, place in parameters.slices.items()
+            if not parameters.fixed[place].all()
+            and depends_on(initial, traced.theta[place])
+            and not depends_on(np.concatenate(later), traced.theta[place])
+        ]
+        if not names:
+            return {}
+        others = {name: Fixed(value) for name, value in model.params.items() if name not in names}
+        with silenced():
+            found = refit(fit, model.with_params(**others), self.data, 0).model.params
+        return {name: found[name] for name in names}
 
     def for_these_data(self, model: Model) -> Model:
         """A model like ours, without a first state that belongs to another record."""
-        return _Restarted(model, True, False) if is_linear(model) and not self.fit else model
+        if is_linear(model):
+            return _Restarted(model, True, False) if self.other_fit else model
+        assert isinstance(model, Parametric)
+        return model.with_params(**self._first_state) if self._first_state else model
 
     def for_residuals(self, model: Model) -> Model:
         """Likewise, and without one that is fitted to this record, which would shrink them."""
-        return _Restarted(model, not self.fit, True) if is_linear(model) else model
+        return (
+            _Restarted(model, not self.fit, True)
+            if is_linear(model)
+            else self.for_these_data(model)
+        )
 
     @property
     def restarted(self) -> Model:
@@ -94,5 +134,6 @@ class _Restarted:
     def matrices(self, data: Data) -> Matrices:
         matrices = self.model.matrices(data)
         start = matrices.start
-        dropped = (self.given and start.is_given) or (self.estimated and start.is_fitted)
+        given = not isinstance(start.cov, Implied) and len(start.unknown) < len(matrices.x0)
+        dropped = (self.given and given) or (self.estimated and start.is_fitted)
         return replace(matrices, P0="diffuse") if dropped else matrices

@@ -55,7 +55,7 @@ def forecast(
     if isinstance(model, Fit) and not isinstance(rng, int):
         rng = int(generator_of(rng).integers(1 << 63))
     own, _, chosen = resolve(case.model, case.data, case.method, rng)
-    start = case.for_these_data if isinstance(model, Fit) else lambda model: model
+    start = case.for_these_data
     forecaster = Forecaster(start(own), case.data, chosen, rng, steps, u, time)
     found = forecaster(start(own))
     if isinstance(model, Fit):
@@ -75,6 +75,7 @@ def _with_uncertainty(
     if around.unknown:
         warn(_UNKNOWN.format("the fit has no standard errors"))
         return found
+    builders: list[Callable[[], Model]]
     builders = [partial(around.model_at, step * z) for z in _directions(around.size)]
     if isinstance(around, BlackBoxDistribution):
         builders += [partial(around.moved, move, step) for move in around.level_and_scale]
@@ -178,7 +179,7 @@ class QuantileForecast(Prediction):
         for other in others:
             sums.add(other)
         parts = {"names": centre.names, "index": centre.index, "_centre": centre, "_others": others}
-        return cls(centre.mean, frozen(centre.cov + sums.of_mean), **parts, _step=step)  # type: ignore[arg-type]
+        return cls(centre.mean, frozen(centre.cov + sums.of_mean), **parts, _step=step)
 
     def _ends(self, level: float) -> tuple[Array, Array]:
         ends = np.array(self._centre.interval(level))

@@ -86,9 +86,9 @@ def system_of(
     stated, distribution = model, distribution_of(fit) if fit and uncertain else None
 
     def whole(theta: Array | None = None) -> Array:
-        if isinstance(model, LinearModel):
-            return system_matrix(vars(model))
-        return model.dynamics(theta, step if sampled else None)
+        if isinstance(model, GreyBox):
+            return model.dynamics(theta, step if sampled else None)
+        return system_matrix(vars(model))
 
     if isinstance(fit, LinearFit):
         model = without_delays(fit)

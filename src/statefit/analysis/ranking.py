@@ -59,7 +59,13 @@ def named(fits: Any) -> dict[str, Any]:
 
 
 def scored(evaluation: Evaluation, steps: int | None, rng: Seed = 0) -> Comparison:
-    return compare(evaluation.model, evaluation.data, steps, method=evaluation.method, rng=rng)
+    return compare(
+        evaluation.other_fit or evaluation.model,
+        evaluation.data,
+        steps,
+        method=evaluation.method,
+        rng=rng,
+    )
 
 
 def mean_percent(comparison: Comparison) -> float:

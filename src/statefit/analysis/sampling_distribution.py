@@ -58,8 +58,9 @@ class BlackBoxDistribution(SamplingDistribution):
             self._sandwich = factor
             self.moves = {k: np.tensordot(factor, stack, 1) for k, stack in self.moves.items()}
         constant = summarise(data).std[data.n_outputs :] == 0
-        effects = [self.model.B, self.model.D, *self.moves["B"], *self.moves["D"]]
-        unexcited = np.flatnonzero(constant & ~np.vstack(effects).any(0)) if constant.any() else []
+        unused = ~np.vstack([self.model.B, self.model.D]).any(0)
+        unused &= ~(self.moves["B"].any((0, 1)) | self.moves["D"].any((0, 1)))
+        unexcited = np.flatnonzero(constant & unused).tolist()
         for move in (move for j in unexcited for move in self._input_moves(j)):
             self.moves = {
                 name: np.concatenate([stack, [move.get(name, 0 * stack[0])]])

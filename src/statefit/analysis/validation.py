@@ -21,8 +21,11 @@ from statefit.analysis.sampling_distribution import BlackBoxDistribution, distri
 from statefit.analysis.tabular import Tabular
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError, StatefitError
+from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.residual_sensitivity import Sensitivity
 from statefit.fitting.subspace import SubspaceFit
+from statefit.models.greybox import GreyBox
+from statefit.models.linear import LinearModel
 from statefit.models.protocols import Model
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.seeds import generator_of
@@ -152,7 +155,9 @@ def validate(
     evaluation, z = Evaluation.of(fit, data, method), quantile(level)
     seed = int(generator_of(rng).integers(1 << 63))
     data, model = evaluation.data, evaluation.model
-    lags = _lags(lags, data, getattr(fit, "order", getattr(model, "order", 0)))
+    linear = model if isinstance(model, LinearModel | GreyBox) else None
+    order = fit.order if isinstance(fit, LinearFit) else linear.order if linear else 0
+    lags = _lags(lags, data, order)
     errors = evaluation.errors(seed)
     signals = LaggedProducts(errors, data, lags)
     effect = _estimation_effect(evaluation, lags, seed) if signals.count.any() else None
@@ -162,7 +167,7 @@ def validate(
         for i, p_value in enumerate(whiteness.p_value.diagonal())
     ]
     # Without feedthrough, the present input may well be a controller's answer to the residual.
-    first_lag = 0 if np.any(getattr(model, "D", 0)) else 1
+    first_lag = 0 if linear and linear.D.any() else 1
     inputs = with_inputs(signals, effect, z, data.input_names, first_lag, filters)
     mean, std = (
         frozen(np.where(signals.count > 0, x, np.nan)) for x in (signals.mean, signals.std)

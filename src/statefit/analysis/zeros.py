@@ -62,7 +62,7 @@ def _with_full_row_rank(M: Array, n: int, tolerance: float) -> tuple[Array, int]
         kept, free = np.split(U.T @ M[n:], [np.count_nonzero(values > tolerance)])
         # Outputs that no input reaches directly hold the states that they see at zero.
         _, values, Vt = np.linalg.svd(free[:, :n])
-        seen, M = np.count_nonzero(values > tolerance), np.vstack([M[:n], kept])
+        seen, M = int(np.count_nonzero(values > tolerance)), np.vstack([M[:n], kept])
         if not seen:
             break
         Vt = Vt[::-1]

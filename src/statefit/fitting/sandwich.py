@@ -156,8 +156,8 @@ class _Series:
     def model(self, sums: Array, penalty: float) -> Autoregression | Disturbance:
         """The one of least deviance + `penalty` * size."""
         r, count = sums / self.pairs * (self._count / sums[0]), self._count
-        models = autoregression(r[: self._order + 1], count, penalty), disturbance(r, count)
-        return min(models, key=lambda model: model.deviance + penalty * model.size)
+        one, other = autoregression(r[: self._order + 1], count, penalty), disturbance(r, count)
+        return one if one.deviance - other.deviance < penalty * (other.size - one.size) else other
 
 
 def _decorrelating(sensitivity: Sensitivity, e: Array) -> Array:

@@ -70,4 +70,4 @@ def disturbance(r: Array, count: float) -> Disturbance:
     variance = (1 / spectra) @ power / power.sum()
     deviance = count * (np.log(np.where(variance > 0, variance, np.inf)) + np.log(spectra) @ widths)
     i, j = np.unravel_index(deviance.argmin(), deviance.shape)
-    return Disturbance(poles[i].item(), _SHARES[j], deviance[i, j])
+    return Disturbance(poles[i].item(), _SHARES.item(j), deviance.item(i, j))

@@ -131,7 +131,7 @@ def band(ax: Any, x: Array, low: Array, high: Array, colour: str) -> Any:
 
 
 def _thinned(x: Array, y: Array) -> tuple[Array, Array]:
-    """The lowest and the highest value of each narrow stretch, so that no spike is lost."""
+    """The lowest and the highest value of each narrow bin, so that no spike is lost."""
     y = _finite(y)
     if len(x) <= 2 * _BINS:
         return x, y

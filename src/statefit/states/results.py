@@ -74,7 +74,7 @@ class Moments:
 
 @dataclass(frozen=True, eq=False)
 class States(Moments):
-    """The law of the states of one record, given the data so far (filter) or all of it (smooth)."""
+    """The states of one record, given the data so far (filter) or all of it (smooth)."""
 
     loglik: float
     _lag_cov: Deferred | None = field(default=None, repr=False)
@@ -94,7 +94,7 @@ class Prediction(Moments):
     """Predicted outputs of one record, in the user's units, and the covariances of their errors."""
 
     _part: Callable[..., Array] | None = field(default=None, kw_only=True, repr=False)
-    """From (start, stop, diagonal): a stretch of `cov` or of its diagonal, and no more."""
+    """From (start, stop, diagonal): a part of `cov` or of its diagonal, and no more."""
 
     @property
     def variance(self) -> Array:
