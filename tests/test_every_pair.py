@@ -391,10 +391,8 @@ def test_slow_functions_too_in_every_form(kind, form, tmp_path):
 
 @pytest.mark.parametrize("form", ALL_FORMS)
 def test_functions_of_data(form, tmp_path):
-    data, tags = (
-        experiment(CONTINUOUS, ALL_FORMS[form], ["continuous"])[0],
-        ["uneven"] * ALL_FORMS[form].uneven,
-    )
+    data = experiment(CONTINUOUS, ALL_FORMS[form], ["continuous"])[0]
+    tags = ["uneven"] * (data.dt is None) + ["untimed"] * (not data.timed)
     found = [problem(name, tags, partial(call, data, tmp_path)) for name, call in TAKE_DATA.items()]
     assert not any(found), "\n".join(line for lines in found for line in lines)
 

@@ -162,3 +162,29 @@ def test_matplotlib_loads_on_use_and_its_absence_names_the_extra():
     code += "import statefit as sf; sf.plot.data([1.0, 2.0])"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert 'pip install ".[plot]"' in error.splitlines()[-1]
+
+
+def test_stated_units_and_channel_names_reach_tables_plots_and_the_report(plant, tmp_path):
+    made = sf.simulate(plant, np.random.default_rng(0).standard_normal(300), rng=1).data
+    names = {"outputs": "temp", "inputs": "power", "units": {"temp": "K", "power": "W"}}
+    fit = sf.identify(sf.Data(made.y, made.u, dt=0.1, time_unit="s", **names), 2)
+    for source in (fit, fit.model):
+        assert sf.gain(source).to_pandas().loc["power -> temp", "unit"] == "K/W"
+        assert "power -> temp" in repr(sf.gain(source)[0, 0])
+        assert "value[" not in repr(sf.frequency_response(source, [1.0]).phase)
+        assert "frequency (Hz)" in sf.modes(source).to_pandas()
+        assert "time_constant (seconds)" in sf.poles(source).to_pandas()
+        step = drawn(sf.plot.step, source).axes[0]
+        assert step.get_xlabel() == "Time (seconds)" and step.get_title("left").endswith("(K/W)")
+        assert drawn(sf.plot.bode, source).axes[1].get_xlabel() == "Frequency (Hz)"
+    ax = drawn(sf.plot.compare, fit).axes[0]
+    assert ax.get_xlabel() == "Time (seconds)" and ax.get_title("left").startswith("temp (K)")
+    page = sf.write_report(fit, tmp_path / "fit.html").read_text("utf-8")
+    assert "Frequency (Hz)" in page and " K/W" in page and "time unit" not in page
+
+
+def test_the_forecast_of_a_fit_is_drawn_with_its_wider_interval(fit):
+    u = np.full(10, 50.0)
+    edge = drawn(sf.plot.forecast, fit, u=u).axes[0].collections[0].get_paths()[0].vertices[:, 1]
+    assert edge.max() == pytest.approx(sf.forecast(fit, u=u).interval()[1].max())
+    assert edge.max() > sf.forecast(fit.model, fit.data, u=u).interval()[1].max() + 0.1

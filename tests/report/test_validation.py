@@ -251,3 +251,20 @@ def test_one_gross_outlier_is_named(samples):
 def test_gaussian_residuals_are_no_outliers(samples):
     rng = np.random.default_rng(13)
     assert not any(sf.validate(NOISE, rng.standard_normal(samples)).outliers for _ in range(200))
+
+
+@pytest.mark.parametrize("method", [sf.Shooting(), sf.EKF()])
+def test_a_first_state_among_the_parameters_is_fitted_anew_to_other_data(method):
+    model = sf.NonlinearModel(
+        {"start": 1.0, "a": 0.98, "s": sf.Positive(0.01)},
+        lambda p: sf.Normal(p.start, 0.0),
+        lambda x, u, p, t: sf.Normal(p.a * x + 0.01 * np.sin(x), 0.0),
+        lambda x, u, p, t: sf.Normal(x, p.s),
+    )
+    one, other = (sf.simulate(model.with_params(start=x), 60, rng=0).data for x in (1.0, 0.5))
+    fit = sf.newton(model, one, method)
+    assert sf.validate(fit, other).std[0] < 1.5
+    assert sf.compare(fit, other, 1).rmse[0] < 0.015
+    assert sf.compare_fits([fit], other)["prediction"][0] > 80
+    expected = sf.simulate(model.with_params(start=0.5), 61).y[-1, 0]
+    assert sf.forecast(fit, other, 1).mean[0, 0] == pytest.approx(expected, abs=0.01)
