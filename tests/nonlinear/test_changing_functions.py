@@ -297,7 +297,7 @@ def test_a_custom_density_is_checked_at_the_outputs():
 
 def test_a_switch_that_falls_on_a_sample_switches_as_in_python():
     def step(x, u, p, t):
-        return 0 * x + np.floor(0.1 * t - 0.3) + (0.7 * t - 0.7 * 21 > 0)
+        return 0 * x + np.floor(0.1 * t - 0.3) + (0.7 * t - 0.7 * 21 == 0)
 
     run = sf.simulate(stepping(step), 200)
     truth = [step(np.zeros(1), None, None, t)[0] for t in np.arange(199.0)]

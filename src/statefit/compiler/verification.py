@@ -19,6 +19,8 @@ from statefit.numerics.arrays import Array
 # Limits on the cost, in samples that go to Python. The first check comes with a compilation, beside
 # which it is cheap. A function that writes to what it reads may count its calls, so it gets more.
 _FIRST, _FIRST_IF_WRITING, _MOST_OF_A_KIND, _SPACING = 100, 10_000, 32, 4000
+_MOST_VALUES, _FEWEST = 50_000, 6
+"""Functions with large results get fewer evenly spaced samples."""
 _MOST_REMEMBERED = 4096
 _MARGIN = 0.1
 
@@ -60,7 +62,8 @@ class Verifier:
         branches = sum((weight * test for weight, test in zip(weights, tests, strict=True)), 0.0)
         inputs = [symbols(name, size) for name, size in self._sizes.items()]
         self._code = Compiled(inputs, [[branches], values])
-        self._writes = any(trace.writes for trace in self._traces)
+        first = min(_FIRST, max(_MOST_VALUES // sum(map(len, results)), _FEWEST))
+        self._first = _FIRST_IF_WRITING if any(trace.writes for trace in self._traces) else first
         self._thetas, self._most_spaced = Range(), 0
         self._forget()
 
@@ -116,7 +119,7 @@ class Verifier:
             _, where, counts = np.unique(branches[changes], return_index=True, return_counts=True)
             firsts = changes[where[np.argsort(counts, kind="stable")]].tolist()  # the rarest first
         rows += [row for row in firsts if branches[row] not in self._branches][:_MOST_OF_A_KIND]
-        spaced = min(count, _FIRST_IF_WRITING if self._writes else _FIRST)
+        spaced = min(count, self._first)
         if spaced <= self._most_spaced:
             spaced = min(count // _SPACING, _MOST_OF_A_KIND)
         rows += [(2 * k + 1) * count // (2 * spaced) for k in range(spaced)]
