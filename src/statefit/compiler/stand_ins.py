@@ -319,14 +319,29 @@ def _viewed(argument: Any) -> Any:
     return traced_array(argument) if plain else argument
 
 
+def _log(a: Any, base: Any = math.e) -> Any:
+    return np.log(a) / np.log(base)
+
+
+def _hypot(*sides: Any) -> Any:
+    return np.sqrt(sum(side * side for side in sides))
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    """Not NumPy's function of this name."""
+    return a - b * np.rint(a / b)
+
+
+def _isclose(a: Any, b: Any, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Any:
+    return abs(a - b) <= np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)
+
+
 _MATH: dict[str, Callable[..., Any]] = {
-    "log": lambda a, base=math.e: np.log(a) / np.log(base),
-    "hypot": lambda *sides: np.sqrt(sum(side * side for side in sides)),
-    "remainder": lambda a, b: a - b * np.rint(a / b),  # not NumPy's function of this name
+    "log": _log,
+    "hypot": _hypot,
+    "remainder": _remainder,
     "gamma": UFUNCS["gamma"],
-    "isclose": lambda a, b, rel_tol=1e-9, abs_tol=0.0: (
-        abs(a - b) <= np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)
-    ),
+    "isclose": _isclose,
 }
 _MATH_OF_SEQUENCES: dict[str, Callable[..., Any]] = {
     "fsum": sum,

@@ -100,7 +100,7 @@ def _fit_named(
     else:
         raise ModelError(f'focus must be "prediction" or "simulation", not {focus!r}')
     solve = partial(fit_focus, method=method, problem=problem)
-    check_compiled(model, data, method)
+    check_compiled(model, data, method, once=True)  # rather than refuse after a long fit
     fit = below_nyquist(solve(model), data, None if problem.max_iter == 0 else solve)
     check_compiled(fit.model, data, fit.method)
     fit = widened(fit) if problem.stderr else fit

@@ -33,13 +33,16 @@ def check_method(model: object, method: object) -> None:
         raise ModelError("the Kalman filter is exact for a linear model; leave out method=")
 
 
-def check_compiled(model: Any, data: Data, method: Method | None) -> None:
-    """Refuse a model whose compiled code differs from the user's functions on these data."""
+def check_compiled(model: Any, data: Data, method: Method | None, once: bool = False) -> None:
+    """Refuse a model whose compiled code differs from the user's functions on these data.
+
+    With `once`, a nonlinear model that has passed on any data is let through.
+    """
     check_method(model, method)
     if not is_linear(model):
         from statefit.states.verification import verify
 
-        verify(model, data, method)
+        verify(model, data, method, once)
     elif isinstance(model, FunctionModel):
         model.matrices(data)
 

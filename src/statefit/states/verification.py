@@ -27,7 +27,7 @@ _MOST_ROWS, _MOST_ENTRIES = 2**17, 2**22
 _digests: "WeakKeyDictionary[Data, Hashable]" = WeakKeyDictionary()
 
 
-def verify(model: NonlinearModel, data: Data, method: Method | None) -> None:
+def verify(model: NonlinearModel, data: Data, method: Method | None, once: bool = False) -> None:
     """Refuse a model whose compiled code differs from its functions on these data.
 
     It costs one more pass of a filter, which is saved if the same data have been checked at
@@ -35,6 +35,8 @@ def verify(model: NonlinearModel, data: Data, method: Method | None) -> None:
     """
     model.traced_for(data)
     checked: dict[Hashable, Range] = model.remembered("checked", dict)
+    if once and checked:
+        return
     if len(checked) > _MOST_DATA_SETS:
         checked.clear()
     key = _digest(data)
