@@ -22,6 +22,7 @@ from statefit.models.function_model import FunctionModel, held_anew
 from statefit.models.linear import LinearModel
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Seed
+from statefit.optimise.result import Interruption
 from statefit.states.kalman.method import Kalman
 from statefit.states.protocols import Method, Source, model_and_method
 from statefit.states.verbs import check_compiled, check_method
@@ -101,9 +102,12 @@ def _fit_named(
         raise ModelError(f'focus must be "prediction" or "simulation", not {focus!r}')
     solve = partial(fit_focus, method=method, problem=problem)
     check_compiled(model, data, method, once=True)  # rather than refuse after a long fit
-    fit = below_nyquist(solve(model), data, None if problem.max_iter == 0 else solve)
-    check_compiled(fit.model, data, fit.method)
-    fit = widened(fit) if problem.stderr else fit
+    fit = solve(model)
+    with Interruption() as stop:
+        fit = below_nyquist(fit, data, None if problem.max_iter == 0 else solve)
+        check_compiled(fit.model, data, fit.method)
+        fit = widened(fit) if problem.stderr else fit
+    fit = fit.as_interrupted() if stop.happened else fit
     failure = [] if fit.converged else [f"the fit did not converge: {fit.message}"]
     warnings = (*failure, *fit.warnings, *doubts(fit.uncertainty, fit.model.parameters))
     for warning in warnings:

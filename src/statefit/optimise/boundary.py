@@ -89,7 +89,8 @@ def off_ridge_ends(objective: Objective, found: Optimum, tol: float) -> Optimum:
         scale = scales(curvature)
         slope = scale * point.gradient[~held]
         inverse = np.linalg.pinv(curvature * np.outer(scale, scale), rcond=1e-3, hermitian=True)
-        if 0.5 * slope @ inverse @ slope < 0.5 * (found.value - point.value):
+        # This rough prediction only saves the search where the others regain next to nothing.
+        if 0.5 * slope @ inverse @ slope < 0.05 * (found.value - point.value):
             continue
         rest = maximise(_over(objective, x, ~held), x[~held], max_iter=20, tol=tol / 100)
         if rest.interrupted:

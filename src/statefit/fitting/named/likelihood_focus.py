@@ -1,16 +1,12 @@
 """Maximum likelihood by the method that the caller named, or by the one that the model needs."""
 
-from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from statefit.fitting.named.deterministic_fit import deterministic_fit
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.greybox import GreyBox
 from statefit.models.protocols import is_linear
-from statefit.numerics.arrays import frozen
 from statefit.states.kalman.method import Kalman
 from statefit.states.kalman.objective import regressors
 from statefit.states.protocols import Method
@@ -37,7 +33,6 @@ def _by_kalman(model: GreyBox, method: Kalman, problem: Problem) -> ParametricFi
 
     fit, tried = deterministic_fit(model, method, problem), {diffuse_states(model)}
     while not fit.interrupted and (count := diffuse_states(fit.model)) not in tried:
-        before, fit = fit.history, deterministic_fit(fit.model, method, problem)
-        history = {k: frozen(np.concatenate([before[k][:-1], v])) for k, v in fit.history.items()}
-        fit, tried = replace(fit, _history=history), tried | {count}
+        before = {name: path[:-1] for name, path in fit.history.items()}
+        fit, tried = deterministic_fit(fit.model, method, problem).after(before), tried | {count}
     return fit
