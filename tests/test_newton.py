@@ -61,6 +61,8 @@ def test_a_black_box_takes_several_starts_and_keeps_its_method_and_fixed_entries
     assert fit.loglik > one.loglik - 0.01
     assert sf.newton(BLACK_BOX, DATA, starts=3, fixed=["A[0, 0]"]).model.A == 0.5
     assert "of 2 starts" in sf.newton(BLACK_BOX, DATA, starts=[{"A": -0.5}]).notes[-1]
+    with pytest.raises(sf.DataError):
+        sf.newton(BLACK_BOX, sf.Data(DATA.y, U, time=np.arange(200) ** 1.1), starts=2)
     with pytest.raises(sf.ModelError, match="leave out method"):
         sf.newton(BLACK_BOX, DATA, sf.EKF())
 

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
+
+import numpy as np
 
 from statefit.errors import NumericalError
 from statefit.optimise.parallel import run_jobs
@@ -41,6 +44,8 @@ def multistart(
     if not outcomes.results:
         if outcomes.interrupted:
             raise KeyboardInterrupt
+        with suppress(NumericalError, np.linalg.LinAlgError):
+            solve(starts[0])  # a fault of the data or the options is raised as what it is
         raise NumericalError(
             f"all {len(starts)} starts failed; the first said: {outcomes.failures[0]}"
         )
