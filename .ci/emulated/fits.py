@@ -28,11 +28,11 @@ def main_job():
 # With how many standard errors each may differ. Rounding can make a search stop a step sooner,
 # and can send particles down other paths.
 FITS = {
-    "command line": (main_job, 0.02),
     "identify": (lambda: sf.identify(plant(1000)), 0.02),
     "grey box": (PROBLEMS["greybox-continuous"].fit, 0.02),
     "EKF": (PROBLEMS["ekf"].fit, 0.02),
     "particles": (PROBLEMS["particles"].fit, 0.35),
+    "command line": (main_job, 0.02),
 }
 
 
