@@ -57,6 +57,8 @@ def compare(native):
 if __name__ == "__main__":
     file = Path(sys.argv[1])
     if sys.argv[2:] == ["--record"]:
-        file.write_text(json.dumps({name: outcome(fit()) for name, (fit, _) in FITS.items()}))
+        file.write_text(
+            json.dumps({name: outcome(fit()) for name, (fit, _) in FITS.items()}), "utf-8"
+        )
     else:
-        sys.exit(not compare(json.loads(file.read_text())))
+        sys.exit(not compare(json.loads(file.read_text("utf-8"))))
