@@ -23,14 +23,14 @@ def overlap(block):
 
     def pause(number):
         inside[number].set()
-        assert leave[number].wait(120)
+        assert leave[number].wait(30)
 
     with ThreadPoolExecutor(2) as pool:
         try:
             runs = []
             for number in (0, 1):
                 runs.append(pool.submit(block, lambda number=number: pause(number)))
-                assert inside[number].wait(120)
+                assert inside[number].wait(30)
             yield "both inside"
             leave[0].set()
             runs[0].result()

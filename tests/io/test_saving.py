@@ -213,6 +213,7 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     assert (path.read_bytes(), os.listdir(path.parent)) == (old, [path.name])
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no such modes, and restricts links")
 def test_saving_keeps_links_and_permissions(path):
     path.touch(mode=0o600)
     link = path.with_name("link")
