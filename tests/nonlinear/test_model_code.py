@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 import re
+import runpy
 import types
 from math import cos, hypot
 from typing import NamedTuple
@@ -329,3 +330,18 @@ def test_the_rest_names_the_cause(function, message):
         traced(function)
     _place, _source, cause = str(caught.value).split("\n", 2)
     assert re.search(message, cause)
+
+
+def test_an_error_in_a_package_of_the_users_site_names_the_models_line(tmp_path):
+    library = tmp_path / "site-packages" / "valves.py"  # as after `pip install --user`
+    library.parent.mkdir()
+    library.write_text("def flow(x):\n    return x.opening\n", "utf-8")
+    flow = runpy.run_path(str(library))["flow"]
+    with pytest.raises(sf.ModelError, match=r"test_model_code\.py, line"):
+        model = sf.NonlinearModel(
+            {"a": 0.5},
+            lambda p: sf.Normal(0.0, 1.0),
+            lambda x, u, p, t: sf.Normal(p.a * flow(x[0]), 1.0),
+            lambda x, u, p, t: sf.Normal(x, 1.0),
+        )
+        sf.loglik(model, [1.0, 2.0], sf.EKF())

@@ -20,6 +20,7 @@ import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +49,6 @@ _CONSTRUCTORS = frozenset(["__init__", "__new__", "__post_init__"])
 _LEFT_OUT = frozenset(
     ["__del__", "__init_subclass__", "__dict__", "__weakref__", "__slots__", "_abc_impl"]
 )
-_INSTALLED = tuple({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
 _MOST_BYTES = 2**26
 
 
@@ -103,6 +103,12 @@ def is_library(package: str) -> bool:
 
 
 @functools.cache
+@functools.lru_cache(maxsize=1024)
+def is_installed(path: str) -> bool:
+    """Whether a file is of a package that the environment, the user or the system installed."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(path).parts)
+
+
 def _is_standard(package: str) -> bool:
     """A user's own `test.py` or `code.py` has the name of a standard module."""
     path = getattr(sys.modules.get(package), "__file__", None)
@@ -217,7 +223,7 @@ class Copy:
         """Other people's classes and modules are not taken apart."""
         package = package_of(thing)
         path = getattr(sys.modules.get(package), "__file__", None) or ""
-        foreign = path.startswith(_INSTALLED) and package not in self._own_packages
+        foreign = is_installed(path) and package not in self._own_packages
         return not foreign and not is_library(package)
 
     def _shared(self, thing: Any) -> Any:

@@ -21,7 +21,7 @@ import numpy as np
 
 from statefit.compiler import graph
 from statefit.compiler.graph import Expr, Untraceable, Value
-from statefit.compiler.snapshot import Copy
+from statefit.compiler.snapshot import Copy, is_installed
 from statefit.compiler.stand_ins import QuietCopy, SymbolicCopy, WritableCopy, is_deliberate
 from statefit.compiler.traced_arrays import objects, traced_array
 from statefit.errors import ModelError
@@ -374,9 +374,13 @@ def _place(function: Any) -> str:
 def _explanation(name: str, function: Any, error: BaseException) -> str:
     """The user's own line, and what went wrong there."""
     home = getattr(getattr(function, "__code__", None), "co_filename", None)
-    libraries = (_OURS, *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")))
+    libraries = _OURS, sysconfig.get_path("stdlib")
     frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if f.filename == home or not f.filename.startswith(libraries)]
+    own = [
+        f
+        for f in frames
+        if f.filename == home or not (f.filename.startswith(libraries) or is_installed(f.filename))
+    ]
     where = f"{_place(function)}: "
     if own:
         where = f" at {own[-1].filename}, line {own[-1].lineno}:\n    {own[-1].line}\n"
