@@ -1,4 +1,7 @@
-"""Seeded awkward problems through `identify`, `em` and `newton`."""
+"""Seeded awkward problems: how the default `identify` predicts fresh samples of each.
+
+With --maxima: whether plain maximum likelihood, by `identify`, `em` and `newton`, finds the best.
+"""
 
 import argparse
 import time
@@ -32,8 +35,8 @@ def under_feedback(system, samples, rng):
     return y, u
 
 
-def problem(seed):
-    """The kind, the true system, its data, and the order to fit."""
+def problem(seed, fresh=0):
+    """The kind, the true system, its data, and the order to fit; or so many `fresh` samples."""
     rng, kind = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
     n, m, p = rng.integers(2, 6), rng.integers(1, 3), rng.integers(1, 4)
     samples = int(rng.choice([500, 1000, 3000]))
@@ -54,6 +57,9 @@ def problem(seed):
         system = system.replace(Q=0.0)
     elif kind == "unstable":
         system = system.replace(A=system.A * rng.uniform(1.03, 1.15) / abs(system.poles[0]))
+    by_y, by_u = (10 ** rng.spawn(1)[0].uniform(-6, 6, size) for size in ((p, 1), m))
+    if fresh:
+        samples, rng = fresh, np.random.default_rng([seed, 1])
     if kind in ("unstable", "feedback"):
         system = system.replace(D=None, P0=1.0)
         y, u = under_feedback(system, samples, rng)
@@ -61,13 +67,12 @@ def problem(seed):
         u = rng.standard_normal((samples, m))
         y = np.array(sf.simulate(system, u, rng=rng).y)
     if kind == "badly scaled":
-        by_y, by_u = 10 ** rng.uniform(-6, 6, (p, 1)), 10 ** rng.uniform(-6, 6, m)
         y, u = (y + 1e3) * by_y.T, u * by_u
         scaled = {"B": system.B / by_u, "C": system.C * by_y, "D": system.D * by_y / by_u}
         system = system.replace(**scaled, R=system.R * by_y * by_y.T, y_offset=1e3 * by_y)
-    elif kind == "gaps":
+    elif kind == "gaps" and not fresh:
         y[rng.random(y.shape) < rng.uniform(0.05, 0.5)] = np.nan
-    elif kind == "outliers":
+    elif kind == "outliers" and not fresh:
         y += 30 * y.std(0) * rng.standard_normal(y.shape) * (rng.random(y.shape) < 0.005)
     order = n + 2 * (kind == "over-modelled") - (kind == "under-modelled")
     return kind, system, sf.Data(y, u), int(order)
@@ -82,8 +87,9 @@ def outcome(seed):
         warnings.simplefilter("error", RuntimeWarning)
         best = None if kind in MISSPECIFIED else sf.newton(system, data, tol=1e-8, **quiet).loglik
         start = sf.subspace(data, order).model
+        plain = {"drifts": False, "outliers": False, **quiet}
         jobs = {
-            "identify": lambda: sf.identify(data, order, **quiet),
+            "identify": lambda: sf.identify(data, order, initial="estimated", **plain),
             "em": lambda: sf.em(start, data, **quiet),
             "newton": lambda: sf.newton(start, data, **quiet),
         }
@@ -91,7 +97,7 @@ def outcome(seed):
             began = time.process_time()
             fit = job()
             seconds = time.process_time() - began
-            stable = abs(fit.poles[0]) <= 1 + 1e-8 and "held within" in fit.summary()
+            stable = abs(fit.poles[0]) <= 1 + 1e-8 and "constrained to" in fit.summary()
             nearby = {"stable": stable, "local": True, **fit.options, **quiet}
             further = sf.newton(fit.model, data, tol=1e-8, **nearby)
             faults = {
@@ -105,6 +111,32 @@ def outcome(seed):
     return kind, found
 
 
+def prediction(seed):
+    """The kind, the one-step error relative to the true system's, and the seconds for the fit."""
+    kind, system, data, order = problem(seed)
+    fresh, began = problem(seed, fresh=3000)[2], time.process_time()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", sf.StatefitWarning)
+        fit = sf.identify(data, order, progress=False)
+    seconds = time.process_time() - began
+    models = fit, system.replace(P0="diffuse")
+    ours, true = (np.square(sf.residuals(one, fresh).values[25:]).mean(0) for one in models)
+    return kind, float(np.sqrt(ours / true).max()), seconds
+
+
+def report_predictions(seeds, pool):
+    """Of the worst output, where the order is the true one or above."""
+    seeds = [seed for seed in seeds if KINDS[seed % len(KINDS)] != "under-modelled"]
+    kinds, ratios, seconds = map(np.array, zip(*pool.map(prediction, seeds), strict=True))
+    print(f"{'kind':22}{'median':>8}{'99%':>8}{'worst':>8}{'seconds: median':>17}{'worst':>8}")
+    for kind in [*dict.fromkeys(kinds), "all stable"]:
+        chosen = kinds != "unstable" if kind == "all stable" else kinds == kind
+        errors, times = np.quantile(ratios[chosen], [0.5, 0.99, 1]), seconds[chosen]
+        row = "".join(f"{value:8.3f}" for value in errors)
+        print(f"{kind:22}{row}{np.median(times):17.3f}{times.max():8.2f}")
+    print("over 1.5:", [seed for seed, ratio in zip(seeds, ratios, strict=True) if ratio > 1.5])
+
+
 def guarded(seed):
     try:
         return outcome(seed)
@@ -112,26 +144,29 @@ def guarded(seed):
         return KINDS[seed % len(KINDS)], {"any": ([f"crash {error!r}"], np.nan, 0.0)}
 
 
+def report_maxima(seeds, pool):
+    tally, slowest = Counter(), 0.0
+    for seed, (kind, found) in zip(seeds, pool.map(guarded, seeds), strict=True):
+        tally["correctly specified"] += kind not in MISSPECIFIED
+        for name, (faults, short, seconds) in found.items():
+            slowest = max(slowest, seconds)
+            tally.update(f"{name}: {fault}" for fault in faults)
+            if faults:
+                print(f"{seed} {kind}, {name}: {', '.join(faults)} ({short:.3g}, {seconds:.2f} s)")
+    print(*(f"{count:5} {what}" for what, count in sorted(tally.items())), sep="\n")
+    print(f"slowest fit: {slowest:.1f} s")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int, nargs="?", default=1000)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--workers", type=int, default=None)
+    parser.add_argument("--maxima", action="store_true")
     arguments = parser.parse_args()
     seeds = range(arguments.first, arguments.first + arguments.count)
-    tally, slowest = Counter(), 0.0
     with ProcessPoolExecutor(arguments.workers) as pool:
-        for seed, (kind, found) in zip(seeds, pool.map(guarded, seeds), strict=True):
-            tally["correctly specified"] += kind not in MISSPECIFIED
-            for name, (faults, short, seconds) in found.items():
-                slowest = max(slowest, seconds)
-                tally.update(f"{name}: {fault}" for fault in faults)
-                if faults:
-                    print(
-                        f"{seed} {kind}, {name}: {', '.join(faults)} ({short:.3g}, {seconds:.2f} s)"
-                    )
-    print(*(f"{count:5} {what}" for what, count in sorted(tally.items())), sep="\n")
-    print(f"slowest fit: {slowest:.1f} s")
+        (report_maxima if arguments.maxima else report_predictions)(seeds, pool)
 
 
 if __name__ == "__main__":

@@ -36,9 +36,9 @@ from .fitting.em import em as em
 from .fitting.fit import Fit as Fit
 from .fitting.identify import identify as identify
 from .fitting.linear.linear_fit import LinearFit as LinearFit
+from .fitting.linear.subspace_fit import SubspaceFit as SubspaceFit
 from .fitting.newton import newton as newton
 from .fitting.parametric_fit import ParametricFit as ParametricFit
-from .fitting.subspace import SubspaceFit as SubspaceFit
 from .fitting.subspace import subspace as subspace
 from .io.exports.casadi import to_casadi as to_casadi
 from .io.exports.libraries import from_control as from_control

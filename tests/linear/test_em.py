@@ -169,8 +169,8 @@ def test_a_start_that_ignores_the_scale_of_an_input():
 def test_an_output_that_repeats_others_is_named_and_changes_nothing(weights):
     _, data = workload(Size(2, 2, 2, 400, 0))
     more = sf.Data(np.column_stack([data.y, data.y @ weights]), data.u)
-    start, plain = sf.subspace(more, 2).model, sf.identify(data, 2)
-    fits = [sf.em(start, more), sf.newton(start, more), sf.identify(more, 2)]
+    start, plain = sf.subspace(more, 2).model, sf.identify(data, 2, initial="estimated")
+    fits = [sf.em(start, more), sf.newton(start, more), sf.identify(more, 2, initial="estimated")]
     for fit in fits:
         assert_allclose(fit.loglik, fits[0].loglik, atol=0.1)
         assert_allclose(fit.model.poles, plain.model.poles, atol=1e-3)
@@ -188,7 +188,7 @@ def test_a_stationary_maximum_does_not_depend_on_the_starts_input_offset(estimat
 
 
 def test_newton_takes_over_a_large_model_on_which_em_crawls(monkeypatch):
-    module = importlib.import_module("statefit.fitting.em")
+    module = importlib.import_module("statefit.fitting.linear.expectation_maximisation")
     monkeypatch.setattr(module, "_MOST_CHECKED", 0), monkeypatch.setattr(module, "_PATIENCE", 2)
     system, data = workload("S")
     start = system.replace(A=0.5 * system.A)

@@ -200,19 +200,48 @@ def test_the_maximum_is_that_of_a_general_optimiser_on_the_dense_likelihood():
     data = noisy(sf.LinearModel(A=0.7, B=1.0, C=1.0, D=0.5, Q=0.3, R=0.3), 60)
     y = np.array(data.y)
     y[[3, 20, 21, 40]] = np.nan
+    data = sf.Data(y, data.u)
 
-    for observed in (data, sf.Data(y, data.u)):
+    def cost(v):
+        a, b, d, k, sd, x0, level = v
+        noise = {"Q": (k * sd) ** 2, "S": k * sd**2, "R": sd**2}
+        model = sf.LinearModel(a, b, 1.0, d, **noise, x0=x0, P0=0.0, y_offset=level)
+        return -condition(model, data).loglik
 
-        def cost(v, observed=observed):
-            a, b, d, k, sd, x0, level = v
-            noise = {"Q": (k * sd) ** 2, "S": k * sd**2, "R": sd**2}
-            model = sf.LinearModel(a, b, 1.0, d, **noise, x0=x0, P0=0.0, y_offset=level)
-            return -condition(model, observed).loglik
+    best = scipy.optimize.minimize(cost, [0.7, 1, 0.5, 0.4, 0.8, 0, 0])
+    fit = sf.identify(data, 1, initial="estimated")
+    dense = condition(fit.model.replace(P0=0.0), data).loglik
+    assert_allclose([fit.loglik, dense], -best.fun, atol=1e-3)
+    assert_allclose(fit.model.A, best.x[0], atol=2e-3)
 
-        best = scipy.optimize.minimize(cost, [0.7, 1, 0.5, 0.4, 0.8, 0, 0])
-        fit = sf.identify(observed, 1)
-        assert_allclose([fit.loglik, condition(fit.model, observed).loglik], -best.fun, atol=1e-3)
-        assert_allclose(fit.model.A, best.x[0], atol=2e-3)
+
+@pytest.mark.parametrize(("order", "inputs", "outputs"), [(2, 1, 1), (4, 2, 1), (3, 1, 2)])
+def test_the_maximum_is_that_of_a_general_optimiser_at_higher_orders(order, inputs, outputs):
+    true, data = workload(Size(order, inputs, outputs, 500, 0), 3)
+    signals = np.column_stack([data.u, data.y, np.eye(500, 1), np.ones(500)])
+    drive = np.column_stack([true.B - true.K @ true.D, true.K, np.zeros((order, 2))])
+    parts = [true.A - true.K @ true.C, drive, true.C, true.D, np.zeros((outputs, 2))]
+    cuts = np.cumsum([part.size for part in parts])[:-1]
+
+    def errors(v):
+        """Of a predictor whose first state enters as the response to a pulse."""
+        F, G, C, D, level = (
+            a.reshape(b.shape) for a, b in zip(np.split(v, cuts), parts, strict=True)
+        )
+        first, G = G[:, -2], G * (np.arange(G.shape[1]) != G.shape[1] - 2)
+        poles, modes = np.linalg.eig(F)
+        driven = np.linalg.solve(modes, np.column_stack([first, G @ signals[:-1].T]))
+        x = [scipy.signal.lfilter([1], [1, -f], row) for f, row in zip(poles, driven, strict=True)]
+        e = data.y - (C @ modes @ x).real.T - data.u @ D.T - level[:, 1]
+        # Least squares of these is the least determinant of their covariance.
+        root = np.linalg.cholesky(e.T @ e / 500)
+        return (np.linalg.solve(root, e.T) * np.prod(root.diagonal()) ** (1 / outputs)).ravel()
+
+    best = scipy.optimize.least_squares(errors, np.concatenate([*map(np.ravel, parts)]), ftol=1e-10)
+    size = 500 * outputs
+    expected = -0.5 * size * (1 + np.log(2 * np.pi * 2 * best.cost / size))
+    fit = sf.identify(data, order, initial="estimated", drifts=False)
+    assert_allclose(fit.loglik, expected, atol=2e-3)
 
 
 @pytest.mark.parametrize("seed", range(1, 5))
@@ -220,9 +249,11 @@ def test_order_and_likelihood_on_random_systems(seed):
     system, data = workload(Size(5, 2, 2, 4000, 0), seed)
     fit = sf.identify(data)
     assert fit.order == 5 and fit.converged and fit.loglik > sf.loglik(system, data)
-    assert fit.loglik > sf.newton(system, data, tol=1e-8).loglik - 0.01
-    assert (np.diff(fit.history["loglik"]) >= -1e-9).all()
-    assert_allclose(fit.history["loglik"][-1], fit.loglik, atol=1e-6)
+    plain, best = sf.identify(data, initial="estimated"), sf.newton(system, data, tol=1e-8).loglik
+    assert plain.order == 5 and plain.loglik > best - 0.01 and best - 2 < fit.loglik < best + 0.01
+    for each in (fit, plain):
+        assert (np.diff(each.history["loglik"]) >= -1e-9).all()
+        assert_allclose(each.history["loglik"][-1], sf.loglik(each, data), atol=1e-6)
 
 
 def test_simulation_focus_is_least_squares_on_the_simulation():
@@ -237,7 +268,7 @@ def test_simulation_focus_is_least_squares_on_the_simulation():
         )
 
     best = scipy.optimize.least_squares(errors, [0, 1, -0.7, 0, 0])
-    fit = sf.identify(data, 1, focus="simulation")
+    fit = sf.identify(data, 1, focus="simulation", feedthrough=True)
     assert fit.converged
     assert_allclose(sf.compare(fit.model, data).rmse, np.sqrt(2 * best.cost / 400), rtol=1e-5)
     assert sf.compare(fit.model, data, 1).rmse < 0.8 * sf.compare(fit.model, data).rmse
@@ -296,15 +327,16 @@ def test_delays_are_found_and_built_in():
     assert sf.compare(fit.model, data).fit_percent > 85
 
 
-def test_a_fit_with_delays_has_one_likelihood_in_every_basis():
-    data = noisy(PLANT.replace(D=1.0), 500)
-    data = sf.Data(data.y[:-30], data.u[30:])
+def test_a_fit_with_delays_predicts_like_its_plant_on_the_shifted_inputs():
+    whole = noisy(PLANT.replace(D=1.0), 500)
+    data = sf.Data(whole.y[:-30], whole.u[30:])
     fit = sf.identify(data, 2, delays=30)
-    mixed = fit.model.transformed(np.random.default_rng(0).standard_normal((32, 32)))
-    for model in (fit.model.balanced(), fit.model.modal(), mixed):
-        assert_allclose(sf.loglik(model, data), fit.loglik, atol=1e-5)
-    for move in np.vstack([np.eye(2, 32), -np.eye(2, 32)]):
-        assert sf.loglik(fit.model.replace(x0=fit.model.x0 + 0.01 * move), data) < fit.loglik
+    plant, shifted = fit.without_delays()
+    assert_allclose(
+        sf.predict(fit, data).mean[80:], sf.predict(plant, shifted).mean[50:], atol=1e-6
+    )
+    errors = sf.simulate(fit, data.u).y - data.y
+    assert errors[60:].std() < 0.3 and fit.loglik == sf.loglik(fit.model, data)
 
 
 def test_stopping_early_is_reported():
@@ -356,7 +388,8 @@ def test_an_output_that_adds_nothing_does_no_harm(extra):
         fit = sf.identify(more, 2)
     plain = sf.identify(data, 2)
     assert_allclose(fit.model.poles, plain.model.poles, atol=1e-3)
-    assert_allclose(fit.model.innovation_cov[:2, :2], plain.model.innovation_cov, atol=1e-3)
+    # The degrees of freedom are shared among the outputs, so they differ a little.
+    assert_allclose(fit.model.innovation_cov[:2, :2], plain.model.innovation_cov, rtol=5e-3)
     assert_allclose(fit.loglik, fit.history["loglik"][-1], atol=0.1)
 
 

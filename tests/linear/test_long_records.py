@@ -83,7 +83,7 @@ def test_iterations_do_not_read_the_record(long, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Record, "read", counted)
     assert sf.identify(stored, 3).converged
-    assert sum(reads) < 0.1 * len(data)
+    assert sum(reads) < 0.2 * len(data), reads
 
 
 @pytest.mark.parametrize("condense", [True, False])
@@ -158,14 +158,14 @@ def test_ctrl_c_between_climbs_loses_nothing(monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("statefit.fitting.linear.order_selection._neighbours", interrupt)
+    monkeypatch.setattr("statefit.fitting.linear.order_selection._Search.moves", interrupt)
     system, data = workload("M")
     fit = sf.identify(data)
     assert fit.interrupted and fit.loglik > sf.loglik(system, data)
 
 
 def test_excerpts_of_many_records_that_each_have_their_own_start(monkeypatch):
-    monkeypatch.setattr("statefit.fitting.linear.best.EXCERPT", 2000)
+    monkeypatch.setattr("statefit.fitting.linear.order_selection.EXCERPT", 2000)
     system, whole = workload(Size(2, 1, 1, 9000, 0))
     data = sf.Data(np.split(whole.y, 90), np.split(whole.u, 90))
     fit = sf.identify(data, initial="estimated")

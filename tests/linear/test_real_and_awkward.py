@@ -34,12 +34,10 @@ def test_the_unstable_ball_and_beam_is_predicted():
 
 
 @needs_data
-def test_subspace_doubts_the_instability_of_the_cd_player():
+def test_the_cd_player_is_not_taken_for_unstable():
     data = sf.read(DATA / "daisy" / "CD_player_arm.dat", inputs="1-2", outputs="3-4")
-    with pytest.warns(sf.StatefitWarning, match="likelier but unstable"):
-        fit = sf.subspace(data[:1024])
+    fit = sf.subspace(data[:1024])
     assert abs(fit.poles[0]) < 1 and sf.compare(fit.model, data[1024:]).fit_percent.min() > 50
-    assert abs(sf.subspace(data[:1024], stable=False).poles[0]) > 1
 
 
 @needs_data
@@ -75,16 +73,18 @@ def test_climbs_end_at_a_maximum_on_the_unit_circle_or_under_misfit(seed):
     assert fit.converged and fit.iterations < 120 and further.loglik < fit.loglik + 0.02
 
 
-def test_a_predictor_that_never_forgets_is_named_or_avoided():
-    _, system, data, order = stress.problem(73)
-    fresh = sf.simulate(system, data.u, rng=0).data
-    given, chosen = sf.identify(data, order), sf.identify(data)
-    losses = [
-        sf.compare(f.model, fresh, 1).rmse / sf.compare(system, fresh, 1).rmse
-        for f in (given, chosen)
-    ]
-    assert "may build up" in given.summary() and losses[0].max() > 1.5
-    assert "may build up" not in chosen.summary() and losses[1].max() < 1.2
+@pytest.mark.parametrize("seed", [2, 9, 10, 21, 25, 73, 781])
+def test_problems_whose_plain_maximum_has_a_predictor_pole_on_the_unit_circle(seed):
+    """Under plain maximum likelihood, these gave up to 234 times the true one-step error."""
+    kind, ratio, _ = stress.prediction(seed)
+    assert ratio < (1.5 if kind == "under-modelled" else 1.15)
+
+
+def test_plain_maximum_likelihood_names_a_predictor_pole_on_the_unit_circle():
+    _, _, data, order = stress.problem(73)
+    fit = sf.identify(data, order, initial="estimated", drifts=False)
+    radius = abs(np.linalg.eigvals(fit.model.A - fit.model.K @ fit.model.C)).max()
+    assert radius > 1 - 1e-6 and "may build up" in fit.summary()
 
 
 @needs_data
@@ -92,10 +92,3 @@ def test_a_predictor_that_never_forgets_is_named_or_avoided():
 def test_the_glass_furnace_is_predicted():
     data = sf.read(DATA / "daisy" / "glassfurnace.dat", inputs="2-4", outputs="5-10")
     assert sf.compare(sf.identify(data[:623]).model, data[623:], 1).fit_percent.mean() > 80
-
-
-def test_four_predictor_poles_near_one_bring_no_false_claim():
-    _, _, data, order = stress.problem(781)
-    fit = sf.identify(data, order, progress=False)
-    further = sf.newton(fit.model, data, tol=1e-8, max_iter=30, local=True, progress=False)
-    assert not fit.converged or further.loglik < fit.loglik + 0.1

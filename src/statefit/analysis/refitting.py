@@ -8,9 +8,9 @@ from statefit.errors import DataError, ModelError
 from statefit.fitting.fit import Fit
 from statefit.fitting.linear.delays import core_model, with_delay_states
 from statefit.fitting.linear.linear_fit import LinearFit
+from statefit.fitting.linear.subspace_fit import SubspaceFit
 from statefit.fitting.newton import newton
 from statefit.fitting.parametric_fit import ParametricFit
-from statefit.fitting.subspace import SubspaceFit
 from statefit.models.function_model import held
 from statefit.models.linear import LinearModel
 from statefit.models.protocols import Model

@@ -14,7 +14,7 @@ from statefit.data.summary import summarise
 from statefit.errors import StatefitError
 from statefit.fitting.delta_method import ParametricDistribution, SamplingDistribution
 from statefit.fitting.fit import Fit
-from statefit.fitting.linear.covariance import parameter_spread
+from statefit.fitting.linear.covariance import error_moves
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.fitting.residual_sensitivity import Sensitivity
@@ -49,7 +49,7 @@ class BlackBoxDistribution(SamplingDistribution):
             self.size = len(self.moves["A"]) - len(self.flat)
 
     def _estimate(self, data: Data) -> None:
-        self.moves = dict(parameter_spread(self._fit).moves)
+        self.moves = error_moves(self._fit)
         self.size = len(self.moves["A"])
         factor = sandwich_factor(
             self.quickest(Sensitivity.of(self.model_at, self.size, data, None))

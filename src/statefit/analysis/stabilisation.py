@@ -11,7 +11,8 @@ from statefit.data.records import as_data
 from statefit.data.summary import summarise
 from statefit.data.time_unit import TimeUnit
 from statefit.errors import ModelError
-from statefit.fitting.subspace import SubspaceFit, subspace
+from statefit.fitting.linear.subspace_fit import SubspaceFit
+from statefit.fitting.subspace import subspace
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, frozen
 from statefit.states.arguments import check_count

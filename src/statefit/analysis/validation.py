@@ -22,8 +22,8 @@ from statefit.analysis.tabular import Tabular
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError, StatefitError
 from statefit.fitting.linear.linear_fit import LinearFit
+from statefit.fitting.linear.subspace_fit import SubspaceFit
 from statefit.fitting.residual_sensitivity import Sensitivity
-from statefit.fitting.subspace import SubspaceFit
 from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
 from statefit.models.protocols import Model

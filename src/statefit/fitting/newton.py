@@ -11,7 +11,6 @@ from statefit.data.records import Data, as_data
 from statefit.data.summary import observed_values
 from statefit.errors import DataError, ModelError, warn
 from statefit.fitting.fit import Fit
-from statefit.fitting.leading_gaps import from_first_measurement, starts_diffuse
 from statefit.fitting.named.nyquist import below_nyquist
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit
@@ -53,8 +52,6 @@ def newton(
     start, method = model_and_method(model, method)
     check_method(start, method)
     start, data = held_anew(start), as_data(data)
-    P0 = start.P0 if isinstance(start, LinearModel) else None
-    data, left_out = from_first_measurement(data, starts_diffuse(P0, options.get("initial")))
     models = starting_models(start, starts, rng, options.get("fixed"))
     if len(models) > 1 and isinstance(rng, np.random.Generator):
         rng = int(rng.integers(2**63))  # the order in which the starts run must not matter
@@ -70,7 +67,7 @@ def newton(
             fit = replace(fit, model=start.with_parameters(fit.model.parameters))
         for warning in fit.warnings:
             warn(warning)
-    return fit.noting(left_out)
+    return fit
 
 
 def _fit_black_box(

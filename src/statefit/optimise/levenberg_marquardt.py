@@ -60,13 +60,15 @@ def maximise(
     constraints: Constraints | None = None,
     step_bound: Callable[[Array], Array] | None = None,
     check_saddle: bool = False,
+    negligible: float = 0.0,
     spent: int = 0,
     progress: Progress = SILENT,
 ) -> Optimum:
     """Step from `start`, which must meet the `constraints`, until a full step predicts under `tol`.
 
     `step_bound(x)` limits the change of each entry in one step from x. `check_saddle` asks for the
-    exact curvature at the end. `spent` iterations of an earlier stage count towards `max_iter`.
+    exact curvature at the end. It also ends when three steps together gain less than `negligible`.
+    `spent` iterations of an earlier stage count towards `max_iter`.
     Ctrl-C returns the best point so far.
     """
     check_stopping(max_iter, tol)
@@ -74,7 +76,7 @@ def maximise(
     with np.errstate(all="ignore"):
         run = _Run(objective, np.array(start, float), constraints, step_bound, tol)
         with Interruption():
-            status, message = run.iterate(max_iter, spent, check_saddle, progress)
+            status, message = run.iterate(max_iter, spent, check_saddle, negligible, progress)
     path, values = zip(*run.accepted, strict=True)
     return Optimum(
         status=status,
@@ -120,7 +122,7 @@ class _Run:
         self.accept(x, point)
 
     def iterate(
-        self, max_iter: int, spent: int, check_saddle: bool, progress: Progress
+        self, max_iter: int, spent: int, check_saddle: bool, negligible: float, progress: Progress
     ) -> tuple[Status, str]:
         if not len(self.x):
             return Status.CONVERGED, "nothing is free to change"
@@ -146,6 +148,11 @@ class _Run:
             elif self.on_ridge(predicted):
                 return Status.CONVERGED, (
                     f"the maximum is a flat ridge: {_RIDGE_STEPS} steps gained less than 0.01"
+                )
+            elif len(self.accepted) > 3 and max(self.gain_over(3), predicted) < negligible:
+                return Status.CONVERGED, (
+                    f"three steps gained less than {negligible:.2g}, a small part of what fitting"
+                    " noise gains"
                 )
             elif len(self.accepted) + spent > max_iter:
                 return Status.MAX_ITER, (

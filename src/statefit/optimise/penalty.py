@@ -2,6 +2,8 @@
 
 from functools import cached_property, partial
 
+import numpy as np
+
 from statefit.numerics.arrays import Array
 from statefit.optimise.curvature import differenced, made_positive
 from statefit.optimise.objective import Curvature, Objective, Point, gradient_at
@@ -32,18 +34,19 @@ class PenalisedPoint(Point):
     def curvature(self, exact: bool = False, redundant: bool = False) -> Curvature | None:
         if (base := self.base.curvature(exact, redundant)) is None:
             return None
-        information, hessian = self.added_curvature
-        local = base.coordinates.local
+        added = self.added_curvature
+        rows = base.coordinates.local(added.coordinates.whole(np.eye(len(added.information))))
+        hessian = added.information if added.exact is None else added.exact
         return Curvature(
-            base.information + local(local(information).T),
-            None if base.exact is None else base.exact + local(local(hessian).T),
+            base.information + rows.T @ added.information @ rows,
+            None if base.exact is None else base.exact + rows.T @ hessian @ rows,
             base.coordinates,
         )
 
     @cached_property
-    def added_curvature(self) -> tuple[Array, Array]:
-        """The penalty's, over the entries of x: a positive version, and the best known one."""
+    def added_curvature(self) -> Curvature:
+        """The penalty's own, or else by differences."""
         if (given := self.added.curvature(exact=True)) is not None:
-            return given.information, given.information if given.exact is None else given.exact
+            return given
         found = differenced(partial(gradient_at, self._penalty), self._x, self.added.gradient)
-        return made_positive(found)[0], found
+        return Curvature(made_positive(found)[0], found)

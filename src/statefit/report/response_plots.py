@@ -14,7 +14,7 @@ from statefit.data.records import Data
 from statefit.data.summary import summarise
 from statefit.data.time_unit import TimeUnit
 from statefit.data.units import gain_unit, labelled
-from statefit.fitting.subspace import SubspaceFit
+from statefit.fitting.linear.subspace_fit import SubspaceFit
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import (
     BLUE,

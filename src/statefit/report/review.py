@@ -16,8 +16,8 @@ from statefit.data.time_unit import TimeUnit
 from statefit.errors import StatefitError
 from statefit.fitting.fit import Fit
 from statefit.fitting.linear.linear_fit import LinearFit
+from statefit.fitting.linear.subspace_fit import SubspaceFit
 from statefit.fitting.parametric_fit import ParametricFit
-from statefit.fitting.subspace import SubspaceFit
 from statefit.models.protocols import is_linear
 
 T = TypeVar("T")

@@ -13,8 +13,8 @@ from statefit.errors import DataError
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import Matrices
 from statefit.numerics.arrays import Array
+from statefit.numerics.lapack import upper_root
 from statefit.numerics.signals import standardise_into
-from statefit.states.kalman.adjoint import Gradient
 
 VARIANCE_FLOOR = 1e-12
 """The least innovation variance, relative to the output's. Noise-free data need one."""
@@ -27,6 +27,15 @@ def variance_floor(data: Data) -> float:
     early = np.nansum(changes, axis=0) / np.maximum(np.isfinite(changes).sum(0), 1)
     shares = early[early > 0] / np.maximum(variances[early > 0], 1e-300)
     return float(np.clip(1e-6 * shares.min(initial=1.0), 1e-24, VARIANCE_FLOOR))
+
+
+def floored(cov: Array) -> Array:
+    """With no variance, in any direction, below the floor."""
+    root = upper_root(cov)
+    if root is not None and min(root.diagonal().tolist()) ** 2 > 1e3 * VARIANCE_FLOOR:
+        return cov
+    values, vectors = np.linalg.eigh(cov)
+    return (vectors * np.maximum(values, VARIANCE_FLOOR)) @ vectors.T
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,11 +87,11 @@ class Scaling:
         raw[len(x0) :, -1] += self.centre[self.m :]
         return Matrices(raw[None], (rows * W * rows.T)[None], x0, P0)
 
-    def standard_gradient(self, found: Gradient) -> tuple[Array, Array, Array]:
-        """By theta and by W, and the Gram matrix of z."""
-        rows, columns = self._maps(len(found.x0))
-        by_theta, by_W = rows * found.theta[0] @ columns.T, rows * found.noise_cov[0] * rows.T
-        return by_theta, by_W, columns @ found.gram[0] @ columns.T
+    def standard_gradient(self, by_theta: Array, by_W: Array, gram: Array) -> tuple[Array, ...]:
+        """From the filter's stacks: the gradients by theta and by W, and the Gram matrix of z."""
+        rows, columns = self._maps(gram.shape[1] - self.m - 1)
+        by_theta, by_W = rows * by_theta[0] @ columns.T, rows * by_W[0] * rows.T
+        return by_theta, by_W, columns @ gram[0] @ columns.T
 
     def _maps(self, n: int) -> tuple[Array, Array]:
         """The scales of [x; y] as a column, and the map from [x; u; 1] to standard units."""
@@ -109,7 +118,7 @@ class Scaling:
             u_offset, inputs = self.centre[:m], np.zeros(m)
         else:
             inputs = (u_offset - self.centre[:m]) / u_scale
-        A, rest, moved = _rest(theta[:n], inputs)
+        A, rest, moved = _rest(theta[:n], theta[n:, :n], inputs)
         if moved is not None:
             u_offset, inputs = u_offset + moved * u_scale, inputs + moved
         level = theta[n:].dot(np.concatenate([rest, inputs, [1.0]]))
@@ -130,7 +139,7 @@ class Scaling:
         return model.fitted_to(data), rest
 
 
-def _rest(rows: Array, inputs: Array) -> tuple[Array, Array, Array | None]:
+def _rest(rows: Array, C: Array, inputs: Array) -> tuple[Array, Array, Array | None]:
     """A, a state x and a change of the inputs v with x = A x + B (inputs + v) + c."""
     n = len(rows)
     A, B = rows[:, :n].copy(), rows[:, n:-1]
@@ -139,7 +148,9 @@ def _rest(rows: Array, inputs: Array) -> tuple[Array, Array, Array | None]:
     if not any(drive.tolist()):
         return A, np.zeros(n), None
     _, _, rest, singular = dgesv(gap, drive)
-    if not singular and math.hypot(*rest.tolist()) < 1e3 * (1 + math.hypot(*inputs.tolist())):
+    if not singular and math.hypot(*C.dot(rest).tolist()) < 1e3 * (
+        1 + math.hypot(*inputs.tolist())
+    ):
         return A, rest, None
     # An integrator rests only at one level of its input. Without an input to carry a drift, a leak
     # far below what any record could show gives it a place to rest.

@@ -1,7 +1,6 @@
 """The uncertainty of a fully parametrised linear fit, for whatever does not depend on its basis."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,13 +11,13 @@ from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.masked_objective import MaskedObjective
 from statefit.fitting.linear.problem import Problem
 from statefit.fitting.linear.redundancy import redundant_directions
-from statefit.fitting.linear.refine import searching, whitening
-from statefit.models.linear import LinearModel
+from statefit.fitting.linear.refine import in_innovations_form
 from statefit.numerics.arrays import Array
 from statefit.numerics.lapack import one_blas_thread
 from statefit.numerics.recursions import lyapunov
 from statefit.numerics.riccati import steady_state
 from statefit.optimise.curvature import differenced, scales
+from statefit.optimise.objective import ENTRIES
 from statefit.states.kalman.predictor.innovations import Innovations
 from statefit.states.kalman.predictor.likelihood import (
     PredictionError,
@@ -31,36 +30,13 @@ _MOST_DIFFERENCES = 400
 _DRAWS = 400
 
 
-@dataclass(frozen=True, eq=False)
-class BlackBoxSpread:
-    """Independent changes of `model`, of one standard deviation each.
+def error_moves(fit: LinearFit) -> dict[str, Array]:
+    """Independent changes of one standard error each, stacked for "A", "B", "C", "D" and "K".
 
-    The variance of a function that does not depend on the state basis is the sum of its squared
-    derivatives along them.
+    They factorise the inverse of the information, and are of the model without its delay states.
+    The variance of a function that does not depend on the basis is the sum of its squared
+    derivatives along them. A simulation focus allows for the errors' colour.
     """
-
-    model: LinearModel
-    moves: dict[str, Array]
-    """Stacks for "A", "B", "C", "D" and "K"."""
-
-    def __len__(self) -> int:
-        return len(self.moves["A"])
-
-    def move(self, number: int) -> dict[str, Array]:
-        return {name: stack[number] for name, stack in self.moves.items()}
-
-    def moved(self, move: dict[str, Array], length: float) -> LinearModel:
-        """The innovations form after `length` times a move, whose "R" changes its covariance."""
-        model = self.model
-        fields = model.fields() | {"K": model.K, "R": model.innovation_cov}
-        fields |= {name: fields[name] + length * change for name, change in move.items()}
-        K = fields.pop("K")
-        S = K @ fields["R"]
-        return LinearModel.unchecked(**fields | {"S": S, "Q": S @ K.T})
-
-
-def parameter_spread(fit: LinearFit) -> BlackBoxSpread:
-    """From the inverse of the information. A simulation focus allows for the errors' colour."""
     model, data = fit.without_delays()
     choices = {name: value for name, value in fit.options.items() if name != "stable"}
     simulation = choices.pop("focus", None) == "simulation"
@@ -68,8 +44,8 @@ def parameter_spread(fit: LinearFit) -> BlackBoxSpread:
         problem = Problem.of(model, data, **choices)
         if not problem.free_basis:
             return _constrained(problem)
-        criterion, form = searching(problem, model)
-        T = whitening(form)
+        criterion, form = in_innovations_form(problem, model)
+        T = form.output_normal_basis()
         form = form.transformed(T)
         moves = _sandwich(criterion, form) if simulation else _inverse_information(criterion, form)
     n, m, p = form.sizes
@@ -78,7 +54,7 @@ def parameter_spread(fit: LinearFit) -> BlackBoxSpread:
     moves[:, :n], columns = back @ moves[:, :n], moves[:, :, n:]
     moves[:, :, :n] = moves[:, :, :n] @ T
     columns /= np.insert(scale, m, 1.0)
-    return BlackBoxSpread(model, _named(moves, n, m) | {"K": moves[:, :n, -p:]})
+    return _named(moves, n, m) | {"K": moves[:, :n, -p:]}
 
 
 def _named(moves: Array, n: int, m: int) -> dict[str, Array]:
@@ -105,10 +81,10 @@ def _as_moves(rows: Array, free: Array) -> Array:
 
 def _inverse_information(criterion: Criterion, form: Innovations) -> Array:
     n, free = form.order, criterion.free(form)
-    objective = criterion.objective(form, free)
+    objective = criterion.likelihood(form, free)
     point = objective(objective.start)
-    redundant = n * n + form.drifts**2 + len(form.A) * bool(free[0, -form.sizes[2] - 1])
-    information, _, coordinates = point.curvature() or (None, None, None)
+    redundant = n * n + form.drifts**2 + (n + form.drifts) * bool(free[0, -form.sizes[2] - 1])
+    information, _, coordinates = point.curvature() or (None, None, ENTRIES)
     directions = coordinates.local(np.eye(len(objective.start)))
     redundant -= directions.shape[0] - directions.shape[1]
     if information is None or (
@@ -126,17 +102,16 @@ def _inverse_information(criterion: Criterion, form: Innovations) -> Array:
 
 def _sandwich(criterion: Criterion, form: Innovations) -> Array:
     """The scatter of the simulation error's gradient is measured on draws of the noise model."""
-    n, p, data, scaling = form.order, len(form.cov), criterion.data, criterion.scaling
+    n, data, scaling = form.order, criterion.data, criterion.scaling
     output_error = with_fitted_starts(criterion.signals, form.output_error())
-    free = replace(criterion, initial="estimated").free(output_error)
-    free[:, -p:] = False
+    free = criterion.free_in_simulation(output_error)
     objective = PredictionError(criterion.signals, output_error, free, diagonal=True)
     information = objective(objective.start).curvatures(False)[0]
     if information is None:
         raise ModelError("intervals for an unstable model need the default focus")
     Z = _inverse_rows(information, n * n + n * criterion.offsets)
     rng, slopes = np.random.default_rng(0), []
-    starts = np.pad(output_error.starts, ((0, 0), (0, form.drifts)))
+    starts = np.pad(output_error.starts, ((0, 0), (0, len(form.A) - n)))
     for _ in range(_DRAWS):
         outputs = []
         for record, x0 in zip(data.records, starts, strict=True):
@@ -147,11 +122,14 @@ def _sandwich(criterion: Criterion, form: Innovations) -> Array:
             ScaledSignals(with_outputs(data, outputs), scaling), output_error, free, diagonal=True
         )
         slopes.append(again(again.start).gradient)
-    moves, places = _as_moves(np.array(slopes) @ Z.T @ Z / np.sqrt(_DRAWS), free), [n] * form.drifts
+    moves, places = (
+        _as_moves(np.array(slopes) @ Z.T @ Z / np.sqrt(_DRAWS), free),
+        [n] * (len(form.A) - n),
+    )
     return np.insert(np.insert(moves, places, 0.0, axis=1), places, 0.0, axis=2)
 
 
-def _constrained(problem: Problem) -> BlackBoxSpread:
+def _constrained(problem: Problem) -> dict[str, Array]:
     equations, model = problem.equations(), problem.structure.model
     objective, n = MaskedObjective(equations, equations.start), model.order
     point = objective(objective.start)
@@ -173,7 +151,7 @@ def _constrained(problem: Problem) -> BlackBoxSpread:
     )
     theta, W = point.found.values[:2]
     K = _gain_changes(theta[:, :n], W, moves[:, :, :n], noise_moves)
-    return BlackBoxSpread(model, _named(moves, n, model.n_inputs) | {"K": K})
+    return _named(moves, n, model.n_inputs) | {"K": K}
 
 
 def _gain_changes(G: Array, W: Array, by_G: Array, by_W: Iterable[Array]) -> Array:
@@ -189,6 +167,6 @@ def _gain_changes(G: Array, W: Array, by_G: Array, by_W: Iterable[Array]) -> Arr
     changes = []
     for dG, dW in zip(by_G, by_W, strict=True):
         direct = J @ dG @ P @ G.T + F @ P @ dG.T + J @ dW
-        dP = lyapunov(F, direct @ J.T)  # None where the predictor never forgets
+        dP = lyapunov(F, direct @ J.T)  # None for a predictor pole on the unit circle
         changes.append((direct[:, n:] + (0 if dP is None else F @ dP @ C.T)) @ weight)
     return np.array(changes)

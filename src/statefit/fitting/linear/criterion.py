@@ -1,26 +1,28 @@
-"""Climbing from an innovations form to a maximum, and deciding whether it may be unstable."""
+"""The criterion of a black-box fit, and its maximisation from one innovations form.
+
+It is the likelihood for one kind of first state. With `initial="integrated"`, the terms of
+`prior.py` are added to it.
+"""
 
 import math
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError
-from statefit.fitting.fit import TWO_STAGES
-from statefit.fitting.linear.initial import Volume
 from statefit.fitting.linear.kalman_objective import KalmanObjective
-from statefit.fitting.linear.linear_fit import LinearFit
-from statefit.fitting.linear.noise_floor import floor_notes
 from statefit.fitting.linear.pole_constraints import pole_constraints
+from statefit.fitting.linear.prior import LogPrior, Regressors, regressors_of
 from statefit.fitting.linear.subspace_analysis import SubspaceAnalysis
-from statefit.numerics.arrays import Array, frozen
+from statefit.numerics.arrays import Array
 from statefit.numerics.recursions import spectral_radius
-from statefit.optimise.levenberg_marquardt import TOLERANCE, maximise
-from statefit.optimise.progress import SILENT, Progress
-from statefit.optimise.result import INTERRUPTED, Status
+from statefit.optimise.levenberg_marquardt import Stopping, maximise
+from statefit.optimise.objective import Constraints, Objective
+from statefit.optimise.penalty import penalised, unpenalised
+from statefit.optimise.result import Stopped
 from statefit.states.kalman.predictor.innovations import EDGE, Innovations
 from statefit.states.kalman.predictor.likelihood import (
     PredictionError,
@@ -28,16 +30,12 @@ from statefit.states.kalman.predictor.likelihood import (
     with_fitted_starts,
 )
 from statefit.states.scaling import Scaling
-from statefit.states.verbs import loglik
 
 MOST_PARAMETERS = 6_000
-_MOST_START_PARAMETERS = 600
+_MOST_FITTED_STARTS = 8
+"""Records up to which the predictor alone is faster than the Kalman filter."""
 _UNSTABLE_EVIDENCE = 3.0
 """The gain in log-likelihood that an unstable model must show on a long record: a 1% test."""
-_NEVER_FORGETS = (
-    "the predictor has a pole on the unit circle, so its errors on other records may build up; to"
-    " predict, lower the order or use initial='stationary'"
-)
 
 
 def is_affordable(n: int, data: Data) -> bool:
@@ -45,49 +43,49 @@ def is_affordable(n: int, data: Data) -> bool:
     return (n + data.n_outputs) * (n + data.n_inputs + data.n_outputs) <= MOST_PARAMETERS
 
 
-def check_focus(focus: str) -> bool:
-    """Whether it asks for simulation."""
-    if focus not in ("prediction", "simulation"):
-        raise ModelError(f"focus must be 'prediction' or 'simulation', not {focus!r}")
-    return focus == "simulation"
-
-
-@dataclass(frozen=True, eq=False)
-class LocalMaximum:
-    """Where a climb ended."""
-
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LocalMaximum(Stopped):
     form: Innovations
+    point: Any
+    """The likelihood's own, without priors and penalties."""
     values: list[float]
-    status: Status
-    message: str
+    """Of the criterion, from the start on."""
     notes: tuple[str, ...] = ()
-    errors: Array | None = None
+    simulation_errors: Array | None = None
     """For a simulation focus: the history of the outputs' geometric mean square error."""
 
     @property
-    def value(self) -> float:
-        return self.values[-1]
+    def loglik(self) -> float:
+        """Without priors, and with unknown first states at their best values."""
+        return self.point.loglik
 
-    @property
-    def converged(self) -> bool:
-        return self.status == Status.CONVERGED
+    def after(self, earlier: "LocalMaximum") -> Self:
+        """With a history that begins with the steps that led to this one's start."""
+        before = [value - earlier.values[-1] + self.values[0] for value in earlier.values[:-1]]
+        return replace(self, values=before + self.values)
 
-    @property
-    def interrupted(self) -> bool:
-        return self.status == Status.INTERRUPTED
 
-    @property
-    def unstable(self) -> bool:
-        return self.form.unstable
+@dataclass(frozen=True, eq=False)
+class FreeForm:
+    """The `Parametrisation` of an innovations form: x is the free entries of theta, and then
+    whatever the likelihood adds for the noise and the first states."""
 
-    def cut_short(self) -> "LocalMaximum":
-        """As the result of a search that Ctrl-C ended."""
-        return replace(self, status=Status.INTERRUPTED, message=INTERRUPTED)
+    form: Innovations
+    free: Array
+    start: Array
+    constraints: Constraints | None
+    log_prior: Objective | None
+
+    def model(self, x: Array) -> Innovations:
+        return self.form.with_entries(self.free, x[: np.count_nonzero(self.free)])
+
+    def pull_back(self, x: Array, gradient: Array) -> Array:
+        return np.pad(gradient[self.free], (0, len(x) - np.count_nonzero(self.free)))
 
 
 @dataclass(frozen=True, eq=False)
 class Criterion:
-    """One likelihood: the data, the initial law, and which parts of a model are free."""
+    """The data, the kind of first state, which parts of a model are free, and when to stop."""
 
     signals: ScaledSignals
     inputs: Array
@@ -95,19 +93,24 @@ class Criterion:
     initial: str
     feedthrough: bool
     offsets: bool = True
-    max_iter: int = 500
-    tol: float = TOLERANCE
-    progress: Progress = SILENT
-    thorough: bool = False
-    """Whether to make sure that a stationary point is no saddle."""
-    hasty: bool = False
-    """Whether climbs only compare starts, so that a costly curvature is not worth it."""
+    stopping: Stopping = field(default_factory=Stopping)
+    early: bool = False
+    """Whether to stop once the steps gain less than noise alone would."""
+    rough: bool = False
+    """Whether maxima are only compared, so that costly curvatures are not worth it."""
+    penalty: Objective | None = None
+    spent: int = 0
+    """Iterations of an earlier stage, which count towards `max_iter`."""
 
     @classmethod
-    def of(cls, data: Data, analysis: SubspaceAnalysis, initial: str = "estimated") -> "Criterion":
-        """With the survey's choices, on data whose gaps are still open."""
+    def of(cls, data: Data, analysis: SubspaceAnalysis, initial: str) -> Self:
+        """With the analysis's choices, on data whose gaps are still open."""
         signals, inputs = ScaledSignals(data, analysis.scaling), analysis.channels.inputs
         return cls(signals, inputs, initial, analysis.feedthrough, analysis.request.offsets)
+
+    @property
+    def may_drift(self) -> bool:
+        return self.offsets and self.initial in ("integrated", "estimated")
 
     @property
     def data(self) -> Data:
@@ -118,219 +121,161 @@ class Criterion:
         return self.signals.scaling
 
     @property
-    def chance_gain(self) -> float:
-        """A gain in log-likelihood that a further state seldom makes by fitting noise."""
-        return 2 * self.data.n_outputs + self.data.n_inputs + 10
+    def integrated(self) -> bool:
+        return self.initial == "integrated"
 
-    def affords(self, n: int) -> bool:
-        return is_affordable(n, self.data)
+    @cached_property
+    def n_observed(self) -> int:
+        return int(self.signals.observed.sum())
+
+    def roughly(self, max_iter: int, tol: float) -> Self:
+        most, least, progress = self.stopping
+        stopping = Stopping(min(max_iter, most), max(tol, least), progress)
+        return replace(self, stopping=stopping, rough=True)
+
+    def restarted(self, form: Innovations) -> Innovations:
+        """A form from other data, with a first state for each of these records."""
+        return replace(form, starts=np.zeros((len(self.data.records), len(form.A))))
 
     def free(self, form: Innovations) -> Array:
-        """The mask of theta's entries that a climb may change."""
-        n, m, p = form.sizes
-        if not self.affords(n):
+        """The mask of theta's entries that may change."""
+        (n, m, p), order, moving = form.sizes, form.order, form.order + form.drifts
+        if not is_affordable(order, self.data):
             raise ModelError(
                 f"{n} states, {m} inputs and {p} outputs make {(n + p) * (n + m + p):,} entries,"
                 f" past the limit of {MOST_PARAMETERS:,} for Newton's method; use em"
             )
         free = np.zeros((n + p, n + m + 1 + p), bool)
-        free[:, :n], free[:n, -p:] = True, True
-        free[:n, n + self.inputs], free[n:, n + self.inputs] = True, self.feedthrough
+        free[:order, :order], free[n:, :moving], free[:moving, -p:] = True, True, True
+        free[:order, n + self.inputs], free[n:, n + self.inputs] = True, self.feedthrough
         # A stationary state has mean zero, so it cannot absorb a constant drive.
-        free[:n, n + m], free[n:, n + m] = (
-            self.offsets and self.initial != "stationary",
-            self.offsets,
-        )
-        free[form.order : n, :-p], free[:n, form.order : n] = False, False
+        free[:order, n + m] = self.offsets and self.initial != "stationary"
+        free[n:, n + m] = self.offsets
         return free
 
+    def free_in_simulation(self, plant: Innovations) -> Array:
+        free = replace(self, initial="estimated").free(plant)
+        free[:, -len(plant.cov) :] = False
+        return free
+
+    def n_dynamic(self, form: Innovations) -> int:
+        """The parameters of the transfer functions from the inputs and the innovations."""
+        p, used, drifts = self.data.n_outputs, len(self.inputs), form.drifts
+        return form.order * (2 * p + used) + p * used * self.feedthrough + drifts * (2 * p - drifts)
+
+    def negligible(self, form: Innovations) -> float:
+        """A quarter of what these parameters gain in log-likelihood from fitting noise alone."""
+        return self.n_dynamic(form) / 8 * self.early
+
     def n_params(self, form: Innovations) -> int:
-        n, p, used, drifts = form.order, self.data.n_outputs, len(self.inputs), form.drifts
-        records = len(self.data.records)
+        (n, _, p), records = form.sizes, len(self.data.records)
         start = {"shared": n * (n + 3) // 2, "stationary": 0}.get(self.initial, n * records)
-        outputs = p * (used * self.feedthrough + self.offsets) + p * (p + 1) // 2
-        drifting = drifts * (2 * p - drifts + records - self.offsets)
-        return n * (2 * p + used) + outputs + start + drifting
+        return self.n_dynamic(form) + start + (p - form.drifts) * self.offsets + p * (p + 1) // 2
 
-    def bic(self, summit: LocalMaximum) -> float:
-        """BIC, but with each drift charged the critical value of a 1% test.
-
-        A drift's variance lies on a boundary, where BIC's price does not apply. In simulations
-        without drift, twice the gain passed 4.5 once in a hundred, and 6.5 more per further output.
-        """
-        form, price = summit.form, math.log(len(self.data))
-        tests = sum(4.5 + 6.5 * (self.data.n_outputs - 1 - r) for r in range(form.drifts))
-        starts = form.drifts * (len(self.data.records) - 1)
-        return (self.n_params(form.output_error()) + starts) * price + tests - 2 * summit.value
-
-    def amplification(self, form: Innovations) -> float:
-        """Of a predictor with a pole on the unit circle, over the longest record; else zero."""
-        longest = self.signals.longest
-        on_edge = self.initial == "estimated" and spectral_radius(form.F) > 1 - 0.1 / longest
-        return form.amplification(longest) if on_edge else 0.0
-
-    def may_drift(self, form: Innovations) -> bool:
-        return self.initial == "estimated" and self.offsets and form.drifts < self.data.n_outputs
-
-    def at_scale_of(self, other: Innovations, form: Innovations) -> Innovations:
-        """The form at the scale of state where its diffuse likelihood compares with `other`'s."""
-        stretch = Volume(other.A, other.C, self.data).stretch(form.A, form.C)
-        return form.transformed(stretch * np.eye(len(form.A)))
-
-    def objective(
-        self, form: Innovations, free: Array, simulation: bool = False
+    def likelihood(
+        self, form: Innovations, free: Array, simulation: bool = False, marginal: bool = False
     ) -> PredictionError | KalmanObjective:
-        initial = "estimated" if simulation else self.initial
-        direct = initial == "estimated" and (self.signals.complete or simulation)
-        if direct and form.starts.size <= _MOST_START_PARAMETERS:
-            return PredictionError(
-                self.signals, with_fitted_starts(self.signals, form), free, simulation, self.hasty
-            )
+        """The objective without priors. `marginal` lets it integrate the first states out."""
+        fitted = simulation or self.initial in ("integrated", "estimated")
+        few = len(self.data.records) <= _MOST_FITTED_STARTS
+        if fitted and few and (self.signals.complete or simulation):
+            form = with_fitted_starts(self.signals, form)
+            return PredictionError(self.signals, form, free, simulation, self.rough)
+        initial = "diffuse" if marginal else "estimated" if fitted else self.initial
         return KalmanObjective(self.signals, form, free, initial, simulation)
 
-    def climb(
+    @cached_property
+    def _regressors(self) -> dict[bool, list[Regressors]]:
+        """By whether the likelihood leaves the first states to the prior."""
+        return {
+            left: regressors_of(self.signals, self.inputs, self.offsets, left)
+            for left in (False, True)
+        }
+
+    def maximise(
         self,
         form: Innovations,
         stable: bool = False,
         free: Array | None = None,
         simulation: bool = False,
     ) -> LocalMaximum:
-        """To the nearest maximum; with `stable`, among poles on or inside the unit circle."""
+        """The nearest maximum; with `stable`, among poles on or inside the unit circle."""
         free = self.free(form) if free is None else free
-        stable = stable or (self.initial == "stationary" and not simulation)
+        stationary, prior = self.initial == "stationary", self.integrated and not simulation
+        stable = stable or (stationary and not simulation)
         if stable and not spectral_radius(form.plant) <= EDGE:
-            form = form.within_circle()
-        if self.initial == "stationary" and not simulation:
-            form = form.at_rest(self.offsets)
+            form = form.stabilised()
         if not simulation:
-            form = form.invertible()
+            form = (form.at_rest(self.offsets) if stationary else form).invertible()
+        # An unstable plant's G_A grows exponentially, and would outweigh the data under feedback.
+        marginal = prior and stable
         with np.errstate(all="ignore"):
-            objective = self.objective(form, free, simulation)
-        limits = pole_constraints(form, free, predictor=not simulation, plant=stable)
-        ascent = maximise(
-            objective,
-            objective.start,
-            max_iter=self.max_iter,
-            tol=self.tol,
-            constraints=limits,
-            progress=self.progress,
-            check_saddle=self.thorough,
+            likelihood = self.likelihood(form, free, simulation, marginal)
+        groups = self._regressors[isinstance(likelihood, PredictionError)] if marginal else []
+        parameters = FreeForm(
+            form,
+            free,
+            likelihood.start,
+            pole_constraints(form, free, predictor=not (simulation or prior), plant=stable),
+            LogPrior(form, free, groups) if prior else None,
         )
-        point: Any = ascent.point
-        notes = floor_notes(point.form.cov, self.signals.floor, self.data) if point.at_floor else ()
-        return LocalMaximum(point.form, ascent.values, ascent.status, ascent.message, notes)
+        optimum = maximise(
+            penalised(penalised(likelihood, parameters.log_prior), self.penalty),
+            parameters.start,
+            constraints=parameters.constraints,
+            check_saddle=not (self.rough or self.early),
+            negligible=0.0 if simulation else self.negligible(form),
+            spent=self.spent,
+            **self.stopping._asdict(),
+        )
+        point: Any = unpenalised(optimum.point)
+        return LocalMaximum(
+            status=optimum.status,
+            message=optimum.message,
+            form=point.form,
+            point=point,
+            values=optimum.values,
+        )
 
-    def settle_stability(
-        self, summit: LocalMaximum, stable: bool | None, rival: LocalMaximum | None = None
-    ) -> LocalMaximum:
-        """Keep an unstable model only if it is much likelier than the best one that is not.
-
-        That is sought from this one, and from a stable `rival` that another start has led to.
-        """
-        if stable is False or summit.interrupted or not summit.unstable:
-            return summit
+    def solve(self, form: Innovations, stable: bool | None) -> LocalMaximum:
+        """The same, but unstable only as `stable` allows: by default, if that is much likelier."""
+        held_first = bool(stable) or (self.integrated and not form.unstable)
+        first = self.maximise(form, held_first)
+        at_edge = spectral_radius(first.form.plant) > EDGE - 1e-6
+        if first.interrupted or stable or not (at_edge or held_first != self.integrated):
+            return first
+        if (stable is False and first.form.unstable) or (
+            self.rough and self.integrated and not first.form.unstable
+        ):
+            return first
         try:
-            held = self.climb(summit.form, stable=True)
-            if rival and rival.value > held.value and not held.interrupted:
-                held = self.climb(rival.form, stable=True)
+            second = self.maximise(first.form, not held_first)
         except NumericalError:
-            if stable:
-                raise
-            return summit
-        gain = summit.value - held.value
+            return first
+        held, free = (first, second) if held_first else (second, first)
+        if second.interrupted:
+            return first.as_interrupted()
+        if not free.form.unstable:
+            return held.after(first) if held is second else held
+        gain = free.loglik - held.loglik
         # With few samples to a parameter, a growing mode can fit the last of them by chance.
-        crowding = self.n_params(summit.form) / self.signals.observed.sum()
-        if stable is None and gain > _UNSTABLE_EVIDENCE * (1 + 20 * crowding):
+        needed = _UNSTABLE_EVIDENCE * (1 + 20 * self.n_params(form) / self.n_observed)
+        if gain > (needed if stable is None else 0):
             note = (
-                f"the model is unstable; the best stable one is {gain:.4g} lower in log-likelihood"
+                f"the model is unstable; the best stable one has a log-likelihood {gain:.4g} lower"
             )
-            return replace(summit, notes=(*summit.notes, note))
-        note = f"poles are held within the unit circle, for a loss of {max(gain, 0):.3g}"
-        # The history keeps to models that were no better, so that it still rises.
-        before = [value for value in summit.values if value < held.values[0]]
-        return replace(held, values=before + held.values, notes=(*held.notes, note))
-
-    def simulate(self, form: Innovations, stable: bool) -> LocalMaximum:
-        """Minimise the simulation error. The result has no noise model, and so no drifts."""
-        if not len(self.inputs):
-            raise ModelError("focus='simulation' needs inputs that vary; use the default focus")
-        output_error, p = form.output_error(), self.data.n_outputs
-        free = replace(self, initial="estimated").free(output_error)
-        free[:, -p:] = False
-        try:
-            return self.climb(output_error, stable, free, simulation=True)
-        except NumericalError:
-            raise NumericalError(
-                "simulating this unstable system overflows; use the default focus"
-            ) from None
-
-    def shape_noise(self, form: Innovations) -> LocalMaximum:
-        """Fit only K, and how the drifts show."""
-        p, free = self.data.n_outputs, np.zeros(form.theta.shape, bool)
-        free[:-p, -p:], free[-p:, form.order : len(form.A)] = True, True
-        return replace(self, max_iter=min(self.max_iter, 100), tol=max(self.tol, 1e-2)).climb(
-            form, free=free
+            return replace(free, notes=(note,))
+        note = (
+            "a pole is constrained to the unit circle; an unstable model would gain only"
+            f" {max(gain, 0):.3g} in log-likelihood"
         )
+        return replace(held, notes=(note,))
 
-    def with_noise_model(self, simulated: LocalMaximum, shaped: LocalMaximum) -> LocalMaximum:
-        per_value = np.array(simulated.values) / self.signals.observed.sum()
-        return replace(
-            simulated,
-            form=shaped.form,
-            values=[*simulated.values[:-1], shaped.value],
-            notes=(*simulated.notes, TWO_STAGES),
-            errors=np.exp(-2 * per_value - 1) / (2 * np.pi),
-        )
-
-    def refit(self, form: Innovations, simulation: bool, stable: bool | None) -> LocalMaximum:
-        """From this one start."""
-        if not simulation:
-            return self.settle_stability(self.climb(form), stable)
-        stable = stable or (stable is None and spectral_radius(form.plant) <= 1)
-        simulated = self.simulate(form, stable)
-        shaped = self.shape_noise(simulated.form.with_drifts_of(form).with_cautious_gain())
-        return self.with_noise_model(simulated, shaped)
-
-    def fit(
-        self,
-        summit: LocalMaximum,
-        u_offset: Array | None = None,
-        notes: tuple[str, ...] = (),
-        **fields: Any,
-    ) -> LinearFit:
-        """The result in the user's units; `fields` are further ones of `LinearFit`."""
-        form, data, initial = summit.form, self.data, self.initial
-        n = len(form.A)
-        single = initial == "estimated" and len(form.starts) == 1
-        x0, P0 = form.shared or ((form.starts[0], np.zeros((n, n))) if single else (None, initial))
-        # Just inside the circle, drifts leave gains and continuous-time forms well defined.
-        system = form.with_drift_pole(EDGE).system
-        model, rest = self.scaling.model(system, form.noise_cov, x0, P0, data, u_offset)
-        history = {"loglik": frozen(np.array(summit.values))}
-        if summit.errors is not None:
-            history["simulation_error"] = frozen(np.array(summit.errors))
-        options: dict[str, Any] = {
-            "initial": initial,
-            "feedthrough": self.feedthrough,
-            "offsets": self.offsets,
-        }
-        options |= {} if summit.errors is None else {"focus": "simulation"}
-        options |= {"drifts": form.drifts} if form.drifts else {}
-        if self.amplification(form) > 3:
-            notes += (_NEVER_FORGETS,)
-        return LinearFit(
-            model=model,
-            status=summit.status,
-            message=summit.message,
-            n_params=self.n_params(form),
-            data=data,
-            n_observed=int(self.signals.observed.sum()),
-            _loglik=partial(loglik, model, data),
-            _history=history,
-            initial_states=frozen(form.starts - rest),
-            feedthrough=self.feedthrough and data.n_inputs > 0,
-            drifts=form.drifts,
-            options=options,
-            notes=(*notes, *summit.notes),
-            **fields,
-        )
+    def start_loglik(self, form: Innovations) -> float:
+        """Of a starting model with fitted first states, for choosing among starts."""
+        with np.errstate(all="ignore"):
+            form = form.invertible()
+            plain = replace(self, initial="estimated")
+            likelihood = plain.likelihood(form, np.zeros(form.theta.shape, bool))
+            value = likelihood(likelihood.start).value
+        return value if math.isfinite(value) else -math.inf

@@ -1,100 +1,161 @@
-"""Input delays in `identify`: estimating them, and putting them into its result."""
+"""Estimating input delays, at a cost that does not depend on how long they are.
 
+A window of an input's lags slides over every delay that the record can show, in a regression beside
+the outputs' own past. The likelihood of state-space models then settles the last few samples.
+"""
+
+import math
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import numpy as np
-from scipy.linalg import block_diag
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.fft import next_fast_len
 
 from statefit.data.records import Data
-from statefit.data.summary import observed_values, summarise
-from statefit.fitting.linear.best import EXCERPT
+from statefit.errors import DataError, NumericalError
 from statefit.fitting.linear.criterion import Criterion
-from statefit.fitting.linear.delays import check_delays, delayed, find_delays, with_delay_states
-from statefit.fitting.linear.gaps import causally_filled, has_gaps
+from statefit.fitting.linear.delays import LONGEST_DELAY, delayed
+from statefit.fitting.linear.gaps import has_gaps, interpolated, with_outputs
 from statefit.fitting.linear.imputation import analyse
-from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.request import Request
-from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root
-from statefit.states.kalman.adjoint import gradient
-from statefit.states.verbs import loglik
+from statefit.states.kalman.predictor.likelihood import ScaledSignals
+from statefit.states.scaling import VARIANCE_FLOOR, Scaling
+
+_SAMPLES = 50_000
+_REACH = 2
+"""Samples to either side that the likelihood compares."""
+_MOST_FITS = 12
+"""For each input."""
 
 
-def chosen_delays(delays: Any, data: Data, request: Request) -> tuple[int, ...] | None:
-    """What `delays=` comes to, for each input."""
-    if isinstance(delays, str) and delays == "auto" and data.n_inputs:
-        return _estimated(data, request)
-    return None if delays is None else check_delays(delays, data)
+def estimated_delays(data: Data, request: Request) -> tuple[int, ...]:
+    """For each input, the first lag at which it moves an output."""
+    data = data[: max(_SAMPLES // len(data.records), 4 * LONGEST_DELAY)]
+    data = with_outputs(data, [record.read()[0] for record in data.records])
+    longest = min(LONGEST_DELAY, min(map(len, data.records)) // 2)
+    scan = _Scan(interpolated(data) if has_gaps(data) else data, longest)
+    found: list[int | None] = [0] * data.n_inputs
+    for j in [*range(data.n_inputs)] * min(data.n_inputs, 2):
+        found[j] = scan.delay_of(j, [lag or 0 for lag in found])
+    return _likeliest(data, request, found, longest)
 
 
-def _estimated(data: Data, request: Request) -> tuple[int, ...]:
-    best = find_delays(analyse(causally_filled(data), request))
-    if not has_gaps(data):
-        return best
-    # Filled gaps blur the first response, so let the exact likelihood decide among the neighbours.
-    other = find_delays(analyse(data, request))
-    lead = min(max(*best, *other) + 6, min(map(len, data.records)) // 2)
+class _Scan:
+    """Regressions of y[t] on the recent outputs, and on a window of each input's lags."""
+
+    def __init__(self, data: Data, longest: int) -> None:
+        signals, m = ScaledSignals(data, Scaling.of(data)), data.n_inputs
+        self.depth = max(min(10, data.n_samples // (8 * (m + data.n_outputs)), longest // 2), 1)
+        self.longest, self.lags = longest, longest + 2 * self.depth
+        self.inputs, self.outputs = [], []
+        for number in range(len(data.records)):
+            z = np.concatenate([signals.block(number, at) for at in signals.starts(number)])
+            # Before the record, each input is taken to rest at its first value.
+            self.inputs.append(np.pad(z[:, :m], ((self.lags - 1 - self.depth, 0), (0, 0)), "edge"))
+            self.outputs.append(sliding_window_view(z[:, m:-1], self.depth + 1, axis=0))
+        self.y = np.concatenate([y[:, :, -1] for y in self.outputs])
+        past = np.concatenate([y[:, :, :-1].reshape(len(y), -1) for y in self.outputs])
+        self.past = np.column_stack([past, np.ones(len(past))])
+        self.price = self.y.shape[1] * math.log(len(self.y))
+        """BIC's, for one lag."""
+
+    def window(self, j: int, first: int) -> Array:
+        lagged = (sliding_window_view(u[:, j], self.lags)[:, ::-1] for u in self.inputs)
+        return np.concatenate([one[:, first : first + self.depth] for one in lagged])
+
+    def delay_of(self, j: int, delays: list[int]) -> int | None:
+        """None if the input shows no effect."""
+        known = [self.past, *(self.window(i, lag) for i, lag in enumerate(delays) if i != j)]
+        found, depth = None, self.depth
+        # After the strongest path, look for a weaker one that is earlier.
+        while found is None or found > depth:
+            cost = self.costs(j, np.hstack(known))
+            firsts = np.arange(self.longest + 1 if found is None else found - depth)
+            windows = cost(firsts, depth)
+            if not windows.min() + depth * self.price < cost(firsts[:1], 0)[0]:
+                break
+            # The earliest of those that fit about equally, and then without its idle first lags.
+            first = int(np.argmax(windows < windows.min() + self.price))
+            scores = [
+                cost(np.array([first + idle]), 2 * depth - idle)[0] - idle * self.price
+                for idle in range(2 * depth)
+            ]
+            found = min(first + int(np.argmin(scores)), self.longest)
+            known.append(self.window(j, found))
+        return found
+
+    def costs(self, j: int, known: Array) -> Callable[[Array, int], Array]:
+        """Minus twice the log-likelihood, by the first lag and the width of input j's window."""
+        basis = known @ inverse_root(known.T @ known).T
+        errors = self.y - basis @ (basis.T @ self.y)
+        gram, cross = self.lag_moments(j, np.hstack([errors, basis]))
+        p, floor = errors.shape[1], VARIANCE_FLOOR * len(errors)
+        gram += floor * 1e3 * np.eye(self.lags) - cross[:, p:] @ cross[:, p:].T
+        squares = errors.T @ errors + floor * np.eye(p)
+
+        def cost(firsts: Array, width: int) -> Array:
+            at = firsts[:, None] + np.arange(width)
+            weights = np.linalg.solve(gram[at[:, :, None], at[:, None]], cross[at, :p])
+            return len(errors) * np.linalg.slogdet(squares - cross[at, :p].mT @ weights)[1]
+
+        return cost
+
+    def lag_moments(self, j: int, others: Array) -> tuple[Array, Array]:
+        """The products of all lags of input j with each other, and with the other signals."""
+        gram, cross, used = np.zeros((self.lags, self.lags)), 0.0, 0
+        for u in (inputs[:, j] for inputs in self.inputs):
+            now = u[self.lags - 1 :]
+            rows = np.column_stack([now, others[used : (used := used + len(now))]])
+            size = next_fast_len(len(u), real=True)
+            spectra = np.fft.rfft(u, size)[:, None] * np.fft.rfft(rows, size, axis=0).conj()
+            products = np.fft.irfft(spectra, size, axis=0)[self.lags - 1 :: -1]
+            # One more lag on both factors gains a product at the start, and loses one at the end.
+            head, tail, row = u[self.lags - 2 :: -1], u[: -self.lags : -1], products[:, 0]
+            for lag in range(self.lags):
+                gram[lag, lag:] += row
+                if len(row) > 1:
+                    row = row[:-1] + head[lag] * head[lag:] - tail[lag] * tail[lag:]
+            cross = cross + products[:, 1:]
+        return gram + np.triu(gram, 1).T, np.asarray(cross)
+
+
+def _likeliest(
+    data: Data, request: Request, found: list[int | None], longest: int
+) -> tuple[int, ...]:
+    """Move each delay to a neighbour for as long as BIC improves, on the same outputs for all."""
+    best = tuple(lag or 0 for lag in found)
+    lead = min(max(best) + 3 * _REACH, longest)
+    # Under feedback, an input's present value is an answer to the output and not its cause.
+    least = int(not analyse(data, request).feedthrough)
     scores: dict[tuple[int, ...], float] = {}
 
     def bic(lags: tuple[int, ...]) -> float:
         if lags not in scores:
-            shifted = delayed(data[lead - max(lags) : EXCERPT], lags)
-            analysis = analyse(shifted, request)
-            criterion = replace(Criterion.of(shifted, analysis), max_iter=20, tol=0.1)
-            scores[lags] = criterion.bic(
-                criterion.climb(analysis.start(request.order or analysis.likely_order))
-            )
+            # Of two equally likely delays, the longer one has one coefficient fewer.
+            bonus = 2 * data.n_outputs * sum(lags)
+            scores[lags] = _bic(delayed(data[lead - max(lags) :], lags), request) - bonus
         return scores[lags]
 
-    best = tuple(min(lag, lead) for lag in best)
-    for _ in range(2):
-        for j in range(len(best)):
-            near = sorted({*range(best[j] - 2, best[j] + 3), other[j], other[j] + 2})
-            best = min(
-                ((*best[:j], lag, *best[j + 1 :]) for lag in near if 0 <= lag <= lead), key=bic
+    best = tuple(max(lag, least) for lag in best)
+    for j in (j for j, lag in enumerate(found) if lag is not None):
+        last, budget = None, len(scores) + _MOST_FITS
+        while best != last and len(scores) < budget:
+            near = range(max(best[j] - _REACH, least), min(best[j] + _REACH, lead) + 1)
+            last, best = (
+                best,
+                min([best, *((*best[:j], lag, *best[j + 1 :]) for lag in near)], key=bic),
             )
     return best
 
 
-def _with_first_state(
-    model: LinearModel, P0: Array, data: Data, lags: tuple[int, ...]
-) -> LinearModel:
-    """With a fitted x0 for the system's own states, and earlier inputs that vary like later ones.
-
-    Fitted too, those inputs could be enormous: the outputs barely show some of their combinations.
-    """
-    summary, n, p = summarise(data), len(P0), data.n_outputs
-    spread = np.diag(np.repeat(summary.std[p:] ** 2, lags))
-    x0 = np.append(np.zeros(n), np.repeat(summary.mean[p:] - model.u_offset, lags))
-    model = model.replace(x0=x0, P0=block_diag(P0, spread))
-    # The likelihood is quadratic in x0, with a curvature that its slope by P0 gives away.
-    slopes = gradient(model.matrices(data), data)
-    Z = inverse_root((np.outer(slopes.x0, slopes.x0) - 2 * slopes.P0)[:n, :n])
-    return model.replace(x0=np.append(Z.T @ Z @ slopes.x0[:n], x0[n:]))
-
-
-def with_delays(fit: LinearFit, data: Data, lags: tuple[int, ...]) -> LinearFit:
-    """From a fit to the shifted inputs, one to the data as recorded."""
-    if not any(lags):
-        return replace(fit, delays=lags)
-    model = with_delay_states(fit.model, lags)
-    unknown = sum(lags) * len(data.records)
-    if len(data.records) == 1 and not isinstance(fit.model.P0, str):
-        model, unknown = _with_first_state(model, fit.model.P0, data, lags), 0
-    listed = ", ".join(
-        f"{name!r} by {lag}" for name, lag in zip(data.input_names, lags, strict=True)
-    )
-    return replace(
-        fit,
-        model=model,
-        data=data,
-        delays=lags,
-        n_observed=observed_values(data),
-        n_params=fit.n_params + unknown,
-        _loglik=partial(loglik, model, data),
-        initial_states=None,
-        notes=(*fit.notes, f"inputs are delayed, in samples: {listed}"),
-    )
+def _bic(data: Data, request: Request) -> float:
+    try:
+        analysis = analyse(data, replace(request, feedthrough=True))
+        criterion = Criterion.of(data, analysis, "integrated").roughly(5, 0.1)
+        best = criterion.solve(analysis.start(request.order or analysis.likely_order), False)
+    except (DataError, NumericalError):
+        return math.inf
+    return criterion.n_params(best.form) * math.log(len(data)) - 2 * best.loglik

@@ -7,12 +7,8 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError
-from statefit.fitting.linear.subspace_analysis import SubspaceAnalysis
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array, frozen
-from statefit.numerics.factors import inverse_root
-from statefit.numerics.lapack import solve_upper, triangular_factor
-from statefit.states.scaling import VARIANCE_FLOOR
 
 LONGEST_DELAY = 500
 
@@ -37,35 +33,16 @@ def check_delays(delays: Any, data: Data) -> tuple[int, ...]:
     return tuple(map(int, listed))
 
 
-def find_delays(analyse: SubspaceAnalysis) -> tuple[int, ...]:
-    """For each input, the leading terms of an ARX model that BIC would set to zero."""
-    channels, depth = analyse.channels, max(analyse.memory or analyse.past, 1)
-    windows, p, c = analyse.windows(depth + 1), len(channels.outputs), len(channels.both)
-    R = windows.factor(
-        np.append(channels.constant, windows.columns(range(depth + 1), channels.both))
-    )
-    # Under feedback the present input says nothing about the plant.
-    first, size = int(not analyse.feedthrough), len(R) - p
-    used = size - first * (c - p)
-    inverse = solve_upper(R[:used, :used], np.eye(used))
-    noise = R[used:, -p:].T @ R[used:, -p:] / (windows.count - used) + VARIANCE_FLOOR * np.eye(p)
-    effects = inverse @ R[:used, -p:] @ inverse_root(noise).T
-    delays = np.zeros(analyse.data.n_inputs, int)
-    for place, channel in enumerate(channels.inputs):
-        rows = len(channels.constant) + place + c * np.arange(depth - first, -1, -1)
-        scores = solve_upper(triangular_factor(inverse[rows].T), effects[rows], transposed=True)
-        evidence = (scores**2).sum(1)
-        cost = np.append(0.0, np.cumsum(evidence - p * np.log(windows.count)))
-        delays[channel] = 0 if cost.argmin() == len(rows) else first + cost.argmin()
-    return tuple(delays.tolist())
+def delayed(data: Data, delays: tuple[int, ...], padded: bool = False) -> Data:
+    """With each input shifted.
 
-
-def delayed(data: Data, delays: tuple[int, ...]) -> Data:
-    """With each input shifted. The first samples, whose inputs were not recorded, are left out."""
-    lead, records = max(delays), []
+    The first samples, whose inputs were not recorded, are left out; or if `padded`, they get each
+    input's first value.
+    """
+    lead, records = 0 if padded else max(delays), []
     for whole, record in zip(data.records, data[lead:].records, strict=True):
-        u = whole.read()[1]
-        shifted = np.column_stack([u[lead - d : len(u) - d, j] for j, d in enumerate(delays)])
+        u, times = whole.read()[1], np.arange(lead, len(whole))
+        shifted = np.column_stack([u[np.maximum(times - d, 0), j] for j, d in enumerate(delays)])
         records.append(replace(record, u=frozen(shifted)))
     return data.with_records(records)
 

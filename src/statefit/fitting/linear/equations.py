@@ -1,11 +1,10 @@
 """A linear model as regression equations with free entries, which EM and constrained Newton share.
 
 The first equation is [x[t+1]; y[t]] = theta [x[t]; u[t]; 1] + noise. Where records share an
-estimated initial law, x[0] = x0 + noise is a second one.
+estimated distribution of x[0], x[0] = x0 + noise is a second one.
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.data.summary import observed_values
 from statefit.errors import ModelError
-from statefit.fitting.linear.initial import Volume
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.redundancy import redundant_directions
 from statefit.fitting.linear.structure import Structure, splits_into_blocks
@@ -26,7 +24,6 @@ from statefit.states.kalman.initialisation import prior
 from statefit.states.kalman.predictor.long_records import condensed_gradient
 from statefit.states.kalman.system import System
 from statefit.states.scaling import Scaling, variance_floor
-from statefit.states.verbs import loglik
 
 Values = list[Array]
 """theta and the noise covariance of each equation in turn."""
@@ -56,52 +53,52 @@ class Expectation:
 
 class Equations:
     def __init__(
-        self, structure: Structure, data: Data, initial: str, feedthrough: bool, inputs: Array
+        self,
+        structure: Structure,
+        data: Data,
+        initial: str,
+        feedthrough: bool,
+        inputs: Array,
+        drifts: int,
+        seasonal: int,
     ) -> None:
-        self.structure, self.data, self.initial, self.feedthrough = (
-            structure,
-            data,
-            initial,
-            feedthrough,
-        )
+        self.structure, self.data, self.initial = structure, data, initial
+        self.drifts, self.seasonal = drifts, seasonal
         model = structure.model
         self.n = n = model.order
-        free, spread = structure.free_theta, Scaling.of(data)
+        free, natural = structure.free_theta, Scaling.of(data)
         unused = np.setdiff1d(np.arange(model.n_inputs), inputs, assume_unique=True)
         free[n:, n:-1] &= feedthrough
         if not structure.constrained:
             free[:, n + unused] = False
         # With nothing to keep, the state may count from anywhere, which a constant drive allows.
-        drift = (
+        movable = (
             not structure.constrained
             and free[n:, -1].all()
             and initial not in ("stationary", "given")
         )
-        free[:n, -1] = drift
-        centre = spread.centre if drift else np.concatenate([model.u_offset, model.y_offset])
+        free[:n, -1] = movable
+        order, moving, free_noise = n - drifts - seasonal, n - seasonal, structure.free_noise
+        free[order:n] = free[:n, order:n] = free[n:, moving:n] = False
+        free_noise[moving:n] = free_noise[:, moving:n] = False
+        centre = natural.centre if movable else np.concatenate([model.u_offset, model.y_offset])
         self.scaling = Scaling(centre, np.ones(len(centre)), model.n_inputs)
-        self.floor = variance_floor(data) * spread.scale[model.n_inputs :] ** 2
+        self.floor = variance_floor(data) * natural.scale[model.n_inputs :] ** 2
         self.start: Values = list(self.scaling.standard(model))
-        self.free: Values = [free, structure.free_noise]
+        self.free: Values = [free, free_noise]
         self.counts = [data.n_samples]
         self.in_blocks = [splits_into_blocks(self.free[1], self.start[1])]
         self.independent = np.count_nonzero(self.free[1][n:]) == np.count_nonzero(
             self.free[1].diagonal()[n:]
         )
-        scaled = initial == "diffuse" and structure.scalable
-        self.volume = (
-            Volume(model.A, model.C / spread.scale[model.n_inputs :, None], data)
-            if scaled
-            else None
-        )
-        self.output_scale = spread.scale[model.n_inputs :, None]
+        self.output_scale = natural.scale[model.n_inputs :, None]
         if initial == "shared":
-            self.start += [model.x0[:, None], self._first_spread(model)]
+            self.start += [model.x0[:, None], self._first_cov(model)]
             self.free += [~structure.held["x0"][:, None], np.ones((n, n), bool)]
             self.counts.append(len(data.records))
             self.in_blocks.append(True)
 
-    def _first_spread(self, model: LinearModel) -> Array:
+    def _first_cov(self, model: LinearModel) -> Array:
         if not isinstance(model.P0, str) and np.linalg.matrix_rank(model.P0) == self.n:
             return model.P0
         starts = gradient(
@@ -114,21 +111,19 @@ class Equations:
         system = System(values[0][None], values[1][None], self.n, self.data.n_outputs)
         return prior(system, InitialState.of(initial, self.n)).root
 
-    def initial_law(self, values: Values) -> tuple[Array, Array | str]:
+    def first_state(self, values: Values) -> tuple[Array, Array | str]:
         if self.initial == "shared":
             return values[2][:, 0], values[3]
         model = self.structure.model
         return model.x0, model.P0 if self.initial == "given" else self.initial
 
     def expect(self, values: Values) -> Expectation:
-        n, matrices = self.n, self.scaling.matrices(values[0], values[1], *self.initial_law(values))
-        found = condensed_gradient(matrices, self.data, self.independent)
-        by_theta, by_W, gram = self.scaling.standard_gradient(found)
+        matrices = self.scaling.matrices(values[0], values[1], *self.first_state(values))
+        found = condensed_gradient(matrices, self.data, self.independent, marginal=True)
+        by_theta, by_W, gram = self.scaling.standard_gradient(
+            found.theta, found.noise_cov, found.gram
+        )
         value, slopes, grams = found.loglik, [by_theta, by_W], [gram]
-        if self.volume:
-            term, by_G = self.volume.term(values[0][:n, :n], values[0][n:, :n] / self.output_scale)
-            by_G[n:] /= self.output_scale
-            value, by_theta[:, :n] = value + term, by_theta[:, :n] + by_G
         if self.initial == "shared":
             slopes += [found.x0[:, None], found.P0]
             grams.append(np.array([[float(self.counts[1])]]))
@@ -152,28 +147,26 @@ class Equations:
     def fit(self, found: Expectation, history: list[float], **fields: Any) -> LinearFit:
         n, data, start = self.n, self.data, self.structure.model
         theta, W = found.values[:2]
-        x0, P0 = self.initial_law(found.values)
+        x0, P0 = self.first_state(found.values)
         states = found.initial_states
-        if self.initial == "estimated" and len(states) == 1:
-            root = self.prior_root(found.values, "estimated")
-            x0, P0 = states[0], root.T @ root
-        placed = self.initial in ("shared", "given") or not isinstance(P0, str)
+        if self.initial in ("estimated", "diffuse") and len(states) == 1:
+            x0 = states[0]
+        placed = self.initial in ("shared", "given") or x0 is not start.x0
         model, rest = self.scaling.model(theta, W, x0 if placed else None, P0, data, start.u_offset)
         changes = {"dt": data.dt if data.timed else start.metadata.dt} | (
             {} if placed else {"x0": start.x0}
         )
         model, states = LinearModel.unchecked(**model.fields() | changes), states - rest
-        if self.volume:
-            stretch = self.volume.stretch(theta[:n, :n], theta[n:, :n] / self.output_scale)
-            model, states = model.transformed(stretch * np.eye(n)), stretch * states
         return LinearFit(
             model=model,
             n_params=self.n_params(found),
             data=data,
             n_observed=observed_values(data),
-            _loglik=partial(loglik, model, data) if self.volume else found.loglik,
+            _loglik=found.loglik,
             _history={"loglik": frozen(np.array(history))},
             initial_states=frozen(states),
+            drifts=self.drifts,
+            season=self.seasonal // data.n_outputs + 1 if self.seasonal else None,
             feedthrough=bool(self.free[0][n:, n:-1].any()),
             **fields,
         )

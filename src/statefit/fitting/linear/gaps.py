@@ -89,3 +89,8 @@ def drawn(matrices: Matrices, data: Data, rng: np.random.Generator) -> Data:
 def causally_filled(data: Data) -> Data:
     """For questions of what comes first, such as feedback and delays."""
     return held(data[:MOST_FILLED]) if has_gaps(data) else data
+
+
+def has_few_gaps(data: Data) -> bool:
+    """So few that one draw for each leaves the likelihood's shape nearly as it is."""
+    return min(summarise(data).count.tolist()) > 0.97 * data.n_samples

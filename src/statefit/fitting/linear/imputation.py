@@ -1,4 +1,8 @@
-"""Making a `Survey`, which for data with gaps means filling them first."""
+"""A `SubspaceAnalysis` of any data.
+
+Gaps are first filled by stochastic EM (Celeux and Diebolt 1985): by draws from a subspace model,
+which is then estimated again from the result.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +23,7 @@ from statefit.states.kalman.likelihood import loglik
 from statefit.states.scaling import Scaling
 
 _MOST_ROUNDS = 40
-_HEAT = 6
+_TRIAL_ROUNDS = 6
 """Rounds after which only the better of two first fillings goes on."""
 
 
@@ -33,25 +37,25 @@ def analyse(data: Data, request: Request, scaling: Scaling | None = None) -> Sub
     scaling = scaling or (Scaling.of(data) if request.offsets else Scaling.of(data, 0.0, 0.0))
     if not gaps.has_gaps(data):
         return SubspaceAnalysis(data, scaling, request)
-    return _survey_with_gaps(gaps.trimmed(data[: gaps.MOST_FILLED]), scaling, request)
+    return _analyse_with_gaps(gaps.trimmed(data[: gaps.MOST_FILLED]), scaling, request)
 
 
-def _survey_with_gaps(data: Data, scaling: Scaling, request: Request) -> SubspaceAnalysis:
+def _analyse_with_gaps(data: Data, scaling: Scaling, request: Request) -> SubspaceAnalysis:
     """Alternate between drawing the gaps from a model and fitting the next one to the result."""
     if not gaps.has_gaps(data):
         return SubspaceAnalysis(data, scaling, request)
-    request = replace(
-        request, feedback=SubspaceAnalysis(gaps.held(data), scaling, request).feedback
-    )
+    # Filling lets outputs foresee inputs, so questions of what comes first are settled before it.
+    causal = SubspaceAnalysis(gaps.held(data), scaling, request)
+    request = replace(request, feedback=causal.feedback, same_sample=causal.same_sample)
     # Interpolation suits slow signals, but where gaps recur it takes a fast mode for its slow
     # alias.
     fills = [gaps.interpolated(data)]
     if summarise(data).count.min() < 0.75 * len(data):
         fills.append(gaps.at_mean(data))
     runs = [_rounds(data, fill, scaling, request) for fill in fills]
-    heats = [max(islice(run, _HEAT), key=_likelihood) for run in runs]
-    leader = max(range(len(runs)), key=lambda i: _likelihood(heats[i]))
-    best = max(chain([heats[leader]], runs[leader]), key=_likelihood)
+    trials = [max(islice(run, _TRIAL_ROUNDS), key=_likelihood) for run in runs]
+    leader = max(range(len(runs)), key=lambda i: _likelihood(trials[i]))
+    best = max(chain([trials[leader]], runs[leader]), key=_likelihood)
     return SubspaceAnalysis(best.filled, scaling, request)
 
 
@@ -68,9 +72,9 @@ def _rounds(data: Data, filled: Data, scaling: Scaling, request: Request) -> Ite
     """Until two in a row bring no clear gain."""
     rng, best, failures = np.random.default_rng(0), -np.inf, 0
     # The model that fills the gaps must not share the limits of the one that is asked for.
-    open_minded = replace(request, past=None, future=None, weighting=None, feedthrough=None)
-    for _ in range(_MOST_ROUNDS):
-        analysis = SubspaceAnalysis(filled, scaling, open_minded)
+    unconstrained = replace(request, past=None, future=None, weighting=None, feedthrough=None)
+    for _ in range(2 if gaps.has_few_gaps(data) else _MOST_ROUNDS):
+        analysis = SubspaceAnalysis(filled, scaling, unconstrained)
         order = max(analysis.likely_order, request.order or 1)
         form = analysis.start(order).invertible()
         W = form.noise_cov

@@ -1,4 +1,4 @@
-"""The likelihood of an innovations form through the Kalman filter: for gaps, and any initial law.
+"""The likelihood of an innovations form by the Kalman filter: for gaps, and any first state.
 
 Value and gradient are exact. The curvature is that of complete records, with the gaps filled by
 their expected values; the optimiser's secant updates correct it.
@@ -12,12 +12,13 @@ from scipy.linalg import block_diag
 
 from statefit.errors import ModelError
 from statefit.fitting.linear.gaps import with_outputs
-from statefit.fitting.linear.initial import Volume, shared_law
+from statefit.fitting.linear.initial import shared_distribution
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root, root
 from statefit.numerics.recursions import lyapunov
 from statefit.optimise.objective import ENTRIES, Curvature, Point
 from statefit.states.kalman.adjoint import gradient
+from statefit.states.kalman.likelihood import profile_loglik
 from statefit.states.kalman.predictor.innovations import Innovations
 from statefit.states.kalman.predictor.likelihood import PredictionError, ScaledSignals
 from statefit.states.kalman.predictor.local_coordinates import LocalCoordinates, coordinates_for
@@ -57,32 +58,31 @@ class KalmanObjective:
         self.initial, self.diagonal = initial, diagonal
         n, _, p = form.sizes
         self.noise = np.eye(p, dtype=bool) if diagonal else np.tri(p, dtype=bool)
-        self.spread = np.tri(n, dtype=bool)
-        self.volume = Volume(form.A, form.C, signals.data) if initial == "diffuse" else None
+        self.triangle = np.tri(n, dtype=bool)
         # The floor is added back. What is left must not vanish, or it could never grow.
         values, axes = np.linalg.eigh(form.cov * (self.noise | self.noise.T))
         above = (axes * np.maximum(values - signals.floor, 1e-6 * signals.floor)) @ axes.T
         parts = [form.theta[free], lower_root(above)[self.noise]]
         if initial == "shared":
-            x0, P0 = form.shared or self._first_law(form)
-            parts += [x0, lower_root(P0)[self.spread]]
+            x0, P0 = form.shared or self._first_distribution(form)
+            parts += [x0, lower_root(P0)[self.triangle]]
         self.start = np.concatenate(parts)
         self._cuts = np.cumsum([len(part) for part in parts])
 
-    def _first_law(self, form: Innovations) -> tuple[Array, Array]:
+    def _first_distribution(self, form: Innovations) -> tuple[Array, Array]:
         n, data = len(form.A), self.signals.data
         # From a unit prior rather than a flat one, so that short records give tame starts.
         matrices = self.signals.scaling.matrices(
             form.system, form.noise_cov, np.zeros(n), np.eye(n)
         )
-        return shared_law(gradient(matrices, data).initial_states, 0.01 * np.eye(n))
+        return shared_distribution(gradient(matrices, data).initial_states, 0.01 * np.eye(n))
 
     def __call__(self, x: Array) -> "KalmanPoint":
         parts, (n, _, p) = np.split(x, self._cuts), self._form.sizes
         theta, L, U = self._form.theta.copy(), np.zeros((p, p)), np.zeros((n, n))
         theta[self.free], L[self.noise], x0 = parts[0], parts[1], np.zeros(n)
         if self.initial == "shared":
-            x0, U[self.spread] = parts[2:4]
+            x0, U[self.triangle] = parts[2:4]
         form = replace(self._form, theta=theta, cov=L @ L.T + self.signals.floor * np.eye(p))
         return KalmanPoint(self, form, L, x0, U)
 
@@ -96,23 +96,26 @@ class KalmanPoint(Point):
         self, objective: KalmanObjective, form: Innovations, L: Array, x0: Array, U: Array
     ) -> None:
         self._objective, self._form, self._L, self._U = objective, form, L, U
-        signals, initial, n = objective.signals, objective.initial, len(x0)
-        self._law = (x0, U @ U.T)
+        signals, initial = objective.signals, objective.initial
+        self._distribution = (x0, U @ U.T)
         P0: Array | str = (
-            self._law[1] if initial == "shared" else "free" if initial == "estimated" else initial
+            self._distribution[1]
+            if initial == "shared"
+            else "free"
+            if initial == "estimated"
+            else initial
         )
         self._matrices = signals.scaling.matrices(form.system, form.noise_cov, x0, P0)
         try:
-            self._found = found = condensed_gradient(self._matrices, signals.data)
+            self._found = found = condensed_gradient(self._matrices, signals.data, marginal=True)
         except ModelError:
             self.value = -np.inf
             return
-        by_system, by_W, _ = signals.scaling.standard_gradient(found)
-        self.value = found.loglik
+        by_system, by_W, _ = signals.scaling.standard_gradient(
+            found.theta, found.noise_cov, found.gram
+        )
+        self.value, self.integrated = found.loglik, initial == "diffuse"
         self.at_floor = bool(np.linalg.eigvalsh(form.cov)[0] < 2 * signals.floor)
-        if objective.volume:
-            value, by_G = objective.volume.term(form.A, form.C)
-            self.value, by_system[:, :n] = self.value + value, by_system[:, :n] + by_G
         lift = np.concatenate([form.K, np.eye(len(L))])
         by_lift = 2 * by_W @ lift
         parts = [
@@ -120,16 +123,21 @@ class KalmanPoint(Point):
             (lift.T @ by_lift @ L)[objective.noise],
         ]
         if initial == "shared":
-            parts += [found.x0, (2 * found.P0 @ U)[objective.spread]]
+            parts += [found.x0, (2 * found.P0 @ U)[objective.triangle]]
         self.gradient = np.concatenate(parts)
+
+    @cached_property
+    def loglik(self) -> float:
+        """With unknown first states at their best values."""
+        if not self.integrated:
+            return self.value
+        return profile_loglik(self._matrices, self._objective.signals.data)[0]
 
     @cached_property
     def form(self) -> Innovations:
         objective = self._objective
         form = replace(self._form, starts=self._found.initial_states)
-        if objective.volume:
-            return form.transformed(objective.volume.stretch(form.A, form.C) * np.eye(len(form.A)))
-        return replace(form, shared=self._law) if objective.initial == "shared" else form
+        return replace(form, shared=self._distribution) if objective.initial == "shared" else form
 
     def curvature(self, exact: bool = False, redundant: bool = False) -> Curvature | None:
         coordinates = coordinates_for(self._form, self._objective.free, redundant)
@@ -169,10 +177,10 @@ class KalmanPoint(Point):
         if objective.initial == "shared":
             seen = lyapunov(0.999 * form.F.T, form.C.T @ weight @ form.C)
             assert seen is not None
-            precision = np.linalg.solve(np.eye(n) + seen @ self._law[1], seen)
+            precision = np.linalg.solve(np.eye(n) + seen @ self._distribution[1], seen)
             precision = 0.5 * (precision + precision.T)
             parts += [
                 records * precision,
-                factor_information(precision, self._U, objective.spread, records),
+                factor_information(precision, self._U, objective.triangle, records),
             ]
         return block_diag(*parts), None

@@ -29,15 +29,20 @@ class LinearFit(Fit):
     """Each input's delay in samples. The model's last states hold the delayed inputs."""
     drifts: int = 0
     """How many states, after the first `order`, are offsets that drift as random walks."""
+    season: int | None = None
+    """The period of a fixed seasonal pattern, which takes period - 1 further states per output."""
+    outliers: tuple[tuple[int, int, int], ...] = ()
+    """The record, sample and output of each gross outlier, which `data` holds as a gap."""
 
     @property
     def order(self) -> int:
-        """Not counting states that only delay an input, or drifts."""
-        return self.model.order - sum(self.delays or ()) - self.drifts
+        """Not counting states that only delay an input, drifts, or a season."""
+        seasonal = ((self.season or 1) - 1) * self.model.n_outputs
+        return self.model.order - sum(self.delays or ()) - self.drifts - seasonal
 
     @property
     def poles(self) -> Array:
-        """Slowest first, without those of the delays and drifts."""
+        """Slowest first, without those of delays, drifts and a season."""
         return LinearModel(self.model.A[: self.order, : self.order], C=np.ones(self.order)).poles
 
     def without_delays(self) -> tuple[LinearModel, Data]:
@@ -51,11 +56,15 @@ class LinearFit(Fit):
         """With the user's choice on stability, if there was one, among the options."""
         return self if stable is None else replace(self, options={**self.options, "stable": stable})
 
-    def after(self, earlier: "LinearFit") -> "LinearFit":
+    def after(self, earlier: "LinearFit") -> Self:
         """With a history that begins with that of an earlier, lower fit."""
         steps = self.history["loglik"]
-        history = np.append(earlier.history["loglik"], steps[steps > earlier.loglik])
+        history = np.append(earlier.history["loglik"], steps[steps > earlier.history["loglik"][-1]])
         return replace(self, _history={"loglik": frozen(history)})
+
+    def with_history_raised(self, constant: float) -> Self:
+        raised = {"loglik": frozen(self.history["loglik"] + constant)}
+        return replace(self, _history={**self.history, **raised})
 
     def _details(self) -> list[str]:
         unit = TimeUnit.of(self.data, self.model)
@@ -76,4 +85,6 @@ class LinearFit(Fit):
         if self.drifts:
             states = "state is a random walk" if self.drifts == 1 else "states are random walks"
             lines += ["", f"The level drifts: {self.drifts} further {states} that no input moves."]
+        if self.season:
+            lines += ["", f"Further states hold a fixed pattern with a period of {self.season}."]
         return lines

@@ -1,4 +1,4 @@
-"""Newton's method for a linear model with fixed entries or a given initial law."""
+"""Newton's method for a linear model with fixed entries or a given first state."""
 
 from dataclasses import replace
 
@@ -17,7 +17,8 @@ from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root
 from statefit.numerics.recursions import lyapunov
 from statefit.optimise.levenberg_marquardt import Stopping, maximise
-from statefit.optimise.objective import Curvature, Point
+from statefit.optimise.objective import Curvature, Objective, Point
+from statefit.optimise.penalty import penalised, unpenalised
 from statefit.states.kalman.predictor.innovations import EDGE
 
 _MOST_DIFFERENCES = 150
@@ -28,7 +29,7 @@ class MaskedObjective:
     """Its x is the free entries of each theta and of each covariance.
 
     A covariance whose free entries form blocks is represented by a factor, so that variances can
-    reach zero smoothly. Otherwise its own entries move, and `limits` keeps it semidefinite.
+    reach zero smoothly. Otherwise its own entries move, and `constraints` keeps it semidefinite.
     """
 
     def __init__(self, equations: Equations, start: Values) -> None:
@@ -65,7 +66,7 @@ class MaskedObjective:
             raws.append(raw)
         return values, raws
 
-    def limits(self, x: Array) -> tuple[Array, Array]:
+    def constraints(self, x: Array) -> tuple[Array, Array]:
         if self.factored[1]:
             return np.zeros(0), np.zeros((0, len(x)))
         live = self.equations.free[1].any(1) | (self._base[1].diagonal() > 0)
@@ -133,14 +134,20 @@ def _entry_information(weight: Array, mask: Array, count: float) -> Array:
     )
 
 
-def maximise_masked(equations: Equations, start: Values, stopping: Stopping) -> LinearFit:
+def maximise_masked(
+    equations: Equations, start: Values, stopping: Stopping, penalty: Objective | None = None
+) -> LinearFit:
     objective = MaskedObjective(equations, start)
-    ascent = maximise(
-        objective, objective.start, constraints=objective.limits, **stopping._asdict()
+    optimum = maximise(
+        penalised(objective, penalty),
+        objective.start,
+        constraints=objective.constraints,
+        **stopping._asdict(),
     )
-    assert isinstance(ascent.point, MaskedPoint)
-    status = {"status": ascent.status, "message": ascent.message}
-    return equations.fit(ascent.point.found, ascent.values, estimator="Newton's method", **status)
+    point = unpenalised(optimum.point)
+    assert isinstance(point, MaskedPoint)
+    ending = {"status": optimum.status, "message": optimum.message}
+    return equations.fit(point.found, optimum.values, estimator="Newton's method", **ending)
 
 
 def _is_well_spread(model: LinearModel) -> bool:
@@ -153,8 +160,8 @@ def _is_well_spread(model: LinearModel) -> bool:
 def with_any_noise(fit: LinearFit, stopping: Stopping) -> LinearFit:
     """Records may start from a state that is known better than any later one, as from rest.
 
-    A shared law then needs process noise that the outputs do not reveal, which no innovations form
-    has.
+    A shared distribution then needs process noise that the outputs do not reveal, which no
+    innovations form has.
     """
     assert fit.data is not None
     if not fit.converged or abs(fit.poles[0]) >= EDGE - 1e-8:

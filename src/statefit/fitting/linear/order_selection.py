@@ -1,33 +1,52 @@
-"""Choosing the order, and whether the outputs' levels drift."""
+"""Choosing the order, the drifts and the feedthrough, in a bounded number of short optimisations.
+
+The subspace models rank the orders. From the best, the search moves to a neighbouring structure for
+as long as BIC improves. A neighbour whose Newton step predicts little of the gain that it needs is
+dropped at once, which is a score test.
+"""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import chdtri
 
 from statefit.errors import NumericalError
-from statefit.fitting.linear.criterion import LocalMaximum
-from statefit.fitting.linear.gaps import with_outputs
-from statefit.fitting.linear.imputation import analyse
-from statefit.fitting.linear.starts import Explorer, Size, continued
-from statefit.numerics.recursions import spectral_radius
+from statefit.fitting.linear.criterion import Criterion, LocalMaximum, is_affordable
+from statefit.fitting.linear.gaps import has_few_gaps
+from statefit.fitting.linear.neighbours import Neighbours
+from statefit.fitting.linear.subspace_analysis import SubspaceAnalysis
+from statefit.numerics.factors import inverse_root
+from statefit.optimise.multistart import multistart
+from statefit.optimise.result import Interruption
 from statefit.states.kalman.predictor.innovations import Innovations
 from statefit.states.kalman.predictor.likelihood import ScaledSignals
-from statefit.states.kalman.smoother import smooth
 
-_RUNNERS_UP = 4
+_PARAMETER_STEPS = 1000
+"""The search among structures ends after about this many Newton steps times parameters."""
+EXCERPT = 1_000_000
+"""Samples on which structures are compared, where there are many more."""
+_WORK = 4e8
+"""About the arithmetic, per iteration and summed over starts, that further starts may cost."""
+_SLOW = 30
+"""A mode is slow if the record lasts fewer of its time constants."""
+_FEEDTHROUGH_ALARM = 0.01
 
 
-@dataclass(frozen=True)
-class Choice:
-    """An order and a number of drifts, and why."""
+class Size(NamedTuple):
+    order: int
+    drifts: int
 
-    size: Size
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    criterion: Criterion
+    maximum: LocalMaximum
     scores: dict[int, float]
     """By order, for the chosen number of drifts; lower is better."""
     reason: str
-    warnings: tuple[str, ...] = ()
-    doubts_instability: bool = False
 
 
 def lowest(scores: dict[int, float], criterion: str) -> str:
@@ -41,175 +60,255 @@ def lowest(scores: dict[int, float], criterion: str) -> str:
     return f"the lowest {criterion}" + (f" ({', '.join(near)})" if near else "")
 
 
-def by_likelihood(explorer: Explorer, stable: bool | None) -> Choice:
-    """Walk from the subspace method's order to a neighbour for as long as BIC improves."""
-    analysis = explorer.analyse
-    best: Size = (analysis.likely_order, 0)
-    explorer.attempt(analysis.start(best[0]))
-    tried, doubted = {best}, stable is False or not analysis.feedback
-
-    def bic(size: Size) -> float:
-        return explorer.bic(explorer.found[size]) if size in explorer.found else math.inf
-
-    while not explorer.interrupted:
-        if not doubted and best in explorer.found and explorer.found[best].unstable:
-            doubted = True
-            if choice := before_instability(explorer, best[0]):
-                return choice
-        fresh = next((size for size in _neighbours(explorer, best) if size not in tried), None)
-        if fresh is None:
-            break
-        tried.add(fresh)
-        explorer.attempt(_start(explorer, fresh, best))
-        best = min(tried, key=bic)
-    scores = {n: bic((n, drifts)) for n, drifts in sorted(tried) if drifts == best[1]}
-    return Choice(best, scores, lowest(scores, "BIC"))
+def select(
+    criterion: Criterion, analysis: SubspaceAnalysis, stable: bool | None, drifts: int | None
+) -> Selection:
+    """At the order that the analysis was asked for, if any; `drifts` may be a given number too."""
+    stand_in = _stand_in(criterion, analysis)
+    search = _Search(stand_in or criterion, analysis, stable, drifts)
+    with Interruption() as stop:
+        search.run()
+        search.finish(criterion)
+    if stop.happened and not search.found:
+        raise KeyboardInterrupt
+    best = search.final or search.found[search.best]
+    if stand_in and not search.final:
+        best = criterion.roughly(0, 0.0).solve(criterion.restarted(best.form), False)
+    best = best.as_interrupted() if stop.happened else best
+    criterion = replace(criterion, feedthrough=search.feedthrough)
+    if analysis.request.order:
+        return Selection(criterion, best, {}, "given")
+    return Selection(criterion, best, search.scores, lowest(search.scores, "BIC"))
 
 
-def reconsidered(
-    explorer: Explorer, choice: Choice, summit: LocalMaximum
-) -> tuple[Choice, LocalMaximum]:
-    """If the last climb ends with a predictor that never forgets, runners-up get theirs too."""
-    criterion, best = explorer.criterion, summit
-    if explorer.merit(summit) > summit.value - 1:
-        return choice, summit
-    others = [found for size, found in explorer.found.items() if size != choice.size]
-    for other in sorted(others, key=explorer.bic)[:_RUNNERS_UP]:
-        if explorer.bic(other) < explorer.bic(best) and not explorer.interrupted:
-            other = continued(other, criterion)
-            explorer.interrupted, best = other.interrupted, min(best, other, key=explorer.bic)
-    if best is summit:
-        return choice, summit
-    size = best.form.order, best.form.drifts
-    tried = sorted((explorer.found | {choice.size: summit, size: best}).items())
-    scores = {n: explorer.bic(found) for (n, drifts), found in tried if drifts == size[1]}
-    reason = "the lowest BIC, with a price on predictors that never forget"
-    return Choice(size, scores, reason), best
-
-
-def _neighbours(explorer: Explorer, size: Size) -> list[Size]:
-    # Poles come in pairs, so one order that does not help says little about the next.
-    (n, drifts), criterion = size, explorer.criterion
-    near = [(n - 1, drifts), (n + 1, drifts), (n - 2, drifts), (n + 2, drifts)]
-    if size in explorer.found and criterion.may_drift(form := explorer.found[size].form):
-        slow = spectral_radius(form.plant) > 1 - 50 / criterion.signals.longest
-        if slow or explorer.errors(form).wander > 0.2:
-            near = [(n, drifts + 1), (n - 1, drifts + 1), *near]
-    near += [(n, drifts - 1)] * (drifts > 0)
-    return [
-        s for s in near if 0 < s[0] <= explorer.analyse.highest_order and criterion.affords(sum(s))
-    ]
-
-
-def _start(explorer: Explorer, size: Size, best: Size) -> Innovations:
-    """The subspace model, or for a new drift the fit without it."""
-    (n, drifts), found = size, explorer.found
-    if drifts == 0:
-        return explorer.analyse.start(n)
-    if drifts == best[1]:
-        return explorer.analyse.start(n).with_drifts_of(found[best].form)
-    if (n, drifts - 1) not in found:
-        explorer.attempt(_start(explorer, (n, drifts - 1), best))
-    fewer = found[n, drifts - 1].form if (n, drifts - 1) in found else explorer.analyse.start(n)
-    return explorer.errors(fewer.invertible()).with_drift()
-
-
-def before_instability(explorer: Explorer, order: int) -> Choice | None:
-    """Under feedback, tell a plant's own unstable pole from one that misfit brings.
-
-    A real one dominates, and shows at low orders. A feedthrough or a nonlinearity that the model
-    lacks can also be mimicked by unstable poles, but only at high orders, none of which stands out.
-    """
-    if explorer.analyse.singles_out(order):
+def _stand_in(criterion: Criterion, analysis: SubspaceAnalysis) -> Criterion | None:
+    """On data that compare structures as well, for less: an excerpt, or with a few gaps filled."""
+    data, signals = criterion.data, criterion.signals
+    if data.n_samples > 2 * EXCERPT:
+        records = data.records[:: -(-len(data.records) // 8)]
+        data = data.with_records(records)[: EXCERPT // len(records)]
+    elif signals.complete or not has_few_gaps(data) or analysis.request.season:
         return None
-    misses = {}
-    for n in range(1, order + 1):
-        explorer.attempt(explorer.analyse.start(n))
-        summit = explorer.found.get((n, 0))
-        if summit is None:
-            return None
-        if spectral_radius(summit.form.plant) > 1 + 1 / explorer.criterion.signals.longest:
-            break
-        misses[n] = float(explorer.errors(summit.form.output_error()).errors.std(0).mean())
     else:
-        return None
-    if len(misses) < 4 or min(misses.values()) > 0.5:
-        return None
-    best = min(misses, key=misses.__getitem__)
-    warning = (
-        f"orders from {n} on are likelier but unstable, while the lower ones are stable and"
-        " simulate the record. Under feedback that suggests a feedthrough or a nonlinearity rather"
-        " than an unstable plant; try feedthrough=True, or stable=False if the plant is unstable"
-    )
-    reason = f"the best simulation of the stable orders 1 to {n - 1}"
-    return Choice((best, 0), {}, reason, (warning,), doubts_instability=True)
+        data = analysis.data
+    return replace(criterion, signals=ScaledSignals(data, criterion.scaling))
 
 
-def by_simulation(
-    explorer: Explorer, likeliest: LocalMaximum, stable: bool
-) -> tuple[Choice, LocalMaximum]:
-    """The order with the lowest AIC of the simulation error, up to that of the likeliest model.
+class _Search:
+    """Keeps the best maximum found for each size. Ctrl-C passes through it, and leaves those."""
 
-    Correlated errors count as the fewer independent ones that they are worth.
-    """
-    criterion, form = explorer.criterion, likeliest.form
-    worth = len(criterion.data) / float(np.mean(explorer.errors(form.output_error()).persistence))
-    per_state = (criterion.data.n_outputs + len(criterion.inputs)) * 2
-    # A mode much slower than any that the likelihood asks for is tracing a drift of the noise.
-    slowest = max(
-        1 - 10 / criterion.signals.longest, 1 - (1 - spectral_radius(form.plant)) / 3 + 1e-6
-    )
-    scores: dict[int, float] = {}
-    summits: dict[int, LocalMaximum] = {}
-    for n in range(1, form.order + 1):
-        known = form if n == form.order else explorer.analyse.start(n)
+    def __init__(
+        self,
+        criterion: Criterion,
+        analysis: SubspaceAnalysis,
+        stable: bool | None,
+        drifts: int | None,
+    ) -> None:
+        self.criterion, self.analysis, self.stable = criterion, analysis, stable
+        self.order, self.drifts = analysis.request.order, drifts
+        self.found: dict[Size, LocalMaximum] = {}
+        self.final: LocalMaximum | None = None
+        self.feedthrough = criterion.feedthrough
+        self._neighbours: dict[Innovations, Neighbours] = {}
+        self.steps = 5 * (1 if criterion.signals.complete else 2) if criterion.early else 40
+        """Of each rough optimisation."""
+
+    def run(self) -> None:
+        first = self.subspace_start(self.order or self.analysis.likely_order, None)
+        for _ in range(self.drifts or 0):
+            first = self.neighbours(first.invertible()).with_drift()
+        rough = self.criterion.roughly(self.steps, 0.02)
+        self.keep(rough.solve(first, self.stable))
+        if self.order and self.is_doubtful():
+            self.try_other_starts()
+        tried: set[tuple[Size, Size | None]] = {(self.best, None)}
+        allowed = self.steps * np.clip(
+            _PARAMETER_STEPS / self.criterion.n_dynamic(first) / 5, 2, 12
+        )
+        while allowed > 0 and (move := next((m for m in self.moves() if m not in tried), None)):
+            tried.add(move)
+            allowed -= self.try_size(move[0])
+        if not self.order and not self.criterion.early and self.is_doubtful():
+            self.try_other_starts()
+
+    @property
+    def best(self) -> Size:
+        allowed = [size for size in self.found if self.order in (None, size.order)]
+        return min(allowed, key=lambda size: self.bic(self.found[size]))
+
+    def price(self, form: Innovations) -> float:
+        """BIC's for the plant and its first state, and AIC's for further records' first states.
+
+        A drift's variance lies on a boundary, where neither applies. It pays the critical value of
+        its test, measured without drift by `benchmarks.decisions`.
+        """
+        criterion, (n, _, p), total = self.criterion, form.sizes, self.criterion.n_observed
+        counted = criterion.n_params(form.output_error()) - form.order * self.further_starts
+        starts = n * self.further_starts
+        # The correction of Hurvich and Tsai (1989), for few values to a parameter.
+        crowding = 2 * (counted + starts) ** 2 / max(total - counted - starts - 1, 1)
+        tests = sum(4.5 + 6.5 * (p - 1 - r) for r in range(form.drifts))
+        return counted * math.log(len(criterion.data)) + 2 * starts + crowding + tests
+
+    @property
+    def further_starts(self) -> int:
+        each = self.criterion.initial not in ("shared", "stationary")
+        return each * (len(self.criterion.data.records) - 1)
+
+    def bic(self, maximum: LocalMaximum) -> float:
+        return self.price(maximum.form) - 2 * maximum.loglik
+
+    @property
+    def scores(self) -> dict[int, float]:
+        sizes = (size for size in sorted(self.found) if size.drifts == self.best.drifts)
+        return {size.order: self.bic(self.found[size]) for size in sizes}
+
+    def keep(self, maximum: LocalMaximum) -> None:
+        size = Size(maximum.form.order, maximum.form.drifts)
+        if size not in self.found or maximum.loglik > self.found[size].loglik + 1e-3:
+            self.found[size] = maximum
+        if maximum.interrupted:
+            raise KeyboardInterrupt
+
+    def settle(self, maximum: LocalMaximum) -> None:
+        self.final = maximum
+        if maximum.interrupted:
+            raise KeyboardInterrupt
+
+    def neighbours(self, form: Innovations) -> Neighbours:
+        if form not in self._neighbours:
+            self._neighbours[form] = Neighbours.on(self.criterion.signals, form)
+        return self._neighbours[form]
+
+    def subspace_start(self, order: int, like: Innovations | None) -> Innovations:
+        start = self.criterion.restarted(self.analysis.start(order))
+        return (
+            self.analysis.with_season(start) if like is None else start.with_disturbances_of(like)
+        )
+
+    def moves(self) -> Iterator[tuple[Size, Size | None]]:
+        """Each size, with the one that it is made from if it is worth a try from each.
+
+        Poles come in pairs, so one order that does not help says little about the next.
+        """
+        (n, drifts), form = self.best, self.found[self.best].form
+        criterion, spare = self.criterion, form.sizes[2] - drifts
+        if self.drifts is None and spare:
+            # Slow poles of the plant may have taken the drifts' place.
+            slow = (
+                abs(1 - np.linalg.eigvals(form.plant)) < _SLOW / criterion.signals.longest
+            ).sum()
+            for count in () if self.order else range(min(slow, spare, n - 1), 0, -1):
+                yield Size(n - count, drifts + count), self.best
+            # White errors stray this far one time in five, and less hides no drift of note.
+            if slow or self.neighbours(form).kpss > 0.1 + 0.14 * spare:
+                yield Size(n, drifts + 1), None
+        for order in () if self.order else (n - 1, n + 1, n - 2, n + 2):
+            if 0 < order <= self.analysis.highest_order and is_affordable(order, criterion.data):
+                yield Size(order, drifts), None
+        if self.drifts is None and drifts:
+            yield Size(n, drifts - 1), None
+
+    def starts_for(self, size: Size) -> Sequence[Innovations | None]:
+        """From the subspace model, and from the best fit so far."""
+        form = self.found[self.best].form
+        if size.drifts < form.drifts:
+            return [form.without_last_drift()]
+        near = self.neighbours(form)
+        added = size.order - form.order
+        if size.drifts > form.drifts:
+            return [near.with_slow_modes_as_drifts(-added) if added else near.with_drift()]
+        if added > 0:
+            starts = near.with_real_pole(1) if added == 1 else near.with_pole_pair(1)
+        else:
+            starts = [near.truncated(size.order)]
+        return [*starts, self.subspace_start(size.order, form)]
+
+    def try_size(self, size: Size) -> int:
+        """Returns about how many Newton steps that took."""
         try:
-            summits[n] = explorer.scout.simulate(known, stable)
-        except NumericalError:
-            if n == form.order and not summits:
-                raise
-            continue
-        scores[n] = n * per_state - 2 * summits[n].value * worth / len(criterion.data)
-        if spectral_radius(summits[n].form.A) > slowest:
-            scores[n] = math.inf
-        best = min(scores, key=scores.__getitem__)
-        explorer.interrupted = summits[n].interrupted
-        if explorer.interrupted or (n >= best + 4 and math.isfinite(scores[best])):
-            break
-    if math.isinf(scores[best]):
-        best = max(summits, key=lambda n: summits[n].value)
-    scores = {n: score for n, score in scores.items() if math.isfinite(score)} or {best: 0.0}
-    reason = lowest(scores, "AIC of the simulation error")
-    return Choice((best, 0), scores, reason), summits[best]
+            starts = filter(None, self.starts_for(size))
+            if not (ranked := [(self.criterion.start_loglik(one), one) for one in starts]):
+                return 0
+            loglik, start = max(ranked, key=lambda pair: pair[0])
+            lacking = 0.5 * (self.price(start) - self.bic(self.found[self.best])) - loglik
+            # A Newton step says little of a drift near its boundary, or from a curvature that
+            # ignores gaps.
+            growing = size > self.best and size.drifts > self.best.drifts
+            tol = lacking / 8 if self.criterion.signals.complete and not growing else 0.0
+            rough = self.criterion.roughly(self.steps, max(tol, 0.1))
+            maximum = replace(rough, early=rough.early and not growing).solve(start, self.stable)
+        except (NumericalError, np.linalg.LinAlgError):
+            return 1  # that structure has no likelihood here, and so is not the best
+        self.keep(maximum)
+        return len(maximum.values)
+
+    def is_doubtful(self) -> bool:
+        """Whether other starts may lead to a maximum that is worth their cost."""
+        best, criterion = self.found[self.best], self.criterion
+        if best.converged and self.analysis.singles_out(best.form.order):
+            return False
+        if not (criterion.early and criterion.signals.complete):
+            return True
+        # A model that AIC prefers to the best ARX model has left little to find.
+        return self.analysis.arx_aic < 2 * (criterion.n_params(best.form) - best.loglik)
+
+    def other_starts(self) -> Iterator[Innovations]:
+        """A weak mode is easily misplaced: try other weights and horizons, and other places."""
+        (order, drifts), like = self.best, self.found[self.best].form
+        data = self.criterion.data
+        width = order + data.n_inputs + data.n_outputs
+        work = len(data) * order * width**2 + ((order + data.n_outputs) * width) ** 3 / 3
+        each = min(1 + int(_WORK / work), 2 if self.criterion.early else 6)
+        for start in list(self.analysis.other_starts(order, each)):
+            yield self.criterion.restarted(start).with_disturbances_of(like)
+        rough = self.criterion.roughly(self.steps, 0.02)
+        for fewer, grow in ((1, Neighbours.with_real_pole), (2, Neighbours.with_pole_pair)):
+            if order > fewer:
+                if (smaller := Size(order - fewer, drifts)) not in self.found:
+                    self.keep(rough.solve(self.subspace_start(smaller.order, like), self.stable))
+                yield from grow(self.neighbours(self.found[smaller].form), each)
+
+    def try_other_starts(self) -> None:
+        rough = self.criterion.roughly(self.steps, 0.02)
+        try:
+            starts = list(self.other_starts())
+            found = multistart(lambda form: rough.solve(form, self.stable), starts, _loglik)
+        except (NumericalError, np.linalg.LinAlgError):
+            return
+        self.keep(found.best)
+
+    def finish(self, criterion: Criterion) -> None:
+        """On the data themselves, and to the full tolerance."""
+        rough = self.found[self.best]
+        rest = replace(criterion, spent=len(rough.values) - 1)
+        maximum = rest.solve(criterion.restarted(rough.form), self.stable)
+        self.settle(maximum.after(rough))
+        if criterion.integrated and self.analysis.request.feedthrough is None:
+            self.test_feedthrough(criterion, maximum)
+
+    def test_feedthrough(self, criterion: Criterion, best: LocalMaximum) -> None:
+        """Set D to zero unless Wald's test finds it. A D of noise adds a spurious, distant zero."""
+        n, free = len(best.form.A), criterion.free(best.form)
+        marked = np.zeros_like(free)
+        marked[n:, n + criterion.inputs] = criterion.feedthrough
+        if not marked.any() or (curvature := best.point.curvature()) is None:
+            return
+        rows = np.zeros((marked.sum(), len(best.point.gradient)))
+        rows[np.arange(len(rows)), np.flatnonzero(marked[free])] = 1.0
+        Z = inverse_root(curvature.information)
+        spread = Z @ curvature.coordinates.local(rows).T
+        white = inverse_root(spread.T @ spread) @ best.form.theta[marked]
+        if white @ white > chdtri(len(rows), _FEEDTHROUGH_ALARM):
+            return
+        # The other parameters move with D as their covariance says.
+        step = Z.T @ spread @ np.linalg.pinv(spread.T @ spread) @ best.form.theta[marked]
+        moved = best.form.theta[free] - curvature.coordinates.whole(step)[: free.sum()]
+        start = best.form.with_entries(free, np.where(marked[free], 0.0, moved))
+        without = replace(criterion, feedthrough=False).solve(start, self.stable)
+        self.feedthrough = False
+        self.settle(without)
 
 
-def noise_model(
-    explorer: Explorer, simulated: LocalMaximum, likeliest: Innovations, drifts: bool
-) -> LocalMaximum:
-    """For what a simulation leaves; with `drifts`, further ones for as long as they improve BIC."""
-    criterion = (
-        replace(explorer.criterion, max_iter=0) if explorer.interrupted else explorer.criterion
-    )
-    best = criterion.shape_noise(simulated.form.with_drifts_of(likeliest).with_cautious_gain())
-    while drifts and criterion.may_drift(best.form) and not explorer.interrupted:
-        more = criterion.shape_noise(explorer.errors(best.form).with_drift())
-        if not criterion.bic(more) < criterion.bic(best):
-            break
-        best = more
-    return best
-
-
-def without_drift(explorer: Explorer, likeliest: LocalMaximum) -> Explorer:
-    """On the outputs less their estimated drift, which a simulation would blame on the inputs."""
-    criterion, form = explorer.criterion, likeliest.form
-    if not form.drifts or criterion.data.stored:
-        return explorer
-    matrices = criterion.scaling.matrices(form.system, form.noise_cov, form.starts[0], "free")
-    shows, outputs = matrices.theta[0, len(form.A) :, form.order : len(form.A)], []
-    for record, states in zip(
-        criterion.data.records, smooth(matrices, criterion.data), strict=True
-    ):
-        outputs.append(record.y - states.mean[:, form.order :] @ shows.T)
-    steady = with_outputs(criterion.data, outputs)
-    analysis = analyse(steady, explorer.analyse.request, criterion.scaling)
-    return Explorer(replace(criterion, signals=ScaledSignals(steady, criterion.scaling)), analysis)
+def _loglik(maximum: LocalMaximum) -> float:
+    return maximum.loglik

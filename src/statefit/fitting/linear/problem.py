@@ -14,11 +14,13 @@ from statefit.fitting.linear.initial import choose_initial
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.noise_floor import FREE_OF_NOISE, model_floor_notes
 from statefit.fitting.linear.request import Request, check_choice
+from statefit.fitting.linear.seasons import seasonal_states
 from statefit.fitting.linear.structure import Structure
 from statefit.fitting.linear.subspace_analysis import SubspaceAnalysis
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
 from statefit.states.kalman.batches import check_channels
+from statefit.states.kalman.predictor.innovations import EDGE
 from statefit.states.scaling import Scaling
 from statefit.states.subspace.excitation import find_channels
 from statefit.states.subspace.hankel import HankelMoments
@@ -27,10 +29,12 @@ from statefit.states.verbs import loglik
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """A start, its data, the initial law, and what is free."""
+    """A start, its data, the kind of first state, and what is free."""
 
     structure: Structure
     data: Data
+    free_basis: bool
+    """Whether the model is as good as its innovations form, in any basis."""
     initial: str
     feedthrough: bool
     inputs: Array
@@ -39,6 +43,8 @@ class Problem:
     warnings: tuple[str, ...]
     options: dict[str, Any]
     drifts: int
+    seasonal: int
+    """How many of the last states are drifts, and then seasonal."""
 
     @classmethod
     def of(
@@ -51,8 +57,10 @@ class Problem:
         fixed: Any = None,
         diagonal: Any = None,
         correlated: bool | None = None,
-        drifts: int = 0,
+        drifts: int | None = None,
+        prior: bool = True,
     ) -> "Problem":
+        """Without `prior`, or with fixed entries, an integrated first state is plainly diffuse."""
         model.check_data(data)
         check_channels(model.n_outputs, data.n_outputs, "outputs")
         check_channels(model.n_inputs, data.n_inputs, "inputs")
@@ -62,7 +70,19 @@ class Problem:
         structure.held["y_offset"][:] |= not offsets
         if initial is None and structure.held["x0"].any():
             initial = "given"
-        initial = choose_initial(initial, data, model.order, model)
+        diffuse = model.initial_state.is_diffuse
+        initial = "integrated" if initial is None and diffuse else initial
+        initial = choose_initial(initial, data, model.order, "estimated", model)
+        offsets_alike = structure.held["y_offset"].all() == structure.held["y_offset"].any()
+        free_basis = offsets_alike and not structure.constrained and initial != "given"
+        initial = "diffuse" if initial == "integrated" and not (prior and free_basis) else initial
+        unknown = free_basis and initial not in ("shared", "stationary")
+        found, seasonal = disturbance_states(model) if unknown else (0, 0)
+        if drifts not in (None, 0, found):
+            raise ModelError(
+                f"drifts={drifts!r}, but this start has {found}; add drifts with identify"
+            )
+        drifts = found if drifts is None else drifts
         structure = replace(structure, model=_at_data_scale(structure, data))
         if not structure.held["y_offset"].any():
             start = _at_data_level(structure.model, data, initial)
@@ -78,37 +98,22 @@ class Problem:
         options = {"initial": initial, "feedthrough": feedthrough, "offsets": offsets}
         options |= {"fixed": fixed, "diagonal": diagonal, "correlated": correlated}
         options |= {"drifts": drifts} if drifts else {}
-        problem = cls(
-            structure, data, initial, feedthrough, inputs, notes, warnings, options, drifts
-        )
+        choices = initial, feedthrough, inputs, notes, warnings, options
+        problem = cls(structure, data, free_basis, *choices, drifts, seasonal)
         problem._check_enough_data()
-        if drifts and not (
-            problem.free_basis and initial == "estimated" and 0 < drifts < model.order
-        ):
-            raise ModelError(
-                "drifts= is for refitting a result of identify, with that fit's options"
-            )
         return problem
 
     def _check_enough_data(self) -> None:
         model, data = self.structure.model, self.data
-        n, p = model.order, data.n_outputs
+        n, p = model.order - self.seasonal, data.n_outputs
         needed = min(n * (2 * p + data.n_inputs), int(self.structure.free_theta.sum())) + p
-        needed += n * len(data.records) * (self.initial in ("estimated", "diffuse"))
+        needed += n * len(data.records) * (self.initial in ("integrated", "estimated", "diffuse"))
         observed = observed_values(data)
         if observed <= needed:
             raise DataError(
                 f"too few samples: this model needs more than {needed} measured output values, and"
                 f" there are {observed}. Record more, lower the order, or fix some entries"
             )
-
-    @property
-    def free_basis(self) -> bool:
-        """Whether the model is as good as its innovations form, in any basis."""
-        held = self.structure.held["y_offset"]
-        return (
-            not self.structure.constrained and self.initial != "given" and held.all() == held.any()
-        )
 
     def described(self, fit: LinearFit) -> LinearFit:
         """The fit with this problem's choices, and a word on any variance that is at its floor."""
@@ -120,7 +125,21 @@ class Problem:
         )
 
     def equations(self) -> Equations:
-        return Equations(self.structure, self.data, self.initial, self.feedthrough, self.inputs)
+        choices = self.initial, self.feedthrough, self.inputs, self.drifts, self.seasonal
+        return Equations(self.structure, self.data, *choices)
+
+
+def disturbance_states(model: LinearModel) -> tuple[int, int]:
+    """How many of the last states are drifts, and seasonal, as `identify` leaves them."""
+    A, n, p = model.A, model.order, model.n_outputs
+    undriven = ~model.B.any(1)
+    seasonal = int(np.argmin((undriven & ~model.noise_cov[:n].any(1))[::-1]))
+    pattern = seasonal_states(seasonal // p + 1, p)[0] if seasonal >= p else None
+    if pattern is None or not np.array_equal(A[-seasonal:, -seasonal:], pattern):
+        seasonal = 0
+    uncoupled = np.count_nonzero(A, 0) + np.count_nonzero(A, 1) == 2
+    drifting = undriven & uncoupled & (abs(A.diagonal() - EDGE) < 0.5 * (1 - EDGE))
+    return int(np.argmin(drifting[: n - seasonal][::-1])), seasonal
 
 
 def _at_data_scale(structure: Structure, data: Data) -> LinearModel:
@@ -135,7 +154,8 @@ def _at_data_scale(structure: Structure, data: Data) -> LinearModel:
     factors = np.where(swamps, excess, 1.0)
     shrunk = model.replace(B=model.B / factors, D=model.D / factors)
     return max(
-        (model, shrunk), key=lambda each: loglik(each.replace(P0="estimated"), data[:10_000])
+        (model, shrunk),
+        key=lambda each: loglik(each.replace(P0="estimated", diffuse=None), data[:10_000]),
     )
 
 
@@ -148,7 +168,11 @@ def _at_data_level(model: LinearModel, data: Data, initial: str) -> LinearModel:
         return model
     shifted = model.replace(y_offset=model.y_offset + miss)
     sample = data[:10_000]
-    start = {} if initial == "given" else {"P0": "estimated" if initial == "shared" else initial}
+    start = (
+        {}
+        if initial == "given"
+        else {"P0": initial if initial == "stationary" else "estimated", "diffuse": None}
+    )
 
     def value(candidate: LinearModel) -> float:
         try:
@@ -185,4 +209,4 @@ def _feedthrough_by_test(data: Data, scaling: Scaling) -> tuple[bool, tuple[str,
         analysis = SubspaceAnalysis(gaps.causally_filled(data), scaling, Request())
     except DataError:
         return False, ("there are too few samples to test for feedback, so D stays zero",)
-    return analysis.feedthrough, analysis.notes
+    return analysis.feedthrough, analysis.notes(analysis.feedthrough)

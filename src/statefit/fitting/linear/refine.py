@@ -1,6 +1,7 @@
 """Newton's method for a `LinearModel`, from the user's start."""
 
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,27 +9,34 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.data.summary import observed_values
-from statefit.errors import ModelError, warn
-from statefit.fitting.linear.criterion import Criterion, check_focus
+from statefit.errors import DataError, ModelError, NumericalError, warn
+from statefit.fitting.linear.criterion import Criterion, LocalMaximum
 from statefit.fitting.linear.equations import Equations, Values
-from statefit.fitting.linear.escape import escaped
+from statefit.fitting.linear.imputation import analyse
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.m_step import with_full_rank_noise
 from statefit.fitting.linear.masked_objective import maximise_masked, with_any_noise
+from statefit.fitting.linear.order_selection import select
 from statefit.fitting.linear.problem import Problem
-from statefit.fitting.linear.request import check_choice
+from statefit.fitting.linear.reporting import as_fit
+from statefit.fitting.linear.request import Request, check_choice, check_focus
+from statefit.fitting.linear.simulation_focus import least_simulation_error
+from statefit.fitting.linear.state_scale import at_scale_of
 from statefit.models.linear import LinearModel
-from statefit.numerics.arrays import Array, frozen
-from statefit.numerics.lapack import one_blas_thread, triangular_factor
-from statefit.numerics.recursions import spectral_radius
+from statefit.numerics.arrays import frozen
+from statefit.numerics.lapack import one_blas_thread
 from statefit.optimise.levenberg_marquardt import TOLERANCE, Stopping
+from statefit.optimise.objective import Objective
 from statefit.optimise.progress import Progress
+from statefit.optimise.result import Interruption
 from statefit.states.kalman.adjoint import gradient
 from statefit.states.kalman.predictor.innovations import Innovations
 from statefit.states.kalman.predictor.likelihood import ScaledSignals
 from statefit.states.kalman.predictor.long_records import condensed
 from statefit.states.scaling import Scaling
 from statefit.states.verbs import loglik
+
+_WORTH_LEAVING = 0.05
 
 
 def refine(
@@ -43,25 +51,26 @@ def refine(
     fixed: Any = None,
     diagonal: Any = None,
     correlated: bool | None = None,
-    drifts: int = 0,
+    drifts: int | None = None,
     local: bool = False,
     max_iter: int = 500,
-    tol: float = TOLERANCE,
+    tol: float | None = None,
+    penalty: Objective | None = None,
     progress: bool | None = None,
     executor: Executor | None = None,
 ) -> LinearFit:
-    """`newton` for a `LinearModel`; `drifts` comes from the options of a fit by `identify`."""
+    """`newton` for a `LinearModel`; `drifts=0` frees the states that `identify` made drifts."""
     simulation, stable = check_focus(focus), check_choice(stable, "stable")
     condensed(data, executor)
     with one_blas_thread(), Progress("newton", progress) as bar:
         problem = Problem.of(
             model, data, initial, feedthrough, offsets, fixed, diagonal, correlated, drifts
         )
-        start, stopping = problem.structure.model, Stopping(max_iter, tol, bar)
+        stopping = Stopping(max_iter, TOLERANCE if tol is None else tol, bar)
         if problem.free_basis:
-            fit = maximise_freely(problem, start, stopping, stable, simulation, local).asked_for(
-                stable
-            )
+            choices = stable, simulation, local, tol is None, penalty
+            fit = maximise_freely(problem, problem.structure.model, stopping, *choices)
+            fit = fit.asked_for(stable)
         elif simulation or stable:
             raise ModelError(
                 "focus='simulation' and stable=True need all entries free; state a model with"
@@ -69,9 +78,9 @@ def refine(
             )
         else:
             equations = problem.equations()
-            fit = maximise_masked(equations, _likelier_start(equations), stopping)
+            fit = maximise_masked(equations, _likelier_start(equations), stopping, penalty)
         fit = problem.described(fit)
-        fit = fit if simulation else beginning_with(model, fit)
+        fit = beginning_with(model, fit, problem)
     for warning in fit.warnings:
         warn(warning)
     return fit
@@ -91,17 +100,24 @@ def maximise_freely(
     stable: bool | None = False,
     simulation: bool = False,
     local: bool = False,
+    early: bool = False,
+    penalty: Objective | None = None,
 ) -> LinearFit:
     """Over the innovations form. The nearest maximum is in about the basis of the start."""
-    criterion, form = searching(problem, model)
-    criterion = replace(criterion, thorough=True, **stopping._asdict())
-    T = whitening(form) if problem.initial != "diffuse" else np.eye(model.order)
+    criterion, form = in_innovations_form(problem, model)
+    early = early and criterion.integrated
+    criterion = replace(criterion, stopping=stopping, early=early, penalty=penalty)
+    T = form.output_normal_basis()
     form = _with_noise_level(criterion, form.transformed(T))
-    summit = criterion.refit(form, simulation, stable)
-    if not local and not simulation:
-        summit = escaped(criterion, summit, stable)
-    summit = replace(summit, form=summit.form.transformed(np.linalg.inv(T)))
-    fit = criterion.fit(summit, model.u_offset, estimator="Newton's method")
+    if simulation:
+        maximum = least_simulation_error(criterion, form, stable)
+    else:
+        maximum = criterion.solve(form, stable)
+        if maximum.converged and not local and penalty is None and form.order == len(form.A):
+            maximum = _best_of_other_starts(criterion, maximum, stable)
+    maximum = replace(maximum, form=maximum.form.transformed(np.linalg.inv(T)))
+    prior = ", on the marginal likelihood with a weak prior" * (criterion.integrated > simulation)
+    fit = as_fit(criterion, maximum, model.u_offset, estimator=f"Newton's method{prior}")
     if problem.initial == "shared" and not simulation:
         fit = with_any_noise(fit, stopping)
     if problem.data.timed:
@@ -111,9 +127,33 @@ def maximise_freely(
     )
 
 
+def _best_of_other_starts(
+    criterion: Criterion, nearest: LocalMaximum, stable: bool | None
+) -> LocalMaximum:
+    """The maximum that `identify` finds, if it is higher. A plain case needs no search."""
+    form, data, other = nearest.form, criterion.data, nearest
+    request = Request(form.order, feedthrough=criterion.feedthrough, offsets=criterion.offsets)
+    # Subspace starts need longer records than Newton's method does.
+    with Interruption() as stop, suppress(DataError, ModelError, NumericalError):
+        analysis = analyse(data, request, criterion.scaling)
+        plain = analysis.singles_out(form.order)
+        if plain and criterion.start_loglik(analysis.start(form.order)) <= nearest.loglik:
+            return nearest
+        other = select(criterion, analysis, stable, 0).maximum
+    gain = other.values[-1] - nearest.values[-1]
+    if not gain > max(_WORTH_LEAVING, criterion.negligible(form)) or not other.converged:
+        return nearest.as_interrupted() if stop.happened or other.interrupted else nearest
+    note = (
+        f"other starts led {gain:.3g} higher than the maximum nearest this one, in a new basis"
+        " (local=True keeps to the nearest)"
+    )
+    values = nearest.values + [value for value in other.values if value > nearest.values[-1]]
+    return replace(other, values=values, notes=(*other.notes, note))
+
+
 def _with_noise_level(criterion: Criterion, form: Innovations) -> Innovations:
     """Scale the innovations up to the start's errors, if those are far larger."""
-    if criterion.initial == "estimated" and criterion.signals.complete:
+    if criterion.initial in ("integrated", "estimated") and criterion.signals.complete:
         return form  # there the covariance is always at its best value
     matrices = criterion.scaling.matrices(form.system, form.noise_cov, form.starts[0], "free")
     sample = criterion.data[:10_000]
@@ -122,7 +162,7 @@ def _with_noise_level(criterion: Criterion, form: Innovations) -> Innovations:
     return replace(form, cov=form.cov * factor) if 10 < factor < np.inf else form
 
 
-def searching(problem: Problem, model: LinearModel) -> tuple[Criterion, Innovations]:
+def in_innovations_form(problem: Problem, model: LinearModel) -> tuple[Criterion, Innovations]:
     """The problem's likelihood over innovations forms, and the model as one of those."""
     data, initial, offsets = (
         problem.data,
@@ -135,7 +175,8 @@ def searching(problem: Problem, model: LinearModel) -> tuple[Criterion, Innovati
         None if offsets and initial != "stationary" else model.u_offset,
         None if offsets else model.y_offset,
     )
-    form = Innovations.from_noise(*scaling.standard(model), model.order, len(data.records))
+    records, seasonal = len(data.records), problem.seasonal
+    form = Innovations.from_noise(*scaling.standard(model), model.order, records, seasonal)
     form = replace(form, starts=form.starts + model.x0, drifts=problem.drifts).with_drift_pole(1.0)
     regular = not isinstance(model.P0, str) and np.linalg.matrix_rank(model.P0) == model.order
     if initial == "shared" and regular:
@@ -145,22 +186,12 @@ def searching(problem: Problem, model: LinearModel) -> tuple[Criterion, Innovati
     ), form
 
 
-def whitening(form: Innovations) -> Array:
-    """A basis in which all states show about equally in the outputs, so that damping is even."""
-    n, seen = form.order, [form.C[:, : form.order]]
-    A = form.plant / max(spectral_radius(form.plant), 1.0)
-    for _ in range(4 * n):
-        seen.append(seen[-1] @ A)
-    stacked = np.vstack(seen)
-    sizes = np.linalg.norm(stacked, axis=0)
-    sizes[sizes == 0] = 1.0
-    T = np.eye(len(form.A))
-    T[:n, :n] = triangular_factor(np.vstack([stacked / sizes, 1e-3 * np.eye(n)])) * sizes
-    return T
-
-
-def beginning_with(model: LinearModel, fit: LinearFit) -> LinearFit:
-    """Begin the history with the start as it was given, under its own initial law and noise."""
+def beginning_with(model: LinearModel, fit: LinearFit, problem: Problem) -> LinearFit:
+    """Begin the history with the start as it was given, under its own first state and noise."""
+    if problem.initial == "diffuse":
+        fit = at_scale_of(model, fit, problem.structure.scalable)
+    if problem.initial == "integrated" or "simulation_error" in fit.history:
+        return fit
     history = np.array(fit.history["loglik"])
     try:
         given = loglik(model, fit.data)

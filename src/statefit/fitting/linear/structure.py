@@ -24,7 +24,7 @@ class Structure:
     held: Mapping[str, Array]
     """A mask of the fixed entries of each matrix."""
     constrained: bool
-    """Whether anything but D = 0, the offsets and the initial law was constrained."""
+    """Whether anything but D = 0, the offsets and the first state was constrained."""
 
     @classmethod
     def of(
@@ -44,7 +44,9 @@ class Structure:
             held["S"] |= silent[:, None] if name == "Q" else silent
         if correlated is False or (correlated is None and changes and not held["S"].any()):
             changes["S"] = np.zeros_like(model.S)
-        if correlated is False or (correlated is None and (held["Q"].any() or held["R"].any())):
+        # Outputs cannot tell S from Q and R, and fixed entries give the states and R a meaning.
+        tied = any(held[name].any() for name in "QR" + "ABC" * (not model.S.any()))
+        if correlated is False or (correlated is None and tied):
             held["S"][:] = True
         if changes:
             model = model.replace(**changes)

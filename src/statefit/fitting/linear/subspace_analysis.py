@@ -1,9 +1,11 @@
-"""One look at the data, which settles horizons, feedback and feedthrough."""
+"""One pass over complete data, which settles the horizons and feedback, and ranks the orders."""
 
 import math
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError
 from statefit.fitting.linear.request import Request
+from statefit.fitting.linear.seasons import seasonal_states
 from statefit.states.kalman.predictor.innovations import Innovations
 from statefit.states.kalman.predictor.likelihood import (
     PredictionError,
@@ -18,14 +21,14 @@ from statefit.states.kalman.predictor.likelihood import (
     with_fitted_starts,
 )
 from statefit.states.scaling import Scaling
+from statefit.states.subspace.arx import BestArx, best_arx
 from statefit.states.subspace.excitation import (
     Channels,
     excitation_warning,
     find_channels,
-    find_memory,
-    has_feedback,
     input_rank,
 )
+from statefit.states.subspace.feedback import controller_acts_at_once, outputs_predict_inputs
 from statefit.states.subspace.hankel import HankelMoments, window_count
 from statefit.states.subspace.projection import Projection, project
 
@@ -43,8 +46,6 @@ class SubspaceAnalysis:
         self.data, self.scaling, self.request = data, scaling, request
         self.shortest = math.ceil((request.order or 1) / data.n_outputs)
         """The least horizon that can show the order."""
-        self.memory: int | None = None
-        """The depth of the best ARX model, unless both horizons were given."""
         if request.past and request.future:
             self.past, self.future = request.past, request.future
             self._check_size(self.past, self.future)
@@ -96,8 +97,8 @@ class SubspaceAnalysis:
         length = (request.past or self.longest) + (request.future or self.longest)
         self._windows = HankelMoments.of(data, self.scaling, length)
         self.channels = find_channels(self._windows, request.offsets)
-        self.memory = find_memory(self._windows, self.channels, min(self.longest, length - 1))
-        horizon = min(max(2 * self.memory, 2 * self.shortest, 5), self.longest)
+        self.arx = best_arx(self._windows, self.channels, min(self.longest, length - 1))
+        horizon = min(max(2 * self.arx.depth, 2 * self.shortest, 5), self.longest)
         # Once the future inputs repeat the past ones, removing their effect removes the state too.
         rank, inputs = input_rank(self._windows, self.channels, 1e-7), len(self.channels.inputs)
         if rank < inputs * length:
@@ -117,15 +118,37 @@ class SubspaceAnalysis:
         return self._windows
 
     @cached_property
+    def arx(self) -> BestArx:
+        return best_arx(self._windows, self.channels, self.past)
+
+    @property
+    def arx_aic(self) -> float:
+        """On the scale of minus twice the log-likelihood of the data."""
+        scale = self.scaling.scale[self.scaling.m :]
+        constant = len(scale) * (1 + math.log(2 * math.pi)) + 2 * np.log(scale).sum()
+        return len(self.data) * float(self.arx.aic + constant)
+
+    @cached_property
     def feedback(self) -> bool:
+        """Whether the inputs depend on earlier outputs."""
         if self.request.feedback is not None:
             return self.request.feedback
-        return has_feedback(self.windows(self.past + self.future), self.channels, self.past)
+        windows = self.windows(self.past + self.future)
+        return self.same_sample or outputs_predict_inputs(windows, self.channels, self.past)
+
+    @cached_property
+    def same_sample(self) -> bool:
+        """Whether they answer the present output."""
+        if self.request.same_sample is not None:
+            return self.request.same_sample
+        windows = self.windows(self.past + self.future)
+        return controller_acts_at_once(windows, self.channels, self.past)
 
     @property
     def feedthrough(self) -> bool:
-        """Under feedback, a free D would model the controller instead of the plant."""
-        return not self.feedback if self.request.feedthrough is None else self.request.feedthrough
+        """In such a loop, a free D would model the controller instead of the plant."""
+        given = self.request.feedthrough
+        return not self.same_sample if given is None else given
 
     @property
     def weighting(self) -> Any:
@@ -133,12 +156,16 @@ class SubspaceAnalysis:
             return self.request.weighting
         return "ssarx" if self.feedback else "cca"
 
-    @property
-    def notes(self) -> tuple[str, ...]:
+    def notes(self, feedthrough: bool) -> tuple[str, ...]:
+        """On whether D was estimated in the end."""
         if not self.data.n_inputs or self.request.feedthrough is not None:
             return ()
+        if self.same_sample:
+            return ("the inputs answer the outputs as under feedback control, so D is zero",)
+        if not feedthrough:
+            return ("D is zero, since its estimate was within its error",)
         if self.feedback:
-            return ("past outputs help to predict the inputs, a sign of feedback, so D is zero",)
+            return ("past outputs predict the inputs, but no loop mimics D, so D is estimated",)
         return ("there is no sign of feedback, so D is estimated",)
 
     def project(self, weighting: Any, past: int, future: int) -> Projection:
@@ -159,9 +186,32 @@ class SubspaceAnalysis:
         return order < len(values) and bool(values[order - 1] > 1.5 * values[order])
 
     def start(self, order: int, projection: Projection | None = None) -> Innovations:
-        """The subspace model of this order, from the survey's own projection unless given one."""
+        """The subspace model of this order, from the usual projection unless given one."""
         estimate = (projection or self.projection).estimate(order)
         return Innovations.of(*estimate, len(self.data.records))
+
+    def with_season(self, form: Innovations) -> Innovations:
+        """For the data as they were before any seasonal pattern was taken out."""
+        if self.request.season is None:
+            return form
+        A, C = seasonal_states(self.request.season, self.data.n_outputs)
+        return form.with_states(A, C, seasonal=len(A))
+
+    def other_starts(self, order: int, most: int) -> Iterator[Innovations]:
+        """From other weights and shorter horizons."""
+        past, future, usual = self.past, self.future, self.weighting
+        shortest = math.ceil(order / self.data.n_outputs)
+        other, least = "cca" if usual == "ssarx" else "ssarx", min(shortest + 1, future)
+        choices = [
+            (other, past, future),
+            (usual, max(past // 2, min(shortest, past)), max(future // 2, shortest)),
+            ("n4sid", past, future),
+            (other, past, least),
+            (usual, min(least, past), least),
+        ]
+        for choice in islice(dict.fromkeys(choices), most):
+            if order <= (projection := self.project(*choice)).highest_order:
+                yield self.start(order, projection)
 
     @property
     def highest_order(self) -> int:
@@ -178,9 +228,13 @@ class SubspaceAnalysis:
 
     @cached_property
     def order_scores(self) -> dict[int, float]:
-        """The BIC of each order's subspace model, until several orders in a row bring no gain."""
+        """The BIC of each order's subspace model, until several orders in a row bring no gain.
+
+        Further records' first states pay AIC's price.
+        """
         signals = self.sample
         per_state = (2 * self.data.n_outputs + len(self.channels.inputs)) * math.log(len(self.data))
+        per_state += 2 * (len(self.data.records) - 1)
         scores: dict[int, float] = {}
         with np.errstate(all="ignore"):
             for order in range(1, self.highest_order + 1):

@@ -1,4 +1,4 @@
-"""What the signals say before any model is fitted: which inputs vary, feedback, and memory."""
+"""Which inputs vary, and whether they are persistently exciting (Ljung 1999, section 13.2)."""
 
 import math
 from dataclasses import dataclass
@@ -7,12 +7,8 @@ import numpy as np
 
 from statefit.data.summary import summarise
 from statefit.numerics.arrays import Array
-from statefit.numerics.lapack import solve_upper, triangular_factor, upper_root
-from statefit.states.scaling import VARIANCE_FLOOR
+from statefit.numerics.lapack import upper_root
 from statefit.states.subspace.hankel import HankelMoments
-
-_FEEDBACK_SCORE = 4.0
-"""In normal deviations: a false alarm in about 30,000 open-loop experiments."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +66,8 @@ def _independent_inputs(windows: HankelMoments, constant: Array, warnings: list[
             repr(names[j]) for j, w in zip(basis, weights, strict=True) if j < m and abs(w) > 1e-4
         ]
         cause = f"is a copy or combination of {', '.join(twins)}" if twins else "is constant"
-        warnings.append(f"input {names[i]!r} {cause}, so its own effect cannot be estimated")
+        step = "; if the record begins with a step from rest, pass offsets=False" * (not twins)
+        warnings.append(f"input {names[i]!r} {cause}, so its own effect cannot be estimated{step}")
     return np.array(kept, dtype=int)
 
 
@@ -99,91 +96,3 @@ def excitation_warning(windows: HankelMoments, channels: Channels, order: int) -
         f" of order {rank}, and {needed:.0f} is needed. The model holds only at the frequencies"
         " that were excited; repeat the experiment with a richer input",
     )
-
-
-def has_feedback(windows: HankelMoments, channels: Channels, past: int) -> bool:
-    """Whether past outputs help to predict the inputs (Granger's test)."""
-    m, p = len(channels.inputs), len(channels.outputs)
-    if not m:
-        return False
-    lags = min(past, 6)
-    before = np.concatenate([channels.constant, windows.columns(range(past), channels.inputs)])
-    now = windows.columns(range(past, past + 1), channels.inputs)
-    outputs = windows.columns(range(past - lags, past), channels.outputs)
-    R = windows.factor(np.concatenate([before, outputs, now]))
-    if not _helps(R[len(before) :, -m:], lags * p, windows.count - len(before)):
-        return False
-    # Outputs also carry news of older inputs, which predicts a periodic input without any loop. So
-    # ask again of the outputs' own surprises.
-    lags = min(lags, windows.length - 1 - past // 2)
-    depth = min(past, windows.length - 1 - lags)
-    whole = np.append(channels.constant, windows.columns(range(depth + lags + 1), channels.both))
-    R, skip, c = windows.factor(whole), len(channels.constant), m + p
-    samples = R[:, skip:].reshape(len(R), -1, c)
-    surprises = arx_errors(R, skip, depth, lags, m, p, feedthrough=True)
-    known = np.hstack([R[:, :skip], samples[:, :-1, :m].reshape(len(R), -1)])
-    R = triangular_factor(np.hstack([known, surprises, samples[:, -1, :m]]))
-    return _helps(R[known.shape[1] :, -m:], lags * p, windows.count - known.shape[1])
-
-
-def _helps(rows: Array, added: int, count: int) -> bool:
-    """Whether the first `added` rows of a regression's factor explain more than chance would."""
-    m = rows.shape[1]
-    whole = rows.T @ rows
-    left, floor = rows[added:].T.dot(rows[added:]), 1e-9 * whole.diagonal() + VARIANCE_FLOOR * count
-    whole.flat[:: m + 1] += floor
-    left.flat[:: m + 1] += floor
-    roots = upper_root(whole), upper_root(left)
-    assert roots[0] is not None and roots[1] is not None
-    gain = 2 * sum(map(math.log, (roots[0].diagonal() / roots[1].diagonal()).tolist()))
-    statistic, degrees = (count - (added + m + 1) / 2) * gain, added * m
-    # Wilson and Hilferty's normal approximation of the chi-square law.
-    spread = 2 / (9 * degrees)
-    return bool(max(statistic / degrees, 0) ** (1 / 3) - 1 + spread > _FEEDBACK_SCORE * spread**0.5)
-
-
-def arx_errors(
-    R: Array, skip: int, depth: int, count: int, m: int, p: int, feedthrough: bool
-) -> Array:
-    """The errors of one ARX model of this depth, at `count` successive samples.
-
-    `R` is the factor of `skip` constants and then of whole samples in time order.
-    """
-    weights, c = arx_weights(R, skip, depth, m, p, feedthrough), m + p
-    span = (depth + 1) * c
-    errors = [R[:, skip + t * c : skip + t * c + span] @ weights for t in range(count)]
-    return np.hstack(errors)
-
-
-def arx_weights(R: Array, skip: int, depth: int, m: int, p: int, feedthrough: bool) -> Array:
-    """The map from depth + 1 samples to the last one's prediction error, apart from a constant."""
-    end = skip + depth * (m + p) + m
-    used = end if feedthrough else end - m
-    weights = np.zeros((end + p, p))
-    weights[:used], weights[end:] = (
-        -solve_upper(R[:used, :used], R[:used, end : end + p]),
-        np.eye(p),
-    )
-    return weights[skip:]
-
-
-def nested_logdets(rows: Array, group: int, count: int) -> Array:
-    """log det of the error covariance after 0, 1, ... groups of regressors.
-
-    `rows` are the last of a regression's triangular factor, in the columns of its p targets.
-    """
-    p = rows.shape[1]
-    gains = rows[:-p].reshape(-1, group, p)
-    squares = np.concatenate([gains.mT @ gains, [rows[-p:].T @ rows[-p:]]])[::-1].cumsum(0)[::-1]
-    return np.linalg.slogdet(squares / count + VARIANCE_FLOOR * np.eye(p))[1]
-
-
-def find_memory(windows: HankelMoments, channels: Channels, deepest: int) -> int:
-    """The depth of the ARX model with the best small-sample AIC."""
-    p, c, count = len(channels.outputs), len(channels.both), windows.count
-    now = windows.columns(range(deepest, deepest + 1), channels.both)
-    past = windows.columns(range(deepest - 1, -1, -1), channels.both)
-    R = windows.factor(np.concatenate([channels.constant, now[:-p], past, now[-p:]]))
-    regressors = c * np.arange(1, deepest + 2) - p + 1
-    penalty = 2 * p * (regressors + (p + 1) / 2) / np.maximum(count - regressors - p - 1, 1)
-    return int((nested_logdets(R[-deepest * c - p :, -p:], c, count) + penalty).argmin())

@@ -15,8 +15,9 @@ from statefit.numerics.arrays import Array
 from statefit.numerics.factors import inverse_root
 from statefit.numerics.lapack import solve_upper, triangular_factor, upper_root
 from statefit.numerics.regression import Statistics, regress
-from statefit.states.scaling import VARIANCE_FLOOR
-from statefit.states.subspace.excitation import Channels, arx_weights
+from statefit.states.scaling import floored
+from statefit.states.subspace.arx import arx_weights
+from statefit.states.subspace.excitation import Channels
 from statefit.states.subspace.hankel import HankelMoments
 
 WEIGHTINGS = ("cca", "n4sid", "moesp", "ssarx")
@@ -84,15 +85,6 @@ def innovations_form(statistics: Statistics, free: Array, n: int) -> tuple[Array
         theta[:n] += K @ (outputs[n:] - theta[n:])
         theta[n:], cov = outputs[n:], floored(held[n:, n:])
     return theta, K, cov
-
-
-def floored(cov: Array) -> Array:
-    """With no variance, in any direction, below the floor."""
-    root = upper_root(cov)
-    if root is not None and min(root.diagonal().tolist()) ** 2 > 1e3 * VARIANCE_FLOOR:
-        return cov
-    values, vectors = np.linalg.eigh(cov)
-    return (vectors * np.maximum(values, VARIANCE_FLOOR)) @ vectors.T
 
 
 def project(

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from scipy.fft import next_fast_len
 
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import root
@@ -182,8 +183,8 @@ def information_by_sample(
 ) -> Array:
     """The information as a sum over samples, from each record's rows of xi.
 
-    With a predictor that never forgets, taking away what falls after a record's end leaves too few
-    digits. This costs more, and subtracts nothing.
+    With a predictor pole on the unit circle, taking away what falls after a record's end leaves too
+    few digits. This costs more, and subtracts nothing.
     """
     n, _, p = form.sizes
     white, (spans, columns) = root(weight), coordinates.moves()
@@ -194,7 +195,7 @@ def information_by_sample(
     responses = responses.reshape(-1, p, len(columns)).T
     by_theta, crosses, by_starts = np.zeros((len(columns),) * 2), [], []
     for xi in records:
-        length, size = len(xi), _fft_size(2 * len(xi))
+        length, size = len(xi), next_fast_len(2 * len(xi), real=True)
         spectra = np.fft.rfft(responses[:, :, :length], size)
         spectra *= np.fft.rfft(xi.T, size)[columns, None]
         moves = np.fft.irfft(spectra, size)[:, :, :length].reshape(len(columns), -1)
@@ -204,11 +205,6 @@ def information_by_sample(
             crosses.append(shown @ moves.T)
             by_starts.append(shown @ shown.T)
     return _bordered(by_theta, crosses, by_starts)
-
-
-def _fft_size(least: int) -> int:
-    """The next number of the form 2^k, 3 2^k or 5 2^k."""
-    return min(factor << (-(-least // factor) - 1).bit_length() for factor in (1, 3, 5))
 
 
 def _bordered(by_theta: Array, crosses: list[Array], by_starts: list[Array]) -> Array:

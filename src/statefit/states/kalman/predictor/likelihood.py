@@ -163,7 +163,7 @@ def with_fitted_starts(signals: ScaledSignals, form: Innovations) -> Innovations
 class PredictionError:
     """The objective. Its x is the free entries of theta, then the first states.
 
-    `diagonal` holds the covariance of e diagonal. `hasty` settles for a cheaper curvature.
+    `diagonal` holds the covariance of e diagonal. `rough` settles for a cheaper curvature.
     """
 
     def __init__(
@@ -172,9 +172,9 @@ class PredictionError:
         form: Innovations,
         free: Array,
         diagonal: bool = False,
-        hasty: bool = False,
+        rough: bool = False,
     ) -> None:
-        self.most_summed = _KEPT // 4 if hasty else _KEPT
+        self.most_summed = _KEPT // 4 if rough else _KEPT
         """Values up to which the information may be a sum over samples."""
         self.signals, self._form, self.free, self.diagonal = signals, form, free, diagonal
         self.count = int(free.sum())
@@ -186,11 +186,8 @@ class PredictionError:
         self.secant_steps = 1 if work < 2e7 else 6
 
     def form(self, x: Array) -> Innovations:
-        theta = self._form.theta.copy()
-        theta[self.free] = x[: self.count]
-        return replace(
-            self._form, theta=theta, starts=x[self.count :].reshape(self._form.starts.shape)
-        )
+        form = self._form.with_entries(self.free, x[: self.count])
+        return replace(form, starts=x[self.count :].reshape(form.starts.shape))
 
     @cached_property
     def entries(self) -> LocalCoordinates:
@@ -201,12 +198,12 @@ class PredictionError:
 
 
 class PredictionErrorPoint(Point):
+    integrated = False
+    """Whether `value` has the first states integrated out."""
+
     def __init__(self, objective: PredictionError, form: Innovations) -> None:
-        self._objective, self.secant_steps, signals = (
-            objective,
-            objective.secant_steps,
-            objective.signals,
-        )
+        self._objective, signals = objective, objective.signals
+        self.secant_steps = objective.secant_steps
         squares = self._squares(form)
         if not np.isfinite(squares).all():
             self.value = -np.inf
@@ -225,6 +222,10 @@ class PredictionErrorPoint(Point):
         self._weight = (axes / kept) @ axes.T
         terms = np.log(2 * np.pi * kept) + variances / kept
         self.value = float(-0.5 * (signals.observed @ terms) - objective.scale_term)
+
+    @property
+    def loglik(self) -> float:
+        return self.value
 
     def _squares(self, form: Innovations) -> Array:
         signals = self._objective.signals

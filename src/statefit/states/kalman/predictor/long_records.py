@@ -141,15 +141,19 @@ def lag_products(
     return scipy.fft.irfft(spectrum, axis=0)[:lags], sums
 
 
-def condensed_gradient(matrices: Matrices, data: Data, independent: bool = False) -> Gradient:
+def condensed_gradient(
+    matrices: Matrices, data: Data, independent: bool = False, marginal: bool = False
+) -> Gradient:
     """The Kalman adjoint's results; from lag products, if a long record's filter forgets soon."""
     found = condensed(data)
-    if found is not None and (whole := _from_lag_products(matrices, found)) is not None:
+    if found is not None and (whole := _from_lag_products(matrices, found, marginal)) is not None:
         return whole
-    return gradient(matrices, data, independent)
+    return gradient(matrices, data, independent, marginal)
 
 
-def _from_lag_products(matrices: Matrices, found: Condensed) -> Gradient | None:
+def _from_lag_products(
+    matrices: Matrices, found: Condensed, marginal: bool = False
+) -> Gradient | None:
     n, m, p = matrices.sizes
     theta, W = matrices.theta[0], matrices.noise_cov[0]
     G, steady = theta[:, :n], steady_state(theta[:, :n], W)
@@ -176,7 +180,7 @@ def _from_lag_products(matrices: Matrices, found: Condensed) -> Gradient | None:
     gram[:n, :n] += bulk.count * (P - P @ N @ P)
     constant = p * np.log(2 * np.pi) - 2 * np.linalg.slogdet(Z)[1]
     value = -0.5 * ((weight * bulk.sums(errors, errors)).sum() + bulk.count * constant)
-    ends = gradient(matrices, found.ends)
+    ends = gradient(matrices, found.ends, marginal=marginal)
     return replace(
         ends,
         loglik=ends.loglik + float(value),
