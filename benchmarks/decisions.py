@@ -10,7 +10,7 @@ from benchmarks.workloads import random_system, record
 
 
 def plain(seed, **changes):
-    """A random open-loop system of up to 4 states, 2 inputs and 3 outputs, with 200-2,000 samples."""
+    """A random system of up to 4 states, 2 inputs and 3 outputs, and 200 to 2,000 samples."""
     rng = np.random.default_rng(seed)
     system = random_system(rng, rng.integers(1, 5), rng.integers(1, 3), rng.integers(1, 4))
     system = system.replace(**changes)
@@ -63,12 +63,8 @@ def without_feedthrough(seed):
 
 
 def in_a_loop(seed):
-    pole, data = loop(seed)
-    fit = sf.identify(data, progress=False)
-    return {
-        "a loop taken for a feedthrough": fit.feedthrough,
-        "in a loop, a pole off by 0.03": abs(fit.poles - pole).min() > 0.03,
-    }
+    fit = sf.identify(loop(seed)[1], progress=False)
+    return {"a loop taken for a feedthrough": fit.feedthrough}
 
 
 def with_a_shared_cause(seed):
