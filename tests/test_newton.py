@@ -54,6 +54,13 @@ def test_one_penalty_serves_every_method(model, method, q):
     assert fit.loglik == pytest.approx(loglik(found), abs=0.2)
 
 
+def test_the_same_penalty_serves_a_black_box():
+    plain, shrunk = sf.newton(BLACK_BOX, DATA), sf.newton(BLACK_BOX, DATA, penalty=ridge)
+    sizes = [np.linalg.norm(fit.model.impulse_response()) for fit in (plain, shrunk)]
+    assert shrunk.converged and sizes[1] < 0.8 * sizes[0]
+    assert shrunk.loglik == pytest.approx(sf.loglik(shrunk.model, DATA))
+
+
 def test_a_black_box_takes_several_starts_and_keeps_its_method_and_fixed_entries():
     one = sf.newton(BLACK_BOX, DATA)
     fit = sf.newton(BLACK_BOX, DATA, sf.Kalman(), starts=3)
