@@ -17,7 +17,10 @@ from statefit.optimise.progress import Progress
 
 RIG = "rig.csv --inputs heater,fan --outputs air,wall --time time"
 TANK = """\
+import inspect
 import statefit as sf
+from statefit.cli.options import SEARCH, STRUCTURE
+from statefit.cli.parser import parse
 print("loading")
 model = sf.GreyBox(
     lambda p: dict(A=-p.a, B=p.b, C=p.c, Q=0.01, R=0.01, P0=1.0),
@@ -221,3 +224,33 @@ def test_only_what_is_needed_is_imported(run, code, unused):
     )
     heavy = {"matplotlib", "control", "casadi", "dask", "distributed", "scipy.signal", unused}
     assert not heavy & set(listing.stdout.splitlines()[-1].split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "keywords"),
+    [
+        ("--drifts", {"drifts": True}),
+        ("--drifts 1 --feedback", {"drifts": 1, "feedback": True}),
+        ("--season 12 --no-drifts", {"season": 12, "drifts": False}),
+        ("--initial estimated --no-outliers", {"initial": "estimated", "outliers": False}),
+    ],
+)
+def test_the_decisions_of_identify_can_be_overruled(run, flags, keywords):
+    found = run(f"identify {flags} {RIG} --order 4 --holdout 0 --json").json
+    fit = sf.identify(sf.read("rig.csv", "air,wall", "heater,fan", "time"), 4, **keywords)
+    assert (found["n_params"], found["drifts"]) == (fit.n_params, fit.drifts)
+    assert found["loglik"] == pytest.approx(fit.loglik)
+
+
+def test_every_option_of_identify_is_a_flag():
+    keywords = set(inspect.signature(sf.identify).parameters) - {"data", "executor"}
+    assert keywords <= set(vars(parse(["identify", "rig.csv"]))) & {*STRUCTURE, *SEARCH}
+
+
+def test_a_forecast_includes_the_uncertainty_of_a_saved_fit(run):
+    np.savetxt("short.txt", np.random.default_rng(0).normal(size=40).cumsum())
+    run("identify short.txt --order 1 --holdout 0 --save fit")
+    fit = sf.load("fit")
+    std = run("forecast fit short.txt --steps 9 --json").json["columns"]["y1_std"]
+    np.testing.assert_allclose(std, sf.forecast(fit, fit.data, 9, rng=0).std[:, 0])
+    assert std[-1] > 1.01 * sf.forecast(fit.model, fit.data, 9).std[-1, 0]

@@ -10,7 +10,15 @@ READING = (
     *("decimal", "encoding", "header", "skip_rows", "skip_footer", "blank_rows", "sheet"),
     *("transpose", "by", "names", "values", "units", "time_unit"),
 )
-STRUCTURE = ("order", "feedthrough", "stable", "initial", "offsets", "horizon", "delays")
+STRUCTURE = (
+    *("order", "feedthrough", "feedback", "stable", "drifts", "season", "outliers", "initial"),
+    *("offsets", "horizon", "delays"),
+)
+COUNTED = {
+    "--drifts": "N offsets drift as random walks; without N, one for each output",
+    "--season": "fit a seasonal pattern, with a period of N samples if N is given",
+}
+"""Switches that may take a number."""
 SEARCH = ("focus", "max_iter", "tol", "progress")
 PARTICLES = ("particles", "proposal", "paths", "lag")
 OVERWRITE = "replace a file even if it is no earlier result"
@@ -80,6 +88,10 @@ def _order(text: str) -> int | None:
     return None if text == "auto" else count(text)
 
 
+def _counted(text: str) -> bool | int:
+    return text == "yes" or whole(text)
+
+
 def _lengths(text: str) -> Any:
     values = tuple(map(whole, text.split(",")))
     return values if len(values) > 1 else values[0]
@@ -131,15 +143,22 @@ def add_structure(parser: ArgumentParser) -> None:
     add("--order", type=_order, metavar="N", help="the number of states (default: lowest BIC)")
     add("--delays", type=_delays, metavar="N,...", help="of the inputs in samples, or auto")
     for flag, meaning in {
-        "--feedthrough": "estimate D (default: unless the data show feedback)",
+        "--feedthrough": "estimate D (default: if a test finds it)",
+        "--feedback": "the inputs answer the outputs within a sample (default: by a test)",
+        "--outliers": "set gross outliers aside as gaps (default: yes)",
         "--stable": "keep the poles stable (default: unless a test shows that they are not)",
         "--offsets": "estimate the signals' levels (default: yes)",
     }.items():
         add(flag, action=BooleanOptionalAction, help=meaning)
+    for flag, meaning in COUNTED.items():
+        add(flag, nargs="?", const=True, type=_counted, metavar="N", help=meaning)
+        off: dict[str, Any] = {"action": "store_const", "const": False, "dest": flag[2:]}
+        add(f"--no-{flag[2:]}", **off, help="(default: the data decide)")
     add(
         "--initial",
-        choices=["estimated", "shared", "stationary", "diffuse"],
-        help="how the first state is treated",
+        choices=["integrated", "estimated", "shared", "stationary", "diffuse"],
+        help="how the first state is treated; all but integrated, the default, are plain maximum"
+        " likelihood",
     )
     add("--horizon", type=_lengths, metavar="N[,N]", help="of the subspace start: past, future")
 

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import glob
+import itertools
 import os
 import re
 from typing import Any, NoReturn
@@ -60,7 +61,12 @@ def parse(words: list[str]) -> argparse.Namespace:
         return parser.parse_args(words or ["--help"])
     # On its own, a command's parser lets files and options come in any order.
     command = commands.choices[words[0]]
-    args, extra = command.parse_known_intermixed_args(words[1:])
+    # A switch that may take a number would otherwise take the file after it.
+    given = [
+        f"{word}=yes" if word in options.COUNTED and not after.isdecimal() else word
+        for word, after in itertools.pairwise([*words[1:], ""])
+    ]
+    args, extra = command.parse_known_intermixed_args(given)
     if extra:
         flags = [f"--{name.replace('_', '-')}" for name in vars(args)]
         close = difflib.get_close_matches(extra[0].partition("=")[0], flags, n=1, cutoff=0.8)
