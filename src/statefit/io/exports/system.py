@@ -165,7 +165,7 @@ def as_model(
         raise ModelError(f"{unknown[0]!r} is not a keyword of LinearModel")
     fields |= keywords
     if not continuous:
-        return LinearModel(**innovations | fields | {"dt": system.dt or dt})
+        return LinearModel(**innovations | fields, dt=system.dt or dt)
     model = GreyBox(lambda _: fields, {}, continuous=True, hold=hold)
     return model if dt is None else model.to_linear(dt).replace(**innovations)
 
