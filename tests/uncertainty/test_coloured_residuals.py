@@ -93,10 +93,10 @@ def test_the_predictor_s_derivatives_equal_differences():
     )
     fit = sf.identify(data, 4, delays=[0, 3])
     around = distribution_of(fit)
-    slow = Sensitivity.of(around.model_at, around.size, data, None)
-    quick = around.quickest(slow)
-    assert quick is not slow
-    settled = np.tile(np.arange(597) > 150, 2)
+    quick = around.sensitivity(lambda model: model)
+    slow = Sensitivity.of(quick.model_at, around.size, quick.data, None)
+    assert type(quick) is not type(slow)
+    settled = np.concatenate([np.arange(len(record)) > 150 for record in quick.data.records])
     ours, theirs = (one.derivatives[0][:, :, settled] for one in (quick, slow))
     np.testing.assert_allclose(ours, theirs, atol=0.01 * np.abs(theirs).max())
 

@@ -41,11 +41,9 @@ class Correlations:
 class EstimationEffect:
     """How much of each correlation's variance the fitted parameters have taken away."""
 
-    def __init__(
-        self, sensitivity: Sensitivity, errors: list[Array], bias: float, lags: int
-    ) -> None:
-        """`bias` is the square of the estimate's, in standard errors."""
-        self.signals = signals = LaggedProducts(errors, sensitivity.data, lags)
+    def __init__(self, sensitivity: Sensitivity, signals: LaggedProducts, bias: float) -> None:
+        """For the same samples. `bias` is the square of the estimate's, in standard errors."""
+        self.signals = signals
         seen, std = signals.seen[:, None, signals.places], np.where(signals.std, signals.std, 1)
         J = sensitivity.derivatives[0] * (seen / std[:, None, None]).astype("f")
         J -= seen * (

@@ -20,6 +20,7 @@ from statefit.analysis.estimates import quantile
 from statefit.analysis.evaluation import Evaluation
 from statefit.analysis.sampling_distribution import BlackBoxDistribution, distribution_of
 from statefit.errors import StatefitError, warn
+from statefit.fitting.delta_method import SamplingDistribution
 from statefit.fitting.fit import Fit
 from statefit.fitting.residual_sensitivity import difference_step
 from statefit.models.protocols import Model
@@ -75,34 +76,43 @@ def _with_uncertainty(
     if around.unknown:
         warn(_UNKNOWN.format("the fit has no standard errors"))
         return found
-    builders: list[Callable[[], Model]]
-    builders = [partial(around.model_at, step * z) for z in _directions(around.size)]
-    if isinstance(around, BlackBoxDistribution):
-        builders += [partial(around.moved, move, step) for move in around.level_and_scale]
 
-    def neighbours() -> Iterator[list[Prediction]]:
-        for build in builders:
+    def neighbours() -> Iterator[tuple[list[Prediction], float]]:
+        for build, length in _neighbours(around, step):
             try:
-                yield predict(build())
+                yield predict(build()), length
             except StatefitError:  # The model ends here; its other directions still count.
                 continue
 
     centre = predict(around.model_at(np.zeros(around.size)))
     if type(found[0]) is not Prediction:
-        moved = list(neighbours())
+        moved = [others for others, _ in neighbours()]
         return [
             QuantileForecast.of(one, [others[i] for others in moved], step)
             for i, one in enumerate(centre)
         ]
-    sums = [_Sums(one, step) for one in centre]
-    for others in neighbours():
+    sums = [_Sums(one) for one in centre]
+    for others, length in neighbours():
         for total, other in zip(sums, others, strict=True):
-            total.add(other)
+            total.add(other, length)
     for pair in zip(around.undetermined(step), around.undetermined(-step), strict=True):
         for total, above, below in zip(sums, *map(predict, pair), strict=True):
-            total.add_undetermined(above, below)
+            total.add_undetermined(above, below, step)
     unbiased = fit.n_observed / max(fit.n_observed - fit.n_params, 1)
     return [total.forecast(one, unbiased) for total, one in zip(sums, found, strict=True)]
+
+
+def _neighbours(
+    around: SamplingDistribution, step: float
+) -> Iterator[tuple[Callable[[], Model], float]]:
+    """Builders of the models a short way from the fit, each with that way in standard errors."""
+    if not isinstance(around, BlackBoxDistribution):
+        yield from ((partial(around.model_at, step * z), step) for z in _directions(around.size))
+        return
+    for move in [*map(around.move, _directions(around.size)), *around.level_and_scale]:
+        # Where a pole nearly cancels, a standard error is far beyond the reach of a derivative.
+        length = step / max(around.relative_size(move), 1.0)
+        yield partial(around.predictor, move, length), length
 
 
 def _directions(size: int) -> Array:
@@ -116,24 +126,24 @@ def _directions(size: int) -> Array:
 class _Sums:
     """The variances, due to the parameters, of one record's forecast means and variances."""
 
-    def __init__(self, centre: Prediction, step: float) -> None:
-        self._centre, self._step, self._finite = centre, step, np.isfinite(centre.variance)
+    def __init__(self, centre: Prediction) -> None:
+        self._centre, self._finite = centre, np.isfinite(centre.variance)
         self.of_mean, self.of_variance = np.zeros(centre.cov.shape), np.zeros(centre.mean.shape)
         self._undetermined = np.zeros(centre.mean.shape)
 
-    def _slope(self, above: Array, below: Array) -> Array:
+    def _slope(self, above: Array, below: Array, step: float) -> Array:
         with np.errstate(all="ignore"):
-            slope = (above - below) / self._step
+            slope = (above - below) / step
         return np.where(self._finite & np.isfinite(slope), slope, 0.0)
 
-    def add(self, other: Prediction) -> None:
-        slope = self._slope(other.mean, self._centre.mean)
+    def add(self, other: Prediction, step: float) -> None:
+        slope = self._slope(other.mean, self._centre.mean, step)
         with np.errstate(over="ignore"):
             self.of_mean += slope[:, :, None] * slope[:, None]
-            self.of_variance += self._slope(other.variance, self._centre.variance) ** 2
+            self.of_variance += self._slope(other.variance, self._centre.variance, step) ** 2
 
-    def add_undetermined(self, above: Prediction, below: Prediction) -> None:
-        self._undetermined += np.abs(self._slope(above.mean, below.mean)) / 2
+    def add_undetermined(self, above: Prediction, below: Prediction, step: float) -> None:
+        self._undetermined += np.abs(self._slope(above.mean, below.mean, step)) / 2
 
     def forecast(self, plain: Prediction, unbiased: float) -> "StudentForecast":
         cov = unbiased * plain.cov + self.of_mean
@@ -175,9 +185,9 @@ class QuantileForecast(Prediction):
 
     @classmethod
     def of(cls, centre: Prediction, others: list[Prediction], step: float) -> "QuantileForecast":
-        sums = _Sums(centre, step)
+        sums = _Sums(centre)
         for other in others:
-            sums.add(other)
+            sums.add(other, step)
         parts = {"names": centre.names, "index": centre.index, "_centre": centre, "_others": others}
         return cls(centre.mean, frozen(centre.cov + sums.of_mean), **parts, _step=step)
 

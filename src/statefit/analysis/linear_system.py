@@ -100,11 +100,11 @@ def system_of(
         moves = np.zeros((1, model.order + model.n_outputs, model.order + model.n_inputs))
     outputs = model.output_names or default_names("y", model.n_outputs)
     inputs = model.input_names or default_names("u", model.n_inputs)
-    drifts, delays = (fit.drifts, fit.delays) if isinstance(fit, LinearFit) else (0, None)
+    order, delays = (fit.order, fit.delays) if isinstance(fit, LinearFit) else (model.order, None)
     return System(
         stated,
-        **_partitioned(whole(), model.order, drifts),
-        moves=_partitioned(moves, model.order, drifts),
+        **_partitioned(whole(), model.order, order),
+        moves=_partitioned(moves, model.order, order),
         distribution=distribution,
         continuous=continuous and not sampled,
         dt=step,
@@ -121,9 +121,8 @@ def system_matrix(parts: dict[str, Array]) -> Array:
     return np.concatenate(rows, -2)
 
 
-def _partitioned(whole: Array, n: int, drifts: int) -> dict[str, Any]:
-    """Without the last states if they are drifting offsets, which no input or other state moves."""
-    kept = n - drifts
+def _partitioned(whole: Array, n: int, kept: int) -> dict[str, Any]:
+    """With the first `kept` of n states. The rest are drifts and seasons, which no input moves."""
     top, bottom = whole[..., :kept, :], whole[..., n:, :]
     return {"A": top[..., :kept], "B": top[..., n:], "C": bottom[..., :kept], "D": bottom[..., n:]}
 

@@ -36,14 +36,15 @@ class PredictorSensitivity(Sensitivity):
     model: LinearModel
     """Without the states that delay inputs."""
     moves: Mapping[str, Array]
-    delays: tuple[int, ...]
 
     @cached_property
     def derivatives(self) -> Array:
         model, size, n, std = self.model, self.size, self.model.order, self.moments[1]
         A, B, C, D, K = (self.moves[name][:size] for name in "ABCDK")
         direct = np.concatenate([C, D, np.zeros((size, model.n_outputs, model.n_outputs))], 2)
-        drive = np.concatenate([A, B, K], 2) - model.K @ direct
+        by_x, by_y = np.split(self.moves["constant"][:size, :, None], [n], 1)
+        direct = np.concatenate([direct, by_y], 2)
+        drive = np.concatenate([A, B, K, by_x], 2) - model.K @ direct
         direct, drive = (part.reshape(-1, part.shape[2]).T.copy() for part in (direct, drive))
         F = (model.A - model.K @ model.C).T.copy()
         found = np.zeros((2, model.n_outputs, size, len(self.data)), np.float32)
@@ -52,9 +53,10 @@ class PredictorSensitivity(Sensitivity):
         states = verbs.filter(self.model_at(np.zeros(size)), self.data.as_list())
         for record, x in zip(self.data.records, states.mean, strict=True):
             u, stop = record.read()[1] - model.u_offset, start + len(record)
-            for j, delay in enumerate(self.delays):
-                u[:, j] = np.pad(u[:, j], (delay, 0))[: len(u)]
-            signals, dx = np.hstack([x[:, :n], u, errors[start:stop]]), np.zeros((1, size, n))
+            signals, dx = (
+                np.hstack([x[:, :n], u, errors[start:stop], np.ones((len(u), 1))]),
+                np.zeros((1, size, n)),
+            )
             for part in blocks(len(u), size * n):
                 dx = np.concatenate([dx[-1:], (signals[part] @ drive).reshape(-1, size, n)])
                 for now, later in pairwise(dx):

@@ -1,7 +1,7 @@
 """The sampling distribution of any fit, and that of a black box in particular."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
@@ -20,15 +20,21 @@ from statefit.fitting.parametric_fit import ParametricFit
 from statefit.fitting.residual_sensitivity import Sensitivity
 from statefit.fitting.sandwich import sandwich_factor
 from statefit.models.linear import LinearModel
+from statefit.models.matrices import Matrices
+from statefit.models.protocols import Linear, Model
 from statefit.numerics.arrays import Array
+from statefit.numerics.factors import root
 
 _STEP = 1e-3
 """For differences, in standard errors."""
 _MOST_DIFFERENCES = 24
+_FAR = 100.0
+"""In deviations of the innovations: a constant so large that 1% of error in it would show."""
 _MOST_SAVED = 2 * 10**6
 
 Move = dict[str, Array]
-"""A change of some of a model's "A", "B", "C", "D", "K", "R" and "y_offset"."""
+"""A change of some of a model's "A", "B", "C", "D", "K", "R" and "constant", which is added to
+[x[t+1]; y[t]]."""
 
 
 class BlackBoxDistribution(SamplingDistribution):
@@ -51,13 +57,13 @@ class BlackBoxDistribution(SamplingDistribution):
     def _estimate(self, data: Data) -> None:
         self.moves = error_moves(self._fit)
         self.size = len(self.moves["A"])
-        factor = sandwich_factor(
-            self.quickest(Sensitivity.of(self.model_at, self.size, data, None))
-        )
+        summary = summarise(data)
+        self.moves["constant"] = self._centring(*np.split(summary.mean, [data.n_outputs]))
+        factor = sandwich_factor(self.sensitivity(lambda model: model))
         if factor is not None:
             self._sandwich = factor
             self.moves = {k: np.tensordot(factor, stack, 1) for k, stack in self.moves.items()}
-        constant = summarise(data).std[data.n_outputs :] == 0
+        constant = summary.std[data.n_outputs :] == 0
         unused = ~np.vstack([self.model.B, self.model.D]).any(0)
         unused &= ~(self.moves["B"].any((0, 1)) | self.moves["D"].any((0, 1)))
         unexcited = np.flatnonzero(constant & unused).tolist()
@@ -68,14 +74,29 @@ class BlackBoxDistribution(SamplingDistribution):
             }
         self.flat = np.eye(2 * len(unexcited), len(self.moves["A"]), self.size)
 
-    def quickest(self, differenced: Sensitivity | None) -> Sensitivity | None:
-        """The same sensitivity, in closed form where there are many parameters."""
-        if differenced is None or self.size <= _MOST_DIFFERENCES:
-            return differenced
-        delays = self._fit.delays or ()
-        return PredictorSensitivity(
-            **vars(differenced), model=self.model, moves=self.moves, delays=delays
-        )
+    def _centring(self, y: Array, u: Array) -> Array:
+        """The constants that keep each move from shifting the predictions at these mean signals.
+
+        Fitted offsets would follow the move in that way. With a pole near 1 they can lie very far
+        from the data, and a move that held them would change every prediction.
+        """
+        model, moves = self.model, self.moves
+        u, y = u - model.u_offset, y - model.y_offset
+        forgetting = np.eye(model.order) - model.A + model.K @ model.C
+        x = np.linalg.lstsq(forgetting, model.B @ u + model.K @ (y - model.D @ u))[0]
+        shift = np.hstack([moves["A"] @ x + moves["B"] @ u, moves["C"] @ x + moves["D"] @ u])
+        return -shift if self._fit.options.get("offsets", True) else 0 * shift
+
+    def sensitivity(self, start: Callable[[Model], Model]) -> Sensitivity | None:
+        """On the delayed inputs, so that a long delay costs nothing. `start` adapts each model."""
+
+        def model_at(z: Array) -> Model:
+            return start(self.predictor(self.move(z), delayed=True))
+
+        found = Sensitivity.of(model_at, self.size, self._fit.without_delays()[1], None)
+        if found is None or self.size <= _MOST_DIFFERENCES:
+            return found
+        return PredictorSensitivity(**vars(found), model=self.model, moves=self.moves)
 
     def _input_moves(self, j: int) -> list[Move]:
         """An input that never varied may have any effect: here, one that rounding just spares."""
@@ -88,41 +109,57 @@ class BlackBoxDistribution(SamplingDistribution):
     def level_and_scale(self) -> list[Move]:
         """Moves of one standard error in the noise's size, and in the offsets if they were fitted.
 
-        In long records both are independent of the dynamics. A constant d in the outputs reaches
-        the innovations as (I - C inv(I - A + K C) K) d, which gives the offsets' information.
+        In long records both are independent of the dynamics. What the data say of the offsets is
+        that the mean innovation is zero, to within the error of a mean; a drift leaves no offset.
         """
         model, fit = self.model, self._fit
         samples, cov = fit.n_observed / model.n_outputs, model.innovation_cov
         moves = [{"R": np.sqrt(2 / samples) * cov}]
-        if "y_offset" in self.moves or not fit.options.get("offsets", True):
+        if fit.drifts >= model.n_outputs or not fit.options.get("offsets", True):
             return moves
-        std = np.sqrt(np.where(cov.diagonal() > 0, cov.diagonal(), 1.0))
-        predictor = np.eye(model.order) - model.A + model.K @ model.C
-        passed = np.eye(len(cov)) - model.C @ np.linalg.lstsq(predictor, model.K)[0]
-        values, vectors = np.linalg.eigh(cov / std / std[:, None])
-        # An integrator absorbs a constant, which then changes no forecast.
-        U, gains, Vt = np.linalg.svd(passed * std / std[:, None])
-        inverse = Vt.T / np.where(gains > 1e-6, gains, np.inf) @ U.T
-        rows = (inverse @ vectors * np.sqrt(np.maximum(values, 0) / samples)).T * std
-        return moves + [{"y_offset": row} for row in rows]
+        rows = root(cov) / np.sqrt(samples)
+        return moves + [{"constant": np.append(model.K @ row, row)} for row in rows]
 
     def move(self, lengths: Array) -> Move:
         used = np.flatnonzero(lengths)
         return {k: np.tensordot(lengths[used], stack[used], 1) for k, stack in self.moves.items()}
 
-    def moved(self, move: Move, length: float = 1.0) -> LinearModel:
-        """Like the fit's own model, in innovations form."""
+    def moved(self, move: Move, length: float = 1.0, delayed: bool = False) -> LinearModel:
+        """In innovations form, without the constant. It may take the inputs `delayed` already."""
         model = self.model
         fields = model.fields() | {"K": model.K, "R": model.innovation_cov}
-        fields |= {name: fields[name] + length * change for name, change in move.items()}
+        fields |= {name: fields[name] + length * move[name] for name in move if name != "constant"}
         K = fields.pop("K")
         S = K @ fields["R"]
-        return with_delays(self._fit, LinearModel.unchecked(**fields | {"S": S, "Q": S @ K.T}))
+        model = LinearModel.unchecked(**fields | {"S": S, "Q": S @ K.T})
+        return model if delayed else with_delays(self._fit, model)
 
-    def model_at(self, z: Array) -> LinearModel:
-        return self.moved(self.move(z))
+    def predictor(self, move: Move, length: float = 1.0, delayed: bool = False) -> Linear:
+        """Like `moved`, with the constant."""
+        model, n = self.moved(move, length, delayed), self.model.order
+        if "constant" not in move:
+            return model
+        by_x, by_y = np.split(move["constant"], [n])
+        shift = np.abs(self.model.C) @ np.abs(by_x) + np.abs(by_y)
+        if "A" in move and (shift > _FAR * np.sqrt(self.model.innovation_cov.diagonal())).any():
+            # Only an integrator puts the offsets so far off, and the constant then fails to cancel.
+            return self.moved({name: move[name] for name in "BDK"}, length, delayed)
+        return _WithConstant(
+            model, length * np.insert(move["constant"], [n] * (model.order - n), 0)
+        )
 
-    def undetermined(self, length: float) -> list[LinearModel]:  # type: ignore[override]
+    def relative_size(self, move: Move) -> float:
+        """Roughly, how far a move takes the model's and the predictor's poles."""
+        if "A" not in move:
+            return 0.0
+        model = self.model
+        parts = move["A"], move["K"] @ model.C, model.K @ move["C"]
+        return max(float(np.abs(part).max()) for part in parts)
+
+    def model_at(self, z: Array) -> Linear:
+        return self.predictor(self.move(z))
+
+    def undetermined(self, length: float) -> list[Model]:
         return [self.model_at(length * row) for row in self.flat]
 
     def standardised(self, changes: Array) -> Array:
@@ -144,6 +181,18 @@ class BlackBoxDistribution(SamplingDistribution):
     @property
     def widened(self) -> bool:
         return self._sandwich is not None
+
+
+@dataclass(frozen=True)
+class _WithConstant:
+    model: LinearModel
+    constant: Array
+
+    def matrices(self, data: Data) -> Matrices:
+        matrices = self.model.matrices(data)
+        theta = matrices.theta.copy()
+        theta[:, :, -1] += self.constant
+        return replace(matrices, theta=theta)
 
 
 _black_boxes: WeakKeyDictionary[Fit, BlackBoxDistribution] = WeakKeyDictionary()

@@ -200,15 +200,23 @@ def _estimation_effect(evaluation: Evaluation, lags: int, seed: int) -> Estimati
         def model_at(z: Array) -> Model:
             return evaluation.for_residuals(around.model_at(z))
 
-        found = Sensitivity.of(model_at, around.size, evaluation.data, evaluation.method, seed)
-        found = around.quickest(found) if isinstance(around, BlackBoxDistribution) else found
-        if found is None:
+        # A black box's sensitivity has the inputs delayed, and they are tested as recorded.
+        lead = max(fit.delays or (0,)) if isinstance(fit, LinearFit) else 0
+        recorded = Sensitivity.of(
+            model_at, around.size, evaluation.data[lead:], evaluation.method, seed
+        )
+        found = recorded
+        if isinstance(around, BlackBoxDistribution):
+            found = around.sensitivity(evaluation.for_residuals)
+        if found is None or recorded is None:
             return None
         # Fitting many first states biases the estimate.
         fitted = fit.initial_states if fit.options.get("initial") == "estimated" else None
         bias = 0.0 if fitted is None else fitted.size**2 / (4 * fit.n_observed)
-        centre = replace(evaluation, model=around.model_at(np.zeros(around.size)), data=found.data)
-        return EstimationEffect(found, centre.errors(seed), bias, lags)
+        centre = replace(evaluation, model=found.model_at(np.zeros(around.size)), data=found.data)
+        return EstimationEffect(
+            found, LaggedProducts(centre.errors(seed), recorded.data, lags), bias
+        )
     except StatefitError:
         return None
 

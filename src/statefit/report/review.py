@@ -62,12 +62,12 @@ class Review:
         bare = isinstance(fit, SubspaceFit) or (
             isinstance(fit, LinearFit) and fit.data is None and fit.error_moves is None
         )
-        self.source: Any = _without_drifts(fit) if bare else fit
+        self.source: Any = _plant(fit) if bare else fit
         self.poles: Poles | None = None
         if is_linear(fit.model):
             self.poles = self.attempt("the poles' intervals", poles, self.source)
             if self.poles is None:
-                self.source = _without_drifts(fit)
+                self.source = _plant(fit)
                 self.poles = poles(self.source)
 
     def attempt(self, what: str, job: Callable[..., T], *arguments: Any) -> T | None:
@@ -225,12 +225,12 @@ def _unseen(fit: Fit, data: Data) -> Data | None:
     return data.with_records(ends) if ends else None
 
 
-def _without_drifts(fit: Fit) -> Any:
-    """The model, less the states that only let its offsets wander."""
-    if not isinstance(fit, LinearFit) or not fit.drifts:
-        return fit.model
+def _plant(fit: Fit) -> Any:
+    """The model, less the states of its drifts and its season."""
     model = fit.model
-    kept = np.delete(np.arange(model.order), np.arange(fit.order, fit.order + fit.drifts))
+    if not isinstance(fit, LinearFit) or (end := model.order - sum(fit.delays or ())) == fit.order:
+        return model
+    kept = np.delete(np.arange(model.order), np.arange(fit.order, end))
     A, Q = (matrix[np.ix_(kept, kept)] for matrix in (model.A, model.Q))
     parts = {"B": model.B[kept], "C": model.C[:, kept], "S": model.S[kept], "x0": model.x0[kept]}
     return model.replace(A=A, Q=Q, P0="estimated", **parts)
