@@ -358,7 +358,7 @@ def try_everything(kind_name, form_name, folder, every_form):
     tags = kind.tags.split() + ["uneven"] * form.uneven
     data, future = experiment(kind.model, form, tags)
     if message := refusal("fit", tags):
-        with pytest.raises(sf.StatefitError, match=message):
+        with pytest.raises(sf.DataError, match=message):
             kind.estimate(kind.model, data)
         return
     case, problems = Case(kind, kind.estimate(kind.model, data), data, future, folder), []

@@ -186,5 +186,5 @@ def test_stated_units_and_channel_names_reach_tables_plots_and_the_report(plant,
 def test_the_forecast_of_a_fit_is_drawn_with_its_wider_interval(fit):
     u = np.full(10, 50.0)
     edge = drawn(sf.plot.forecast, fit, u=u).axes[0].collections[0].get_paths()[0].vertices[:, 1]
-    assert edge.max() == pytest.approx(sf.forecast(fit, u=u).interval()[1].max())
-    assert edge.max() > sf.forecast(fit.model, fit.data, u=u).interval()[1].max() + 0.1
+    assert edge.min() == pytest.approx(sf.forecast(fit, u=u).interval()[0].min())
+    assert edge.min() < sf.forecast(fit.model, fit.data, u=u).interval()[0].min() - 0.1

@@ -69,6 +69,12 @@ def test_intervals_of_a_local_level_cover(samples, q):
     assert found.min() > 0.9 and found.max() < 0.98
 
 
+@pytest.mark.filterwarnings("ignore::statefit.StatefitWarning")
+def test_intervals_of_an_identified_random_walk_cover():
+    found = coverage(lambda y: sf.identify(y, progress=False), 100, 1.0, 1.0, 100)
+    assert found.min() > 0.9 and found.max() < 0.98
+
+
 @pytest.mark.parametrize("estimate", [sf.identify, sf.subspace, lambda d, n: sf.em(PLANT, d)])
 def test_a_black_box_adds_the_error_of_its_gain(estimate):
     rng = np.random.default_rng(1)
