@@ -1,6 +1,6 @@
 """The matrices of a linear fit or model, with their derivatives by the fit's parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,10 @@ from statefit.data.steps import distinct_steps
 from statefit.data.time_unit import TimeUnit
 from statefit.data.timing import checked_dt
 from statefit.errors import ModelError
-from statefit.fitting.delta_method import SamplingDistribution
+from statefit.fitting.delta_method import ParametricDistribution, SamplingDistribution
 from statefit.fitting.fit import Fit
 from statefit.fitting.linear.linear_fit import LinearFit
+from statefit.models.dead_time import DeadTimes
 from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
@@ -50,6 +51,19 @@ class System:
         if self.distribution is None:
             return np.full(changes.shape[1:], np.nan)
         return self.distribution.stderr(changes, magnitude)
+
+    def of_parameters(self, function: Callable[[Array], Array]) -> tuple[Array, Array]:
+        """For a grey box: a function of `theta`, and its derivatives."""
+        assert isinstance(self.model, GreyBox)
+        value = function(self.model.parameters.theta)
+        if isinstance(self.distribution, ParametricDistribution):
+            return value, self.distribution.derivatives(function)
+        return value, np.zeros((1, *value.shape))
+
+    @property
+    def dead_times(self) -> DeadTimes | None:
+        """Of a grey box. The matrices leave them out too."""
+        return self.model.dead_times if isinstance(self.model, GreyBox) else None
 
     @property
     def uncertain(self) -> bool:

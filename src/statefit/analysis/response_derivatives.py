@@ -10,7 +10,9 @@ import numpy as np
 
 from statefit.analysis.linear_system import System, system_matrix
 from statefit.analysis.predictor_sensitivity import blocks
+from statefit.errors import ModelError
 from statefit.numerics.arrays import Array
+from statefit.numerics.resolvent import resolved
 
 
 def by_columns(system: System) -> Array:
@@ -29,14 +31,42 @@ def transfer_changes(moves: Array, reached: Array, seen: Array) -> Array:
     return changes
 
 
-def relative_stderr(system: System, reached: Array, seen: Array, value: Array) -> Array:
-    """Of the logarithm of the response: first of its magnitude, then of its phase."""
+def integrator_slope(system: System) -> tuple[Array, Array]:
+    """The residue of the slowest pole, per unit time, and its derivatives.
+
+    It is Cauchy's integral of the response on a circle that holds this pole and its repeats alone,
+    for which the trapezoidal rule converges geometrically.
+    """
+    poles = np.linalg.eigvals(system.A)
+    distances = np.sort(np.abs(poles - (0.0 if system.continuous else 1.0)))
+    others = distances[distances > 4 * distances[0] + 1e-9 * distances[-1]]
+    if distances[0] > 1e-9 and len(distances) - len(others) > len(system.C):
+        raise ModelError("no pole is much slower than the others, so this plant does not integrate")
+    radius = 0.5 * others[0] if len(others) else 4 * distances[-1] or 1.0
+    steps = radius * np.exp(2j * np.pi * (np.arange(48) + 0.5) / 48)
+    reached, seen = resolved(system.A, system.B, system.C, steps + (not system.continuous))
+    weights = steps / len(steps) / (1.0 if system.continuous else system.dt)
+    changes = transfer_changes(by_columns(system).astype(complex), reached, seen)
+    return np.tensordot(weights, system.C @ reached, 1).real, np.tensordot(
+        weights, changes, 1
+    ).T.real
+
+
+def relative_stderr(
+    system: System, reached: Array, seen: Array, value: Array, rates: Array, lags: Array
+) -> Array:
+    """Of the logarithm of the response: first of its magnitude, then of its phase.
+
+    `rates` are the points in the s plane, and `lags` the derivatives of any dead times.
+    """
     moves, stderr = by_columns(system).astype(complex), np.empty((2, *value.shape))
     inverse = 1 / np.where(value != 0, value, 1.0).mT[..., None]
     for part in blocks(len(value), 8 * moves[len(system.A) :].size):
         changes = transfer_changes(moves, reached[part], seen[part])
         changes *= inverse[part]
         relative = changes.transpose(3, 0, 2, 1)
+        if lags.any():
+            relative -= rates[part, None, None] * lags[:, None]
         stderr[:, part] = [system.stderr(x, 1.0) for x in (relative.real, relative.imag)]
     return stderr
 

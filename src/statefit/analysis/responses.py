@@ -16,6 +16,7 @@ from statefit.analysis.linear_system import System, system_of
 from statefit.analysis.predictor_sensitivity import blocks
 from statefit.analysis.response_derivatives import (
     by_columns,
+    integrator_slope,
     relative_stderr,
     time_stderr,
     transfer_changes,
@@ -24,6 +25,7 @@ from statefit.analysis.tabular import Tabular
 from statefit.data.time_unit import TimeUnit
 from statefit.data.units import gain_unit
 from statefit.errors import ModelError
+from statefit.models.greybox import GreyBox
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.recursions import state_sequence
 from statefit.numerics.resolvent import resolved
@@ -87,15 +89,23 @@ def _keys(system: System, axis: dict[str, Array] | None = None) -> dict[str, Arr
     return keys | ({"unit": units} if (units != "").any() else {})
 
 
-def gain(fit: Source, level: float = 0.95) -> Estimate:
-    """The steady-state change of each output per unit of each input: (outputs, inputs)."""
+def gain(fit: Source, level: float = 0.95, *, integrating: bool = False) -> Estimate:
+    """The steady-state change of each output per unit of each input: (outputs, inputs).
+
+    With `integrating`, the slope per unit time at which a step drives the output instead.
+    """
     system = _driven(system_of(fit))
+    if integrating:
+        value, changes = integrator_slope(system)
+        return Estimate.around(value, system.stderr(changes, value), level).labelled(_keys(system))
     try:
         factors = resolved(
             system.A, system.B, system.C, np.array([0.0 if system.continuous else 1.0])
         )
     except np.linalg.LinAlgError:
-        raise ModelError("the model has an integrator, so its gain is not finite") from None
+        raise ModelError(
+            "the model has an integrator, so its gain is not finite; see integrating=True"
+        ) from None
     value = (system.C @ factors[0] + system.D)[0]
     changes = transfer_changes(by_columns(system), *factors)[0].T
     return Estimate.around(value, system.stderr(changes, value), level).labelled(_keys(system))
@@ -112,6 +122,11 @@ def frequency_response(
     points = 2j * np.pi * grid if system.continuous else np.exp(2j * np.pi * grid * system.dt)
     value = np.empty((len(grid), *system.D.shape), complex)
     stderr = np.full((2, *value.shape), np.nan)
+    rates, dead, lags = 2j * np.pi * grid, np.zeros(system.D.shape), np.zeros(0)
+    if system.dead_times:
+        dead, lags = system.of_parameters(system.dead_times.by_channel)
+    if any(system.delays):
+        dead += system.dt * np.array(system.delays)
     for part in blocks(len(grid), system.A.size + system.B.size + system.C.size):
         try:
             reached, seen = resolved(system.A, system.B, system.C, points[part])
@@ -119,14 +134,15 @@ def frequency_response(
             raise ModelError("one of the frequencies lies on a pole; leave it out") from None
         value[part] = system.C @ reached + system.D
         if system.uncertain:
-            stderr[:, part] = relative_stderr(system, reached, seen, value[part])
-    if any(system.delays):
-        value *= points[:, None, None] ** -np.array(system.delays)
+            stderr[:, part] = relative_stderr(system, reached, seen, value[part], rates[part], lags)
+    # A delay may turn the phase by more than half a circle between two frequencies.
+    turned = rates.imag[:, None, None] * dead
+    degrees = np.degrees(np.unwrap(np.angle(value), axis=0) - turned)
+    value *= np.exp(-1j * turned)
     size_of, factor = np.abs(value), Estimate.around(np.zeros(value.shape), stderr[0], level)
     with np.errstate(over="ignore"):
         parts = (1.0, stderr[0], np.exp(factor.low), np.exp(factor.high))
     magnitude = Estimate(*(frozen(size_of * part) for part in parts), level=level)
-    degrees = np.degrees(np.unwrap(np.angle(value), axis=0))
     phase = Estimate.around(degrees, np.degrees(stderr[1]), level)
     keys = _keys(system, system.unit.frequencies("frequency", grid))
     magnitude, phase = (
@@ -171,22 +187,13 @@ def _time_response(
         decay = -np.log(max(np.abs(np.linalg.eigvals(system.A)).max(), 0.1))
         samples = int(np.clip(5 / decay, 20, 2000)) if decay > 0 else 100
         samples += max(system.delays)
+        if system.dead_times:
+            samples += int(system.of_parameters(system.dead_times.times)[0].max() / system.dt)
     if check_count(samples, "samples") * system.D.size > _LONGEST:
         raise ModelError(f"{samples:,} samples are past the limit of {_LONGEST:,} values")
+    u = np.ones(samples) if lasting else np.eye(1, samples)[0]
     with np.errstate(over="ignore", invalid="ignore"):
-        # With the inputs before the states, one matrix product serves all of them.
-        x = np.zeros((samples, *system.B.T.shape))
-        for j, column in enumerate(system.B.T):
-            x[1:, j] = state_sequence(system.A[None], column, np.zeros((samples, 1)))[: samples - 1]
-        u = np.ones(samples) if lasting else np.eye(1, samples)[0]
-        x = x.cumsum(0) if lasting else x
-        value = np.ascontiguousarray(
-            (np.tensordot(x, system.C.T, 1) + u[:, None, None] * system.D.T).mT
-        )
-        stderr = time_stderr(system, x, u, value) if system.uncertain else value * np.nan
-        for j, delay in enumerate(system.delays):
-            for part in (value, stderr) if delay else ():
-                part[:, :, j] = np.pad(part[:, :, j], ((delay, 0), (0, 0)))[:samples]
+        value, stderr = (_after_dead_times if system.dead_times else _in_closed_form)(system, u)
         found = Estimate.around(value, stderr, level)
     parts = found.value, found.stderr, found.low, found.high
     time = frozen(system.dt * np.arange(samples))
@@ -194,6 +201,32 @@ def _time_response(
     return TimeResponse(
         *parts, time, *system.names, system.unit, system.units, level=level, _keys=keys
     )
+
+
+def _in_closed_form(system: System, u: Array) -> tuple[Array, Array]:
+    samples = len(u)
+    # With the inputs before the states, one matrix product serves all of them.
+    x = np.zeros((samples, *system.B.T.shape))
+    for j, column in enumerate(system.B.T):
+        x[1:, j] = state_sequence(system.A[None], column, np.zeros((samples, 1)))[: samples - 1]
+    x = x.cumsum(0) if u.all() else x
+    value = np.ascontiguousarray(
+        (np.tensordot(x, system.C.T, 1) + u[:, None, None] * system.D.T).mT
+    )
+    stderr = time_stderr(system, x, u, value) if system.uncertain else value * np.nan
+    for j, delay in enumerate(system.delays):
+        for part in (value, stderr) if delay else ():
+            part[:, :, j] = np.pad(part[:, :, j], ((delay, 0), (0, 0)))[:samples]
+    return value, stderr
+
+
+def _after_dead_times(system: System, u: Array) -> tuple[Array, Array]:
+    model, dead = system.model, system.dead_times
+    assert dead and isinstance(model, GreyBox)
+    value, changes = system.of_parameters(
+        lambda at: dead.response(model.dynamics(at), at, system.dt, u, model.parameters.theta)
+    )
+    return value, system.stderr(changes, value)
 
 
 def _driven(system: System) -> System:

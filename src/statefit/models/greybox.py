@@ -13,6 +13,7 @@ from statefit.data.steps import distinct_steps
 from statefit.data.timing import checked_dt
 from statefit.errors import DataError, ModelError, ignoring
 from statefit.models.constraints import Bounded, Free
+from statefit.models.dead_time import DeadTimes, PullBack
 from statefit.models.diffuse_subspace import Modes
 from statefit.models.function_model import PrebuiltModel
 from statefit.models.initial_state import Implied, InitialState
@@ -29,9 +30,6 @@ _MATRICES = ("A", "B", "C", "D", "Q", "R", "S", "x0", "P0", "u_offset", "y_offse
 _START = ("P0", "diffuse")
 _SIZES = ("order", "n_states", "n_inputs", "n_outputs")
 
-PullBack = Callable[[Array, Array, Array, Array], Array]
-"""From the gradients by the theta, noise_cov, x0 and P0 of `Matrices` to that by the parameters."""
-
 
 class GreyBox(PrebuiltModel):
     """A linear model from `function(p)`, which returns a dict of `LinearModel`'s keywords.
@@ -45,6 +43,9 @@ class GreyBox(PrebuiltModel):
 
     `P0` is "auto" unless the function gives `x0` or `P0`. A word for `P0`, and `diffuse`, may
     also be given here. The current matrices are attributes, as in `model.A`.
+
+    `delays` gives each input a dead time, in the data's time units: the name of a parameter or a
+    number, in a list or in a dict by input name.
     """
 
     function: Callable[[Any], Mapping[str, Any]]
@@ -52,6 +53,7 @@ class GreyBox(PrebuiltModel):
     hold: str
     independent: bool
     """Whether S and the off-diagonal of R are zero whatever the parameters."""
+    dead_times: DeadTimes | None = None
     _first: LinearModel
     _layout: Layout
     _entries: Entries
@@ -72,6 +74,7 @@ class GreyBox(PrebuiltModel):
         *,
         P0: str | None = None,
         diffuse: Any = None,
+        delays: Any = None,
     ) -> None:
         if not callable(function):
             raise ModelError("a GreyBox begins with a function, as in lambda p: dict(A=..., C=...)")
@@ -99,6 +102,11 @@ class GreyBox(PrebuiltModel):
         automatic = isinstance(first.P0, str) and first.P0 == "auto" and first.diffuse is None
         modes = Modes(*self._typical(), self.continuous) if automatic else None
         vars(self).update(_modes=modes, _chosen=[None], _stated={"P0": P0, "diffuse": diffuse})
+        if delays is not None:
+            if hold != "zero":
+                raise ModelError("a dead time needs inputs that are held; leave out hold=")
+            self._stated["delays"] = delays
+            vars(self)["dead_times"] = DeadTimes.of_inputs(delays, declared, first, continuous)
 
     def _rebuilt(self, **functions: Any) -> "GreyBox":
         return GreyBox(
@@ -162,8 +170,14 @@ class GreyBox(PrebuiltModel):
 
         `dt` may be a `Data`. With `hold="linear"` the new state is x[t] less the part that u[t] has
         already caused, which changes B and D. Its x0 then takes the first input from that `Data`,
-        or else to be `u_offset`.
+        or else to be `u_offset`. Dead times become further states.
         """
+        sampled = self._sampled(dt)
+        if self.dead_times is None:
+            return sampled
+        return self.dead_times.as_states(sampled, self.dynamics(), self.parameters.theta)
+
+    def _sampled(self, dt: Any) -> LinearModel:
         data = dt if isinstance(dt, Data) else None
         if data is not None:
             if data.dt is None:
@@ -252,7 +266,12 @@ class GreyBox(PrebuiltModel):
             by_entries = self._layout.gather(Blocks(by_system, by_W, by_x0, by_P0, by_offset))
             return self._entries.pull_back(self.parameters, theta, by_entries)
 
-        return matrices, pull_back
+        if self.dead_times is None:
+            return matrices, pull_back
+        dt = data.dt if data.timed and data.dt else self.dt
+        return self.dead_times.applied(
+            (matrices, pull_back), self.dynamics, self.parameters, theta, data, dt
+        )
 
     def _start_at(self, theta: Array, blocks: Blocks) -> InitialState:
         """The kinds of start are those of the model's own parameters, so that a fit is smooth."""

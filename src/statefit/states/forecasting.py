@@ -11,6 +11,7 @@ from statefit.data.calendars import following
 from statefit.data.records import Data, Record, per_record
 from statefit.data.timing import as_times, is_dated
 from statefit.errors import DataError
+from statefit.models.greybox import GreyBox
 from statefit.models.protocols import Linear, Model, is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.states.arguments import check_count
@@ -42,7 +43,8 @@ class Forecaster:
     ) -> None:
         self._method, self._rng, count = method, rng, len(data.records)
         self._states: list[tuple[Array, Array] | None] | None = None
-        if is_linear(model) and max(map(len, data.records)) > _LONG:
+        delayed = isinstance(model, GreyBox) and model.dead_times  # Its state is not all its past.
+        if is_linear(model) and not delayed and max(map(len, data.records)) > _LONG:
             parts = [(one, max(len(one) - _RECENT, 0)) for one in data.each()]
             self._states = [
                 filtering.state_at(model.matrices(one), one, first) if first else None

@@ -16,6 +16,7 @@ from statefit.data.timing import (
 )
 from statefit.errors import DataError
 from statefit.models.function_model import held, snapshot_of
+from statefit.models.greybox import GreyBox
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array
 from statefit.states.arguments import check_count
@@ -51,6 +52,8 @@ class OnlineFilter:
     ) -> None:
         model, fitted_by = model_and_method(model)
         check_method(model, method)
+        if isinstance(model, GreyBox) and model.dead_times:
+            model = model.to_linear(dt)  # whose states remember the inputs
         self._functions = snapshot_of(held(model)) if is_linear(model) else None
         self.model, self.samples, self.loglik = model, 0, 0.0
         self._dt = checked_dt(model.dt if dt is None else dt)
