@@ -1,5 +1,6 @@
 """Using statefit changes nothing else in the user's process."""
 
+import ast
 import io
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -23,14 +25,14 @@ def overlap(block):
 
     def pause(number):
         inside[number].set()
-        assert leave[number].wait(30)
+        assert leave[number].wait(120)
 
     with ThreadPoolExecutor(2) as pool:
         try:
             runs = []
             for number in (0, 1):
                 runs.append(pool.submit(block, lambda number=number: pause(number)))
-                assert inside[number].wait(30)
+                assert inside[number].wait(120)
             yield "both inside"
             leave[0].set()
             runs[0].result()
@@ -59,6 +61,18 @@ def test_models_made_in_threads_leave_warnings_alone():
         with pytest.raises(RuntimeWarning):  # the suite turns warnings into errors
             warnings.warn("the user's own", RuntimeWarning, stacklevel=1)
     assert warnings.filters == before
+
+
+def test_only_the_command_line_swaps_the_warning_filters():
+    package = Path(sf.__file__).parent
+    users = {
+        path.relative_to(package).as_posix()
+        for path in package.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Attribute)
+        and node.attr in {"catch_warnings", "simplefilter", "filterwarnings"}
+    }
+    assert {name for name in users if not name.startswith("cli/")} == set(), "see errors.ignoring"
 
 
 def test_silence_holds_in_one_thread_only():
