@@ -149,3 +149,12 @@ def test_the_effect_of_an_input_that_never_varied_is_unknown():
     assert np.isfinite(sf.poles(fit).real.stderr).all()
     assert sf.forecast(fit, u=np.ones(5)).std.max() < 0.1
     assert np.isinf(sf.forecast(fit, u=np.full(5, 2.0)).std).all()
+
+
+def test_the_error_of_the_gain_reaches_a_forecast_after_the_delay():
+    rng = np.random.default_rng(5)
+    u = rng.standard_normal(1010)
+    fit = sf.identify(sf.Data(sf.simulate(PLANT, u[:-10], rng=rng).y, u[10:]), 1, delays=10)
+    found = sf.forecast(fit, u=np.full(80, 1000.0)).std[:, 0]
+    assert found[:10].max() < 0.5
+    assert found[-1] == pytest.approx(1000 * sf.gain(fit).stderr[0, 0], rel=0.1)

@@ -22,6 +22,8 @@ from statefit.analysis.sampling_distribution import BlackBoxDistribution, distri
 from statefit.errors import StatefitError, warn
 from statefit.fitting.delta_method import SamplingDistribution
 from statefit.fitting.fit import Fit
+from statefit.fitting.linear.delays import delayed
+from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.residual_sensitivity import difference_step
 from statefit.models.protocols import Model
 from statefit.numerics.arrays import Array, Seed, frozen
@@ -61,6 +63,8 @@ def forecast(
     found = forecaster(start(own))
     if isinstance(model, Fit):
         step = difference_step(case.method or chosen)
+        if isinstance(model, LinearFit) and model.delays and any(model.delays):
+            forecaster = forecaster.on(partial(delayed, delays=model.delays, padded=True))
         found = _with_uncertainty(model, found, lambda model: forecaster(start(model)), step)
     return gather(case.data, found)
 
@@ -73,6 +77,8 @@ def _with_uncertainty(
     except StatefitError as error:
         warn(_UNKNOWN.format(error))
         return found
+    if isinstance(around, BlackBoxDistribution):
+        around = around.on_delayed_inputs()
     if around.unknown:
         warn(_UNKNOWN.format("the fit has no standard errors"))
         return found

@@ -1,6 +1,7 @@
 """The sampling distribution of any fit, and that of a black box in particular."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -147,6 +148,12 @@ class BlackBoxDistribution(SamplingDistribution):
         return _WithConstant(
             model, length * np.insert(move["constant"], [n] * (model.order - n), 0)
         )
+
+    def on_delayed_inputs(self) -> "BlackBoxDistribution":
+        """The same, whose models have no states for the delays."""
+        other = copy(self)
+        other._fit = replace(self._fit, delays=None)
+        return other
 
     def relative_size(self, move: Move) -> float:
         """Roughly, how far a move takes the model's and the predictor's poles."""

@@ -1,5 +1,7 @@
 """Forecasts and residuals. Both are one-step predictions: past the record's end, or against it."""
 
+from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -68,6 +70,12 @@ class Forecaster:
         else:
             whole = list(map(partial(_from_state, model), self._data.each(), self._states))
         return list(map(self._tail, whole, self._ends))
+
+    def on(self, change: Callable[[Data], Data]) -> "Forecaster":
+        """For models with other states, after a change of the inputs, past and future alike."""
+        other = copy(self)
+        other._data, other._states = change(self._data), None
+        return other
 
     def _tail(self, prediction: Prediction, end: int) -> Prediction:
         mean, cov = frozen(prediction.mean[end:].copy()), prediction.cov_from(end)
