@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from statefit.cli.parser import UsageError, split_model_name
-from statefit.io.tables.formats import READERS
+from statefit.io.read import READERS
 from statefit.io.writing import WriteError, check_replaceable
 
 _EARLIER = {

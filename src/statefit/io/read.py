@@ -1,7 +1,8 @@
 """`read`: from files and tables of measurements to `Data`."""
 
+import importlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -12,7 +13,6 @@ from statefit.data.preparation import FILLS, Fill
 from statefit.data.records import Data
 from statefit.errors import DataError
 from statefit.io.tables.channels import data_from_table
-from statefit.io.tables.formats import open_table
 from statefit.io.tables.table import Options, Table, choose, folded
 from statefit.io.writing import FilePath
 
@@ -23,6 +23,13 @@ if TYPE_CHECKING:
 
 Columns = str | int | Iterable[str | int] | None
 
+# By name, so that only the libraries of the format at hand are imported.
+READERS = {
+    **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "spreadsheet"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".npy", ".npz"], "numpy_files"),
+    ".mat": "mat_files",
+}
 _ROLES = ("outputs", "inputs", "time", "by", "names", "values")
 _SAME_STEP = 1e-3
 """Files whose sampling intervals differ by less are taken to share one."""
@@ -122,11 +129,20 @@ def read(
 
 
 def _table(source: Any, options: Options) -> Table:
-    if is_pandas(source):
-        from statefit.io.tables.frames import table_from_frame
+    def reader(name: str) -> Callable[[Any, Options], Table]:
+        return importlib.import_module(f"statefit.io.tables.{name}").read_table
 
-        return table_from_frame(source, options)
-    return open_table(Path(source).expanduser(), options)
+    if is_pandas(source):
+        return reader("frames")(source, options)
+    path = Path(source).expanduser()
+    try:
+        if path.is_dir():
+            raise DataError("it is a folder; name a file, or pass a list of files")
+        if not path.stat().st_size and path.is_file():
+            raise DataError("it is empty; export it again")
+        return reader(READERS.get(path.suffix.lower(), "text"))(path, options)
+    except OSError as error:
+        raise DataError(f"it cannot be opened ({error.strerror}); check the path") from None
 
 
 def column_names(path: FilePath, columns: Columns, options: Options) -> list[str | None]:

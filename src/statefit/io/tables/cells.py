@@ -31,7 +31,8 @@ _DATE = re.compile(
     rf"|(\w+,? |\d+-)?({MONTHS})[a-z]*[-., ]+\d"
 )
 _QUANTITY = re.compile(
-    r"\s*([-+]?\d[\d.,]*(?:[eE][-+]?\d+)?) ?((?:[°%]|[^\W\d_])[^\s\d.,]{0,4})\s*"
+    r"\s*([-+]?\d[\d.,]*(?:[eE][-+]?\d+)?) ?"
+    r"(deg [CF]|(?:[°%]|[^\W\d_])(?:[^\s\d.,]|(?<=[ms^])[23]){0,5})\s*"
 )
 
 Kind = Literal["blank", "missing", "value", "text"]

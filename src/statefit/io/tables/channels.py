@@ -1,5 +1,6 @@
 """From a table to `Data`: giving columns their roles, and checking their values."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from numbers import Integral
@@ -8,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from statefit.data import timing, units
+from statefit.data.gridding import Samples, Sampling, on_time_grid
 from statefit.data.preparation import fill_inputs
 from statefit.data.records import Data, default_names
 from statefit.errors import DataError, warn
-from statefit.io.tables import cells, long_format
+from statefit.io.tables import cells, long_format, series
 from statefit.io.tables.dates import stamps_of
 from statefit.io.tables.table import Choice, Options, Table, choose, folded
-from statefit.io.tables.time_grid import Samples, on_time_grid
 from statefit.numerics.arrays import Array
 
 NO_OUTPUTS: Any = object()
@@ -45,7 +46,7 @@ def data_from_table(table: Table, options: Options) -> Data:
     roles, dt = _roles(table, options), _interval(table, options)
     table = _with_header_interval(table, roles.time, options)
     clock = table.columns[roles.time[0].position] if roles.time else None
-    unit = clock and (clock.unit or (clock.name or "").rpartition("_")[2])  # As in time_ms.
+    unit = clock and (clock.unit or re.split("[_/]", clock.name or "")[-1])  # time_ms, time/s
     if not clock and dt is None and len(table.intervals) == 1:
         dt, unit = table.intervals[0]
     elif not clock and dt is None and table.intervals:
@@ -56,8 +57,8 @@ def data_from_table(table: Table, options: Options) -> Data:
         dt, unit = dt * units.time_ratio("s", unit), unit or "s"
     data = _on_disk(table, roles, dt, options)
     if data is None:
-        if table.stored and roles.time:  # It was spared this while it could stay on disk.
-            long_format.refuse_joined(table, options)
+        if table.stored and roles.time:  # Even times would have ruled this out.
+            series.refuse_joined(table, options)
         data = _in_memory(table, roles, dt, options)
     outputs, inputs = roles.names()
     pairs = zip(outputs + inputs, roles.outputs + roles.inputs, strict=True)
@@ -201,11 +202,12 @@ def _in_memory(table: Table, roles: _Roles, dt: float | None, options: Options) 
     whole = Samples(rows, stamps, values[:, :count], values[:, count:])
     parts = [whole]
     if options.by:
-        numbers = long_format.group_numbers(table, choose(table, options.by), rows)
+        numbers = series.group_numbers(table, choose(table, options.by), rows)
         order = np.argsort(numbers, kind="stable")
         parts = list(map(whole.take, np.split(order, np.cumsum(np.bincount(numbers))[:-1])))
     labels = [table.label(choice.position) for choice in roles.inputs]
-    parts, dt = on_time_grid(parts, dt, options, labels, table.place)
+    sampling = Sampling(dt, options.stamps, options.fill, bool(options.names), labels, table.place)
+    parts, dt = on_time_grid(parts, sampling)
     _, time, y, u = map(list, zip(*parts, strict=True))
     times = time if roles.time else None
     u = fill_inputs(u, options.fill, time=times) if options.fill and roles.inputs else u

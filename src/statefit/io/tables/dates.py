@@ -109,6 +109,8 @@ def _from_text(texts: list[str], form: str | None, place: Place) -> Array:
             f"{q[1]}-{3 * int(q[2]) - 2}" if q else "" for q in map(_QUARTER.fullmatch, texts)
         )
         readings = [_parsed(list(months), "%Y-%m")]
+    elif match := re.fullmatch(r"\d{4}(-?[Mm])\d\d?", first):
+        readings = [_parsed(texts, f"%Y{match[1]}%m")]
     elif re.match(r"\d{4}-\d\d", first):
         readings = [_iso_dates(texts)]
     elif match := _DAY_AND_MONTH.match(first):

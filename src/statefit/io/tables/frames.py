@@ -12,7 +12,7 @@ from statefit.io.tables import cells
 from statefit.io.tables.table import Column, Options, Table
 
 
-def table_from_frame(frame: Any, options: Options) -> Table:
+def read_table(frame: Any, options: Options) -> Table:
     """The levels of the index follow the columns, and the last dated or spare one is the time."""
     frame, index = pandas.DataFrame(frame), frame.index
     if frame.empty:

@@ -13,7 +13,7 @@ import pandas
 
 from statefit.io.tables import cells
 from statefit.io.tables.frames import cells_of
-from statefit.io.tables.table import Table
+from statefit.io.tables.table import Options, Table, choose
 from statefit.io.tables.table_detection import Layout, Row, check_last_row
 
 # Earlier versions round the last digit wrongly by default, and later ones have no such option.
@@ -22,7 +22,12 @@ _ROUNDING = {"float_precision": "round_trip"} if _OLD_PANDAS else {}
 
 
 def table_by_pandas(
-    source: Path | bytes, encoding: str, delimiter: str, layout: Layout, head: list[Row]
+    source: Path | bytes,
+    encoding: str,
+    delimiter: str,
+    layout: Layout,
+    head: list[Row],
+    options: Options,
 ) -> Table | None:
     """The table that reading by line would give, or None if its rows are irregular."""
     decimal, width = layout.table.decimal or ".", layout.width
@@ -48,13 +53,13 @@ def table_by_pandas(
         **_ROUNDING,
     )
     # Left to guess the types piece by piece, pandas warns wherever the pieces differ. Dates are
-    # always text, and it reads them five times faster untold. Long integers may be labels.
+    # always text, and it reads them five times faster untold. As labels, 1.1 is not 1.10.
+    labels = dict(choose(layout.filled([list] * width), [options.by, options.names]))
+    numeric = set(layout.valued) - set(labels)
     types = {
-        n: float
-        if n in layout.valued and None not in (cells.number(x, decimal) for x in column)
-        else str
+        n: float if n in numeric and None not in (cells.number(x, decimal) for x in column) else str
         for n, column in enumerate(zip_longest(*rows[-20:], fillvalue=""))
-        if not cells.is_date(column[-1]) and not (column[-1].isdecimal() and len(column[-1]) > 15)
+        if not cells.is_date(column[-1])
     }
     for settings in {"dtype": types}, {"low_memory": False}:
         with suppress(ValueError):
@@ -64,6 +69,9 @@ def table_by_pandas(
         return None
     columns = [column for _, column in frame.items()]
     if len(columns) < width or any(column.notna().any() for column in columns[width:]):
+        return None
+    # A status message with as many fields as the table turns every column into text.
+    if "dtype" not in settings and all(columns[n].dtype.kind == "O" for n in layout.valued):
         return None
     if _hides_lines(opened, columns, delimiter, layout):
         return None

@@ -8,26 +8,32 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas
 from pandas.io.parquet import get_engine
 
 from statefit.data import stored
 from statefit.errors import DataError
 from statefit.extras import require
 from statefit.io.tables.frames import cells_of
-from statefit.io.tables.table import Column, Options, Table
+from statefit.io.tables.table import SAMPLED, Column, Options, Table
 from statefit.numerics.arrays import Array
 
 
 def read_table(path: Path, options: Options) -> Table:
     with _opened(path) as file:
         schema, rows = file.schema_arrow, file.metadata.num_rows
+        if not rows:
+            raise DataError("it has no rows; export it again")
         small = 8 * rows * len(schema) <= stored.LARGE_BYTES
-        whole = file.read().to_pandas(ignore_metadata=True) if small else None
-    if not rows:
-        raise DataError("it has no rows; export it again")
-    if whole is not None:
-        return Table([Column.headed(name, partial(cells_of, x)) for name, x in whole.items()])
-    columns = [Column.headed(name, partial(_column, path, name)) for name in schema.names]
+        start = file.read() if small else next(file.iter_batches(SAMPLED))
+        first = start.to_pandas(ignore_metadata=True)
+    head = Table([Column.headed(name, partial(cells_of, x)) for name, x in first.items()])
+    if small:
+        return head
+    columns, thinned = (
+        [Column.headed(name, partial(_column, path, name, stride)) for name in schema.names]
+        for stride in (1, 1 + rows // SAMPLED)
+    )
 
     def on_disk(positions: list[int], epoch: Any = None) -> stored.StoredColumns | None:
         fields = [schema.field(position) for position in positions]
@@ -40,11 +46,9 @@ def read_table(path: Path, options: Options) -> Table:
     def dates(position: int) -> tuple[stored.StoredColumns | None, Any]:
         if not str(schema.field(position).type).startswith("timestamp"):
             return None, None
-        with _opened(path) as file:
-            first = next(file.iter_batches(1, columns=[schema.names[position]]))[0]
-        return on_disk([position], first.to_numpy(False)[0]), first.to_pandas().iloc[0]
+        return on_disk([position], start[position].to_numpy(False)[0]), first.iloc[0, position]
 
-    return Table(columns, stored=on_disk, stored_dates=dates)
+    return Table(columns, stored=on_disk, stored_dates=dates, samples=[head, Table(thinned)])
 
 
 def _open(path: Path) -> Any:
@@ -63,9 +67,11 @@ def _opened(path: Path) -> Iterator[Any]:
         raise DataError(f"it is not a readable Parquet file ({error}); save it again") from None
 
 
-def _column(path: Path, name: str) -> Array:
+def _column(path: Path, name: str, stride: int) -> Array:
     with _opened(path) as file:
-        return cells_of(file.read([name]).to_pandas(ignore_metadata=True).iloc[:, 0])
+        kept = (batch.take([0]) for batch in file.iter_batches(stride, columns=[name]))
+        pieces = kept if stride > 1 else [file.read([name])]
+        return cells_of(pandas.concat(x.to_pandas(ignore_metadata=True) for x in pieces).iloc[:, 0])
 
 
 class _RowReader:

@@ -18,6 +18,10 @@ _NAME_AND_UNIT = re.compile(r"(.+?) ?[\[(]([^\d\])][^\])]*)[\])]")
 _PART = re.compile(r"(.+)\[(.+)\]")
 
 
+SAMPLED = 1000
+"""How many rows a judgement of the whole table rests on."""
+
+
 class NoSuchColumn(DataError):
     """The file lacks a column that was chosen."""
 
@@ -99,6 +103,8 @@ class Table:
     """For a large file: the given columns as an array that stays on disk."""
     stored_dates: Callable[[int], tuple[Any, Any]] | None = None
     """The same for a column of dates, as seconds from the first; and that date."""
+    samples: Sequence["Table"] = ()
+    """For a large file: its first rows, and rows from all over it."""
 
     def derived(self, columns: Sequence[Column], rows: Any) -> "Table":
         """Other columns, whose rows come from these rows."""

@@ -21,14 +21,18 @@ HEAD = 400
 _SAMPLED_ROWS, _SAMPLED_CELLS = 40, 400
 
 _UNIT = re.compile(r"[\[(].*[\])]|[-°%µ].*|\w{1,3}/\w{1,3}|deg ?[cf]?|sec|ms|k[gw]|k?pa|bar|rpm")
-_SYMBOL = re.compile(rf"{_UNIT.pattern}|[mk]?[agjmnsvw]|k|k?hz|(volt|amp|second)s?")
+_SYMBOL = re.compile(rf"{_UNIT.pattern}|[mk]?[aghjmnsvw]|k|k?hz|(volt|amp|second|min|hour|day)s?")
 _INTERVAL = re.compile(
     r"(?:^|\t)(?:delta_x|(?-i:dt|delta_t)|(?:[xt]|time)?[_ ]?inc(?:rement|r)?|time[_ ]?step"
-    r"|(?:(?:sampl|log|scan|time)\w*\W?)?interval|sampl\w*\W?(?:period|(rate|freq\w*)))"
-    r"[ \t:=]*(?:[\[(](\S+)[\])])?[ \t:=]*(\.?\d(?:[\d.,\t]|e[+-]?\d)*+) ?([^\s\d]*)\t*$",
+    r"|(?:(?:sampl|log|scan|time)\w*\W?)?interval|sampl\w*\W?period|(fs|sampl\w*\W?(?:rate|freq\w*))"
+    r"|(?:ts|sampl\w*\W?time)(?=.*[a-z]))"  # Without a unit, these may be anything.
+    r"[ \t:=]*(?:[\[(](\S+)[\])])?[ \t:=]*(\.?\d(?:[\d.,\t]|e[+-]?\d)*+) ?([^\s\d]*)(?=\t|$)",
     re.IGNORECASE | re.MULTILINE,
 )
-_HERTZ = {"hz": 1, "khz": 1e3, "sa/s": 1, "s/s": 1}
+_CLOCK_INTERVAL = re.compile(r"(?i)(interval\W+)(\d+):(\d\d):(\d\d)")
+_HERTZ = re.compile(r"([kMG]?)(?i:hz|sps|(?:s|sa|samples)/s(?:ec)?)")
+_TIME_UNIT = re.compile(r"(?i)(?:x|horizontal|time)\W?_?(?:units?(?:_label)?|dimension)\t(\w+)")
+_CHANNEL_UNITS = re.compile(r"(?i)(y|vertical)\W?_?units?(_label)?")
 _FLAWED = re.compile(r".*\d\W\d.*|#.+|\W+\d+\W*|\d+\W+")
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average)\b")
 
@@ -102,7 +106,9 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
     if not decimal and delimiter == ";":
         decimal = _semicolon_decimal([row for row in rows if row.line >= first.line])
     titles = [row.line for row in above if not row.comment and not headers]
-    hint = f"; line {titles[-1]} does not have a name for each column" if titles else ""
+    hint = (
+        f"; line {titles[-1]} does not have a name for each, so choose by number" if titles else ""
+    )
     if hint and short:
         hint = (
             f"; line {titles[-1]} has {width - 1} names for them. If the first column holds row"
@@ -111,33 +117,52 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
     names = texts[0] if texts else [""] * width
     # Blank rows right below a header may be samples, like blank rows anywhere else.
     line = above[-1].line + 1 if headers and not headers[0].comment else first.line
-    units = _units(sample[-1], [row for row in above if headers and row.line > headers[0].line])
+    units = _units(sample[-1], above, headers[0].line if headers else first.line)
     table = Table([], decimal=decimal, hint=hint, intervals=intervals)
     return Layout(line, min(used, width), names, texts[1:], units, valued, table)
 
 
-def _units(sample: Row, below_names: list[Row]) -> list[str | None]:
-    """Those of a row of units, or else those in the cells."""
-    rows = [list(map(cells.text, row.cells)) for row in below_names]
-    stated = next((row for row in rows if any(_SYMBOL.fullmatch(x.lower()) for x in row)), [])
+def _units(sample: Row, above: list[Row], names_line: int) -> list[str | None]:
+    """Those of a row of units below the names or labelled as one, or else those in the cells."""
+    stated: list[str] = []
+    for row in reversed(above):
+        texts = list(map(cells.text, row.cells))
+        if _CHANNEL_UNITS.fullmatch(texts[0]):
+            stated = stated or [_time_unit(above) or "", *texts[1:]]
+        elif row.line > names_line and any(_SYMBOL.fullmatch(x.lower()) for x in texts):
+            stated = texts
     pairs = zip_longest(stated, sample.cells, fillvalue="")
     return [unit.strip("[]()-") or cells.quantity(cell)[1] for unit, cell in pairs]
+
+
+def _time_unit(above: list[Row]) -> str | None:
+    """An axis whose dimension is time is in seconds, unless its unit is stated."""
+    words = _TIME_UNIT.findall(_joined([row.cells for row in above]))
+    return next(filter(None, map(time_symbol, words)), "s" if "Time" in words else None)
+
+
+def _joined(lines: list[Sequence[Any]]) -> str:
+    return "\n".join("\t".join(map(cells.text, line)) for line in lines)
 
 
 def _stated_intervals(above: list[Row]) -> list[tuple[float, str | None]]:
     """What the intervals and rates that stand beside or below their names may mean."""
     lines = [row.cells for row in above]
     lines += [pair for a, b in pairwise(above[-2:]) for pair in zip(a.cells, b.cells, strict=False)]
+    text = _CLOCK_INTERVAL.sub(
+        lambda m: f"{m[1]}{3600 * int(m[2]) + 60 * int(m[3]) + int(m[4])} s", _joined(lines)
+    )
     found: list[tuple[float, str | None]] = []
-    for match in _INTERVAL.finditer("\n".join("\t".join(map(cells.text, x)) for x in lines)):
-        unit = (match[2] or match[4]).lower()
-        values = (
-            cells.number(x, mark) for x in match[3].split() for mark in ".,"[: 1 + ("," in x)]
-        )
+    for rate, before, numbers, after in _INTERVAL.findall(text):
+        unit = before or after
+        hertz = _HERTZ.fullmatch(unit.replace("K", "k"))
+        values = (cells.number(x, mark) for x in numbers.split() for mark in ".,"[: 1 + ("," in x)])
         for value in filter(None, values):
-            found += [(value, time_symbol(unit))] if not unit or time_symbol(unit) else []
-            if match[1] and (not unit or unit in _HERTZ):
-                found.append((1 / (value * _HERTZ.get(unit, 1)), "s" if unit else None))
+            if not unit or time_symbol(unit):
+                found.append((value, time_symbol(unit) or _time_unit(above)))
+            if rate and (hertz or not unit):
+                scale = 1000 ** " kMG".index(hertz[1]) if hertz else 1
+                found.append((1 / (value * scale), "s" if unit else None))
     return list(dict.fromkeys(found))
 
 
@@ -267,14 +292,11 @@ def table_from_rows(rows: list[Row], layout: Layout, options: Options) -> Table:
     # An empty line is a row only where a missing value would look the same.
     body = [row for row in [*body, last] if row.cells or width == 1]
     for n, row in enumerate(body):
-        if len(row.cells) == width and row.cells[-1] != "":
+        if len(row.cells) == width and row.cells[-1] != "" and not str(row.cells[0])[:1].isalpha():
             continue
         used = _used(row)
         ragged = len(row.cells) < width or (used > width and len(row.cells) > len(layout.names))
-        # A status message is text, after a time stamp at most.
-        if not used or (
-            ragged and "text" in _kinds(row)[used - 1 :] and "value" not in _kinds(row)[1:]
-        ):
+        if not used or _is_message(row, ragged, layout, options):
             blank += [n] if width > 1 or used or not row.cells else []
             body[n] = Row(row.line, [""] * width)
         elif ragged:
@@ -286,6 +308,19 @@ def table_from_rows(rows: list[Row], layout: Layout, options: Options) -> Table:
     width = max(width, *(_used(row) for row in body if len(row.cells) > width), 0)
     loaders: list[Any] = [partial(_cells, body, n) for n in range(width)]
     return layout.filled(loaders, lines=lambda row: body[row].line, blank=blank)
+
+
+def _is_message(row: Row, ragged: bool, layout: Layout, options: Options) -> bool:
+    """A status message is text, after a stamp at most. One that breaks the table may hold numbers."""
+    if not ragged and (layout.width == 1 or 0 not in layout.valued or options.missing):
+        return False
+    worded = cells.kind(row.cells[0]) == "text"
+    if ragged:
+        kinds = _kinds(row)
+        stamped = "text" in kinds[_used(row) - 1 :] and "value" not in kinds[1:]
+        return stamped or (worded and 0 in layout.valued)
+    # The names again are the start of another table.
+    return worded and "value" not in _kinds(row) and cells.text(row.cells[0]) != layout.names[0]
 
 
 def check_last_row(row: Sequence[Any], line: Callable[[], int], layout: Layout) -> None:

@@ -31,7 +31,7 @@ _COMMA_NUMBERS = re.compile(rf"\s*(({_COMMA_NUMBER}|nan?)(\s+|$))+", re.IGNORECA
 _WORD = re.compile(r'"([^"]*)"|(\S+(?: [\[(][^\s\])]*[\])](?<=[^\d\s].))?)')
 _CLOCK_THEN_NUMBER = re.compile(r"\d:\d\d([.,]\d+)? +-?\d+\.\d\S*, ")
 _INNER_SPACE = re.compile(r"(?<=[^\s,;|]) +[^\s,;|]")
-_SPACED_DATE = re.compile(rf"(\d )?({MONTHS})[a-z]* |(?<=\d) (?=\d\d?:\d\d|[ap]m\b)", re.IGNORECASE)
+_SPACED_DATE = re.compile(rf"(?i)(\d )?({MONTHS})\w* (\d\d? )?|(?<=\d) (?=\d\d?:\d\d|[ap]m\b)")
 
 
 def read_table(path: Path, options: Options) -> Table:
@@ -54,7 +54,9 @@ def read_table(path: Path, options: Options) -> Table:
         if large and not options.skip_footer and not (delimiter == " " and ", " in head[-1]):
             from statefit.io.tables.large_text import table_by_pandas
 
-            table = table_by_pandas(content or path, text.encoding, delimiter, layout, rows)
+            table = table_by_pandas(
+                content or path, text.encoding, delimiter, layout, rows, options
+            )
         if table is None:
             rows += _rows(text, delimiter, options.skip_rows + HEAD)
             table = table_from_rows(rows, layout, options)
