@@ -206,11 +206,12 @@ def _with_strays(times: Array, pauses: bool) -> Grid | None:
     # As many rows as points between two anchors: each has its own, however late it came.
     matched = np.append(counts == between, False)[before]
     points[matched] = (anchor_points[before] + rows - anchors[before])[matched]
-    # Of the rows at one point, the last that is on the grid wins, and otherwise the nearest. So
-    # does one that starts the clock anew, which the next sample follows by a whole step.
+    # Of the rows at one point, the last wins that is on the grid, repeats the stamp before it or
+    # starts the clock anew, so that the next follows by a whole step. Otherwise the nearest does.
     errors = np.abs(written - points)
-    restarts = anchored & (np.append(deviations, 0) < errors * step / 2)
-    order = np.lexsort((np.where(restarts | (errors <= _ON_GRID), -rows - 1, errors), points))
+    wins = np.minimum(errors, np.append(step, intervals) / step) <= _ON_GRID
+    wins |= anchored & (np.append(deviations, 0) < errors * step / 2)
+    order = np.lexsort((np.where(wins, -rows - 1, errors), points))
     extra = np.sort(order[1:][np.diff(points[order]) == 0])
     late = np.setdiff1d(np.flatnonzero(errors > tolerance), extra)
     paused = (np.diff(points, prepend=points[0])[late] > 1).any() and not pauses

@@ -54,7 +54,7 @@ def table_by_pandas(
     )
     # Left to guess the types piece by piece, pandas warns wherever the pieces differ. Dates are
     # always text, and it reads them five times faster untold. As labels, 1.1 is not 1.10.
-    labels = dict(choose(layout.filled([list] * width), [options.by, options.names]))
+    labels = dict(choose(layout.table, [options.by, options.names]))
     numeric = set(layout.valued) - set(labels)
     types = {
         n: float if n in numeric and None not in (cells.number(x, decimal) for x in column) else str

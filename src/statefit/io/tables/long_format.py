@@ -59,8 +59,7 @@ def _melted(
 ) -> tuple[Table, Options]:
     """The long table with a row for each cell under a time."""
     dated = [n for n in range(len(names)) if n not in undated]
-    labels = [table.columns[n] for n in undated]
-    if not labels or len(dated) < 2:
+    if not undated or len(dated) < 2:
         raise DataError(
             "its header has no times beside a column of names; for a long table, pass both names="
             f" and values=; {table.listing()}"
@@ -68,14 +67,14 @@ def _melted(
     rows = table.filled_rows()
     values = np.array([np.asarray(table.entries(n, rows), object) for n in dated]).T
     stamps = np.tile(np.array(names, object)[dated], len(rows))
-    rows = np.repeat(rows, len(dated))
-    columns = [replace(column, load=column.load()[rows].copy) for column in labels]
+    long = table.taken(np.repeat(rows, len(dated)))
+    columns = [long.columns[n] for n in undated]
     columns += [Column("time", stamps.copy), Column("value", values.ravel)]
     options = replace(
-        options, time=[len(labels) + 1], names=options.names or (None if options.by else [1])
+        options, time=[len(undated) + 1], names=options.names or (None if options.by else [1])
     )
-    role: Any = {"values" if options.names else "outputs": [len(labels) + 2]}
-    return table.derived(columns, rows), replace(options, **role)
+    role: Any = {"values" if options.names else "outputs": [len(undated) + 2]}
+    return replace(long, columns=columns), replace(options, **role)
 
 
 def _pivoted(
@@ -110,11 +109,14 @@ def _pivoted(
         stated = [cells.text(x) for x in beside if cells.kind(x) == "text"]
         unit = cells.quantity(entries[row])[1] or next(iter(stated), table.columns[values].unit)
         columns.append(Column.headed(name, partial(load, number), unit))
-    keys = list(range(len(columns) + 1, len(columns) + len(by) + 2))
-    columns += [replace(table.columns[n], load=table.entries(n, rows)[firsts].copy) for n, _ in by]
+    wide, keys = (
+        table.taken(rows[firsts]),
+        list(range(len(columns) + 1, len(columns) + len(by) + 2)),
+    )
+    columns += [wide.columns[n] for n, _ in by]
     columns += [replace(table.columns[n], load=stamps[firsts].copy) for n, _ in time[:1]]
     options = replace(options, by=keys[:-1], time=keys[-1:] if time else None, date_format=None)
-    return table.derived(columns, rows[firsts]), options
+    return replace(wide, columns=columns), options
 
 
 def _stamps(table: Table, time: list[Choice], options: Options, rows: Array, series: Array) -> Any:

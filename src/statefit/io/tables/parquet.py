@@ -1,9 +1,9 @@
 """Parquet files, read whole or, when large, a range of rows at a time."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +24,21 @@ def read_table(path: Path, options: Options) -> Table:
         schema, rows = file.schema_arrow, file.metadata.num_rows
         if not rows:
             raise DataError("it has no rows; export it again")
-        small = 8 * rows * len(schema) <= stored.LARGE_BYTES
-        start = file.read() if small else next(file.iter_batches(SAMPLED))
-        first = start.to_pandas(ignore_metadata=True)
-    head = Table([Column.headed(name, partial(cells_of, x)) for name, x in first.items()])
-    if small:
-        return head
-    columns, thinned = (
-        [Column.headed(name, partial(_column, path, name, stride)) for name in schema.names]
-        for stride in (1, 1 + rows // SAMPLED)
-    )
+        if 8 * rows * len(schema) <= stored.LARGE_BYTES:
+            return _table([file.read()])
+        start = next(file.iter_batches(SAMPLED))
+
+    def column(name: str) -> Array:
+        with _opened(path) as file:
+            return _table([file.read([name])]).columns[0].load()
+
+    def excerpts() -> list[Table]:
+        # Only a column that may hold labels is worth a pass over the file.
+        if all(str(kind).startswith(("float", "double", "timestamp")) for kind in schema.types):
+            return [_table([start])]
+        with _opened(path) as file:
+            batches = file.iter_batches(1 + rows // SAMPLED)
+            return [_table([start]), _table(batch.take([0]) for batch in batches)]
 
     def on_disk(positions: list[int], epoch: Any = None) -> stored.StoredColumns | None:
         fields = [schema.field(position) for position in positions]
@@ -46,9 +51,16 @@ def read_table(path: Path, options: Options) -> Table:
     def dates(position: int) -> tuple[stored.StoredColumns | None, Any]:
         if not str(schema.field(position).type).startswith("timestamp"):
             return None, None
-        return on_disk([position], start[position].to_numpy(False)[0]), first.iloc[0, position]
+        first = start[position][:1]
+        return on_disk([position], first.to_numpy(False)[0]), first.to_pandas().iloc[0]
 
-    return Table(columns, stored=on_disk, stored_dates=dates, samples=[head, Table(thinned)])
+    columns = [Column.headed(name, partial(column, name)) for name in schema.names]
+    return Table(columns, stored=on_disk, stored_dates=dates, excerpts=cache(excerpts))
+
+
+def _table(pieces: Iterable[Any]) -> Table:
+    frame = pandas.concat(piece.to_pandas(ignore_metadata=True) for piece in pieces)
+    return Table([Column.headed(name, partial(cells_of, x)) for name, x in frame.items()])
 
 
 def _open(path: Path) -> Any:
@@ -65,13 +77,6 @@ def _opened(path: Path) -> Iterator[Any]:
             yield file
     except (ValueError, OSError) as error:
         raise DataError(f"it is not a readable Parquet file ({error}); save it again") from None
-
-
-def _column(path: Path, name: str, stride: int) -> Array:
-    with _opened(path) as file:
-        kept = (batch.take([0]) for batch in file.iter_batches(stride, columns=[name]))
-        pieces = kept if stride > 1 else [file.read([name])]
-        return cells_of(pandas.concat(x.to_pandas(ignore_metadata=True) for x in pieces).iloc[:, 0])
 
 
 class _RowReader:

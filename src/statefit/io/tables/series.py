@@ -10,7 +10,7 @@ from statefit.data.grid import as_floats
 from statefit.errors import DataError
 from statefit.io.tables import cells
 from statefit.io.tables.dates import stamps_of
-from statefit.io.tables.table import SAMPLED, Choice, Options, Table, choose, folded
+from statefit.io.tables.table import Choice, Options, Table, choose, folded
 from statefit.numerics.arrays import Array
 
 _CLOCK = re.compile(r"(t|ms|s|secs?|seconds|millis|year|day|week)\b.*|.*(time|date).*")
@@ -48,76 +48,56 @@ def clocks(table: Table) -> list[Choice]:
     """The columns that look like times."""
     return [
         Choice(n, column.name)
-        for n, column in enumerate((table.samples or [table])[0].columns)
+        for n, column in enumerate(table.columns)
         if _CLOCK.fullmatch(folded(column.name)) or cells.is_date(column.load()[0])
     ]
 
 
 def refuse_joined(table: Table, options: Options) -> None:
     """The first rows show short series, and rows from all over the table long ones."""
-    if not table.rectangular or options.by == []:
-        return
-    time, keys = choose(table, options.time), choose(table, [options.by, options.names])
-    candidates = [time] if time else [[choice] for choice in clocks(table)]
-    taken = dict(sum(candidates, keys))
-    names = {n: folded(column.name) for n, column in enumerate(table.columns) if n not in taken}
-    names = {n: name for n, name in names.items() if not _CALENDAR.match(name)}
-    head = (table.samples or [table])[0]
-    for part in table.samples or [table] if names else ():
-        filled = part.filled_rows()
-        for rows in (filled[::stride][:SAMPLED] for stride in {1, 1 + len(filled) // SAMPLED}):
-            known, found = group_numbers(part, keys, rows), []
-            for clock in candidates:
-                with suppress(DataError):
-                    found.append(as_floats(stamps_of(part, clock, options, rows)))
-            if found or not time:
-                _refuse_joined(head, part, options, rows, names, known, found)
+    for sample in table.samples() if table.rectangular and options.by != [] else ():
+        _refuse_joined(sample, options)
 
 
-def _refuse_joined(
-    head: Table,
-    table: Table,
-    options: Options,
-    rows: Array,
-    names: dict[int, str],
-    known: Array,
-    found: list[Array],
-) -> None:
+def _refuse_joined(table: Table, options: Options) -> None:
     """The sign is that time goes back over itself, but not among the rows that share some label.
 
     Where channels take turns at times of their own, it is that the values jump whenever the label
-    does. Without times, it is also a column that identifies the rows, in blocks or in rotation.
+    does. Without times, it is also labels that stand in blocks or come round in turn.
     """
+    time, keys = choose(table, options.time), choose(table, [options.by, options.names])
+    timing = time or clocks(table)
+    names = {n: folded(c.name) for n, c in enumerate(table.columns) if n not in dict(timing + keys)}
+    others = [n for n, name in names.items() if not _CALENDAR.match(name)]
+    rows = table.filled_rows()
+    known, found = group_numbers(table, keys, rows), []
+    for clock in ([time] if time else [[choice] for choice in timing]) if others else ():
+        with suppress(DataError):
+            found.append(as_floats(stamps_of(table, clock, options, rows)))
     overlap, times = min(
         ((_overlap(x, known), x) for x in found), key=itemgetter(0), default=(0, rows)
     )
-    repeats, others = overlap >= _OVERLAP, list(names)
-    identifiers = [n for n in others if _IDENTIFIER.fullmatch(names[n])]
-    if not repeats and (options.names or len(others) > 5) and (found or not identifiers):
+    repeats = overlap >= _OVERLAP
+    if (time and not found) or (found and not repeats and (options.names or len(others) > 5)):
         return
-    row = rows[len(rows) // 2] if table is head else 0
-    others = [n for n in others if not cells.is_date(head.columns[n].load()[0])]
-    measured = [n for n in others if not is_text(head, n, row)]
+    others = [n for n in others if not cells.is_date(table.columns[n].load()[0])]
+    measured = [n for n in others if not is_text(table, n, len(rows) // 2)]
     measured.sort(key=lambda n: names[n] in _VALUES)
-    for role in options.outputs, options.inputs:
+    identifiers = [n for n in others if _IDENTIFIER.fullmatch(names[n])]
+    for role in options.outputs, options.inputs:  # A motor's current may be called id.
         with suppress(DataError):
             identifiers = [n for n in identifiers if n not in dict(choose(table, role))]
     lone = len(measured) == 1 and not options.names
     suspects = others if repeats or lone else [] if found else identifiers
     for key in sorted(suspects, key=lambda n: (n not in identifiers, n in measured)):
-        rest = [n for n in measured if n != key]
-        if not rest and not repeats:
-            continue
         labels, codes = np.unique(np.asarray(table.entries(key, rows), str), return_inverse=True)
-        groups = known * len(labels) + codes
-        if not 1 < len(labels) <= len(rows) / 2:
-            continue
+        groups, rest = known * len(labels) + codes, [n for n in measured if n != key]
         if repeats:
             apart = _overlap(times, groups) <= _OVERLAP * overlap
         else:
-            apart = lone and _take_turns(table.entries(rest[0], rows), groups)
-            apart = apart or (not found and _in_blocks_or_rotation(groups, known))
-        if apart:
+            mixed = lone and rest and _take_turns(table.entries(rest[0], rows), groups)
+            apart = bool(mixed or (rest and not found and _in_blocks_or_rotation(groups, known)))
+        if apart and 1 < len(labels) <= len(rows) / 2:
             long = rest and not options.names and (len(rest) == 1 or key not in measured)
             raise _several_series(table, options, key, labels, rest[-1] if long else None)
 
@@ -127,13 +107,14 @@ def _several_series(
 ) -> DataError:
     name, value = (table.columns[n].name or str(n + 1) for n in (key, values or 0))
     by = ",".join([*map(str, options.by or []), name])
+    shown = ", ".join(x.removesuffix(".0") for x in labels[:3]) + ", ..." * (len(labels) > 3)
     advice = [f"if they are subjects or runs (a panel), pass by={by!r} for a record of each"]
     if values is not None:
         long = f"pass names={name!r} and values={value!r}, and choose the outputs among them"
         advice.insert(not is_text(table, key, 0), f"if they are channels (a long table), {long}")
     return DataError(
-        f"it holds several series, which {table.label(key)} tells apart ({', '.join(labels[:3])}"
-        f"{', ...' * (len(labels) > 3)}); {'; '.join(advice)}; if they are one record, pass by=''"
+        f"it holds several series, which {table.label(key)} tells apart ({shown});"
+        f" {'; '.join(advice)}; if they are one record, pass by=''"
     )
 
 

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -103,8 +103,8 @@ class Table:
     """For a large file: the given columns as an array that stays on disk."""
     stored_dates: Callable[[int], tuple[Any, Any]] | None = None
     """The same for a column of dates, as seconds from the first; and that date."""
-    samples: Sequence["Table"] = ()
-    """For a large file: its first rows, and rows from all over it."""
+    excerpts: Callable[[], list["Table"]] | None = None
+    """For a large file: what `samples` gives, without loading a whole column."""
 
     def derived(self, columns: Sequence[Column], rows: Any) -> "Table":
         """Other columns, whose rows come from these rows."""
@@ -115,10 +115,26 @@ class Table:
         rows = np.arange(len(self.columns[0].load()))
         return np.delete(rows, self.blank) if self.blank else rows
 
+    def samples(self) -> list["Table"]:
+        """The first rows and, of a long table, rows from all over it."""
+        if self.excerpts:
+            return self.excerpts()
+        rows = self.filled_rows()
+        strides = sorted({1, 1 + len(rows) // SAMPLED})
+        return [self.taken(rows[::stride][:SAMPLED]) for stride in strides]
+
+    def taken(self, rows: Array) -> "Table":
+        columns = [
+            replace(column, load=cache(partial(self.entries, n, rows)))
+            for n, column in enumerate(self.columns)
+        ]
+        return self.derived(columns, rows)
+
     def entries(self, position: int, rows: Array) -> Any:
-        """A column at these increasing rows."""
+        """A column at these rows. Taking all of them in order copies nothing."""
         column = self.columns[position].load()
-        return column if len(column) == len(rows) else column[rows]
+        whole = len(column) == len(rows) and (rows[1:] > rows[:-1]).all()
+        return column if whole else column[rows]
 
     def place(self, row: int) -> str:
         return f"data row {row + 1}" if self.lines is None else f"line {self.lines(row)}"

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain, pairwise, zip_longest
 from typing import Any, NamedTuple
 
@@ -51,21 +51,14 @@ class Layout:
     width: int
     """The columns up to the last that has a name or an entry."""
     names: list[str]
-    other_headers: list[list[str]]
-    units: list[str | None]
     valued: list[int]
     """The columns that hold numbers or dates."""
     table: Table
-    """All that the first rows say, without the columns."""
+    """All that the first rows say; its columns are still empty."""
 
     def filled(self, loaders: list[Callable[[], Any]], **rest: Any) -> Table:
-        columns = []
-        for n, load in enumerate(loaders):
-            aliases = [header[n] for header in self.other_headers if header[n]]
-            column = Column.headed(
-                self.names[n], load, self.units[n] if n < len(self.units) else None
-            )
-            columns.append(replace(column, aliases=(*aliases, *column.aliases)))
+        pairs = zip(self.table.columns, loaders, strict=False)
+        columns = [replace(column, load=cache(load)) for column, load in pairs]
         return replace(self.table, columns=columns, **rest)
 
 
@@ -118,8 +111,13 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
     # Blank rows right below a header may be samples, like blank rows anywhere else.
     line = above[-1].line + 1 if headers and not headers[0].comment else first.line
     units = _units(sample[-1], above, headers[0].line if headers else first.line)
-    table = Table([], decimal=decimal, hint=hint, intervals=intervals)
-    return Layout(line, min(used, width), names, texts[1:], units, valued, table)
+    columns = []
+    for n, name in enumerate(names):
+        column = Column.headed(name, list, units[n] if n < len(units) else None)
+        aliases = (header[n] for header in texts[1:] if header[n])
+        columns.append(replace(column, aliases=(*aliases, *column.aliases)))
+    table = Table(columns, decimal=decimal, hint=hint, intervals=intervals)
+    return Layout(line, min(used, width), names, valued, table)
 
 
 def _units(sample: Row, above: list[Row], names_line: int) -> list[str | None]:
@@ -311,7 +309,7 @@ def table_from_rows(rows: list[Row], layout: Layout, options: Options) -> Table:
 
 
 def _is_message(row: Row, ragged: bool, layout: Layout, options: Options) -> bool:
-    """A status message is text, after a stamp at most. One that breaks the table may hold numbers."""
+    """A message is text, after a stamp at most. One that breaks the table may hold numbers."""
     if not ragged and (layout.width == 1 or 0 not in layout.valued or options.missing):
         return False
     worded = cells.kind(row.cells[0]) == "text"
