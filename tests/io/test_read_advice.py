@@ -113,6 +113,81 @@ CASES = {
         {},
         {"decimal='.'": [1120, 963], "decimal=','": [1.12, 963]},
     ),
+    "a semicolon's point": (
+        "t;y\n0;1.120\n1;963\n",
+        {},
+        {"decimal='.'": [1.12, 963], "decimal=','": [1120, 963]},
+    ),
+    "commas as marks": (
+        "1,5\n2,25\n",
+        {"outputs": 1},
+        {"delimiter=' '": [1.5, 2.25], "delimiter=','": [1, 2]},
+    ),
+    "names, title or data": (
+        "0,1\n5,2.5\n6,3.5\n",
+        {"outputs": 2},
+        {
+            "header=1": [2.5, 3.5],
+            "skip_rows=1": [2.5, 3.5],
+            "0 if there is none": ({"header": 0}, [1, 2.5, 3.5]),
+        },
+    ),
+    "a broken last line": (
+        "t,u,y\n0,1,5\n1,1,6\n2,1,7\n3,1",
+        {},
+        {"skip_footer=1": [5, 6, 7]},
+    ),
+    "an unknown delimiter": (
+        "t!y\nx1!5\nx2!6\n",
+        {},
+        {"delimiter=, encoding= or skip_rows=": ({"delimiter": "!"}, [5, 6])},
+    ),
+    "too few names": (
+        "t y\n0 5 V 1 A\n1 6 V 1 A\n2 7 V 1 A\n",
+        {},
+        {"by number": ({"outputs": 2}, [5, 6, 7])},
+    ),
+    "a name twice": ("y,y\n1,2\n3,4\n", {}, {"choose by number": ({"outputs": 2}, [2, 4])}),
+    "a backward range": (SKIPS, {"outputs": "3-2"}, {"2-3": ({"outputs": "2-3"}, [1, 2, 3, 5, 6])}),
+    "an unknown encoding": (
+        SKIPS,
+        {"encoding": "cyr"},
+        {
+            "encoding='cyr' is unknown; name one such as 'cp1251'": (
+                {"encoding": "cp1251"},
+                [5, 6, 7, 9, 3],
+            )
+        },
+    ),
+    "dates in a form of their own": (
+        "t,y\n2024w05d1,1\n2024w05d2,2\n2024w05d4,3\n",
+        {"time": "t"},
+        {"date_format=": ({"date_format": "%Yw%Wd%w"}, [1, 2, NAN, 3])},
+    ),
+    "the other serial date": (
+        "t,y\n739252,1\n739253,2\n",
+        {"time": "t", "date_format": "excel"},
+        {
+            "leave out date_format='excel'": ({"date_format": None}, [1, 2]),
+            "'datenum'": ({"date_format": "datenum"}, [1, 2]),
+        },
+    ),
+    "a word among times, which no option mends": ("t,y\n0,1\nx,2\n2,3\n3,4\n", {"time": "t"}, {}),
+    "exact stamps and a step": (
+        SKIPS,
+        {"time": "t", "dt": 1, "stamps": "exact"},
+        {
+            "stamps='exact' takes the sampling from the time column; leave out dt": (
+                {"dt": None},
+                [5, 6, 7, 9, 3],
+            )
+        },
+    ),
+    "a long table whose time has no known name": (
+        LONG.replace("t,", "zeit,"),
+        {"names": "name", "values": "y", "outputs": "b"},
+        {"time= and one column of values=": ({"time": "zeit"}, [4, 5, 6])},
+    ),
     "a column of stamps as dt": (
         SKIPS,
         {"dt": "t"},
@@ -144,3 +219,22 @@ def test_advice_works(tmp_path, case):
         found = [record.y[:, 0] for record in data.records]
         for y, right in zip(found, expected if data.several else [expected], strict=True):
             assert_array_equal(y, right)
+
+
+@pytest.mark.parametrize(
+    ("second", "words", "added"),
+    [
+        ("t,y\ns,kelvin\n0,3\n1,4\n", "units=", {"units": {"y": "K"}}),
+        ("t,y\nmin,K\n0,3\n1,4\n", "time_unit=", {"time_unit": "s"}),
+        ("t,y\n0,3\n1.2,4\n", "stamps='exact'", {"stamps": "exact"}),
+        ("t,y\n0,3\n1.2,4\n", "time= and dt=", {"dt": 1}),
+        ("y,t\n3,0\n4,1\n", "by name", {"outputs": "y"}),
+    ],
+)
+def test_advice_on_joining_files_works(tmp_path, second, words, added):
+    paths, call = [tmp_path / "a.csv", tmp_path / "b.csv"], {"outputs": 2, "time": "t"}
+    paths[0].write_text("t,y\ns,K\n0,1\n1,2\n")
+    paths[1].write_text(second)
+    with pytest.raises(sf.DataError, match=words):
+        sf.read(paths, **call)
+    assert_array_equal(np.hstack(sf.read(paths, **call | added).y), [[1, 3], [2, 4]])

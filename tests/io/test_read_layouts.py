@@ -92,6 +92,51 @@ def test_a_large_long_table_is_not_mixed_either(tmp_path, monkeypatch):
     assert_array_equal(sf.read(path, "heat,temp", names="sensor", values="state").y, WIDE)
 
 
+@pytest.mark.parametrize("order", ["sensor", "when"])
+def test_series_without_times_are_not_joined(saved, order):
+    long = LONG.sort_values(order, kind="stable").drop(columns="when")
+    source = saved(long.rename(columns={"sensor": "what"}))
+    with pytest.raises(sf.DataError, match="names='what' and values='state'"):
+        sf.read(source, "state")
+    assert_array_equal(sf.read(source, "heat,temp", names="what", values="state").y, WIDE)
+    with pytest.raises(sf.DataError, match="differ in length"):
+        sf.read(saved(long[1:]), "heat,temp", names="sensor", values="state")
+    panel = PANEL.sort_values("t", kind="stable") if order == "when" else PANEL
+    source = saved(panel.drop(columns="t"))
+    with pytest.raises(sf.DataError, match="by='id'"):
+        sf.read(source, "y", "u")
+    assert_array_equal(np.vstack(sf.read(source, "y", "u", by="id").y)[:, 0], WIDE["temp"])
+    assert len(sf.read(source, "y", "id")) == 30
+
+
+@pytest.mark.parametrize("columns", [["id", "t", "y"], ["id", "u", "y"]])
+def test_a_panel_on_disk_is_not_joined(tmp_path, monkeypatch, columns):
+    pytest.importorskip("pyarrow")
+    monkeypatch.setattr("statefit.data.stored.LARGE_BYTES", 100)
+    rows = np.arange(6000)
+    frame = pd.DataFrame({"id": rows // 3000, "t": rows % 3000, "u": 1.0, "y": np.sin(rows)})
+    frame[columns].to_parquet(path := tmp_path / "panel.parquet")
+    with pytest.raises(sf.DataError, match="by='id'"):
+        sf.read(path, "y")
+    assert_array_equal(np.vstack(sf.read(path, "y", by="id").y)[:, 0], frame["y"])
+    frame[columns][:3000].to_parquet(path)
+    assert sf.read(path, "y").records[0].stored
+
+
+def test_a_long_table_states_units_in_a_column_or_in_its_names(saved):
+    units = {"heat": "W", "temp": "K"}
+    stated = LONG["sensor"].map(units)
+    for long in LONG.assign(unit=stated), LONG.assign(sensor=LONG["sensor"] + " [" + stated + "]"):
+        assert sf.read(saved(long), "temp", "heat", names="sensor", values="state").units == units
+
+
+def test_each_channel_of_a_long_table_passes_the_same_midnight(saved):
+    clock = (pd.Timestamp("2021-03-15 22:00") + (LONG["when"] - HOURS[0]) / 6).dt.strftime("%T")
+    data = sf.read(saved(LONG.assign(when=clock)), "heat,temp", names="sensor", values="state")
+    assert data.dt == 600
+    assert_array_equal(data.y, WIDE)
+
+
 def test_subjects_keep_their_own_times_unless_all_share_a_grid():
     times = np.r_[np.arange(10), np.geomspace(1, 9, 10), np.delete(np.arange(11), 4)]
     data = sf.read(PANEL.assign(t=times), "y", "u", "t", by="id")
@@ -111,8 +156,9 @@ def test_a_multiindex_is_never_joined_end_to_end():
         sf.read(panel, "y")
 
 
-def test_time_may_run_along_the_header(saved):
-    across = pd.DataFrame(WIDE.to_numpy().T, columns=list(map(str, range(1990, 2020))))
+@pytest.mark.parametrize("heading", ["{0}", "X{0}", "{0} [YR{0}]"])
+def test_time_may_run_along_the_header(saved, heading):
+    across = pd.DataFrame(WIDE.to_numpy().T, columns=list(map(heading.format, range(1990, 2020))))
     source = saved(
         pd.concat([pd.DataFrame({"Name": WIDE.columns, "Code": [*"HT"]}), across], axis=1)
     )
@@ -133,6 +179,9 @@ def test_time_may_run_along_the_header(saved):
         {"date": np.repeat(["2021-01-01", "2021-01-02", "2021-01-03"], 10), "hour": PANEL["t"]},
         {"test time": np.arange(30), "step": PANEL["id"], "step time": PANEL["t"]},
         {"t": np.arange(30), "state": ["idle", "busy"] * 15},
+        {"u": PANEL["u"], "phase": np.repeat(["rest", "heat", "cool"], 10)},
+        {"u": PANEL["id"]},
+        {"u": PANEL["u"], "id": PANEL["u"].round()},
     ],
 )
 def test_one_record_with_labels_is_not_taken_for_several(labels):

@@ -222,6 +222,14 @@ def test_labview_files_are_read_and_further_segments_are_not_taken_for_samples(r
         read(content + content.partition("\t\n\t\n")[2], "temp", "heat")
 
 
+@pytest.mark.parametrize("time", [None, "X_Value"])
+@pytest.mark.parametrize(("label", "unit"), [("", "s"), ("X_Unit_Label\tms\tms\t\n", "ms")])
+def test_labview_states_its_units_above_the_names(read, label, unit, time):
+    labels = f"Y_Unit_Label\tVolts\tDeg C\t\nX_Dimension\tTime\tTime\t\n{label}X0"
+    data = read(LABVIEW.replace("X0", labels), "temp", "heat", time)
+    assert (data.dt, data.time_unit, data.units) == (0.5, unit, {"temp": "Deg C", "heat": "Volts"})
+
+
 @pytest.mark.parametrize("row", ['"{}" {} {}', '"{}",{},{}', "run{}\t{}\t{}"])
 def test_r_leaves_the_name_of_its_row_names_out(read, row):
     header = row.partition("{}")[2].lstrip('"')[1:].format('"heat"', '"temp"')
@@ -242,6 +250,11 @@ def test_a_missing_name_that_may_be_any_column_s_is_explained(read):
         ("Sample rate: 2 kHz\n\nheat,temp\n", "{u},{y}", 5e-4, "s"),
         ("# Sampling interval (min) = 15\nheat,temp\n", "{u},{y}", 15, "min"),
         ("Sample Interval;0,25;s\n\nheat;temp\n", "{u};{y}", 0.25, "s"),
+        ("# fs = 250 Hz\nheat temp\n", "{u} {y}", 0.004, "s"),
+        ("% Ts = 20 ms\nheat,temp\n", "{u},{y}", 20, "ms"),
+        ("Rig 2, Sample rate: 2 MSa/s, gain 3\nheat,temp\n", "{u},{y}", 5e-7, "s"),
+        ("Logging interval: 00:10:00\nheat;temp\n", "{u};{y}", 600, "s"),
+        ("Horizontal Units,s\nSample Interval,4e-6\n\nheat,temp\n", "{u},{y}", 4e-6, "s"),
     ],
 )
 def test_an_interval_in_the_header_is_used(read, head, row, dt, unit):
@@ -263,7 +276,17 @@ def test_an_unclear_interval_in_the_header_is_named(read, head, choices):
     assert read(content, "temp", dt=0.2).dt == 0.2
 
 
-@pytest.mark.parametrize("head", ["Voltage increment,5", "dT,5", "Interval: 5 mm", "Sample,5"])
+@pytest.mark.parametrize(
+    "head",
+    [
+        "Voltage increment,5",
+        "dT,5",
+        "Interval: 5 mm",
+        "Sample,5",
+        "Ts = 25",
+        "Sample time: 10:11:12",
+    ],
+)
 def test_other_numbers_in_the_header_are_no_interval(read, head):
     assert not read(f"{head}\n\nn,heat,temp\n0,1,2.5\n1,3,4.5\n", "temp").timed
 
@@ -272,7 +295,16 @@ def test_a_column_of_times_outranks_the_header(read):
     assert read("Interval,1000\n\ntime,u,y\n0,1,2.5\n1,3,4.5\n", "y", time="time").dt == 1
 
 
-@pytest.mark.parametrize("message", ["RELAY ON", "150,RELAY ON", "Setpoint changed to 25"])
+@pytest.mark.parametrize(
+    "message",
+    [
+        "RELAY ON",
+        "150,RELAY ON",
+        "Setpoint changed to 25",
+        "Battery low, 3.1 V",
+        "ERR,timeout,retry",
+    ],
+)
 @pytest.mark.parametrize("row", [1, 2, 4])
 def test_a_status_line_is_no_sample(read, message, row):
     lines = ["0,1,5", "100,1,6", "200,0,7", "300,0,8"]
@@ -296,6 +328,23 @@ def test_units_that_a_file_states_are_kept(read, content):
     assert_array_equal(np.hstack([data.u, data.y]), [[1, 20.5], [3, 21]])
     data = read(content, "temp", "heat", "t", units={"temp": "K"}, time_unit="h")
     assert (data.dt, data.time_unit, data.units) == (2, "h", {"temp": "K", "heat": "W"})
+
+
+@pytest.mark.parametrize("unit", ["m3/h", "m/s^2", "deg C", "L/min"])
+def test_units_in_cells_may_be_compound(read, unit):
+    data = read(f"t,y\n0,1.5 {unit}\n1,2 {unit}\n2,2.5 {unit}\n", "y")
+    assert (data.y[:, 0].tolist(), data.units) == ([1.5, 2, 2.5], {"y": unit})
+
+
+def test_the_names_may_come_again_where_time_runs_on(read):
+    assert read("t,y\n0,5\n1,6\nt,y\n2,7\n", time="t").y[:, 0].tolist() == [5, 6, 7]
+    with pytest.raises(sf.DataError, match="holds 'z'"):
+        read("t,y\n0,5\n1,6\nt,z\n2,7\n", time="t")
+
+
+def test_labels_that_are_equal_as_numbers_stay_apart(read):
+    data = read("id,y\n1.1,5\n1.1,6\n1.10,7\n1.10,8\n", by="id")
+    assert_array_equal(np.hstack(data.y), [[5, 7], [6, 8]])
 
 
 def test_a_column_named_with_a_hash_does_not_shift_the_names(read):

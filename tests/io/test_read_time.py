@@ -48,6 +48,8 @@ GRIDS = {
     "digits": (dates("D", "%Y%m%d"), 86400),
     "clock": (dates("s", "%H:%M:%S"), 1),
     "months": (dates("MS", "%Y-%m"), MONTH),
+    "marked months": (dates("MS", "%YM%m"), MONTH),
+    "month before day": (dates("h", "%b %d %Y %I:%M%p"), 3600),
     "digit months": (dates("MS", "%Y%m"), MONTH),
     "month ends": (dates("ME", "%Y-%m-%d"), MONTH),
     "last working days": (dates("BME", "%Y-%m-%d"), MONTH),
@@ -202,6 +204,14 @@ def test_an_extra_sample_is_named_and_its_input_counts_for_the_time_that_it_hold
         data = sf.read(frame.sort_values("t"), "y", "u", "t")
     assert (data.dt, data.y[:, 0].tolist()) == (1, list(COUNT))
     assert_allclose(data.u[49:52, 0], [0, 1 - after, 1])
+
+
+@pytest.mark.parametrize("after", [0.12, 0.88])
+def test_an_extra_sample_within_the_reach_of_jitter_does_not_displace_its_neighbour(after):
+    frame = pd.DataFrame({"t": COUNT + 0.04 * JITTER * (abs(COUNT - 50) > 2), "y": COUNT})
+    frame.loc[400] = 50 + after, 999
+    with pytest.warns(sf.StatefitWarning, match="extra"):
+        assert_array_equal(sf.read(frame.sort_values("t"), time="t").y[:, 0], COUNT)
 
 
 @pytest.mark.parametrize("pause", [0, 0.03])

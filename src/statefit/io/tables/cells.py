@@ -117,9 +117,9 @@ def decimal_mark(cells: Sequence[Any]) -> str | None:
 
 
 def as_numbers(
-    cells: Any, decimal: str | None, missing: Iterable[str], place: Callable[[int], str]
+    cells: Any, decimal: str | None, missing: Iterable[str] | None, place: Callable[[int], str]
 ) -> Array:
-    """A column as floats. `place` words the position of a row for errors."""
+    """A column as floats. `place` words a row for errors. `missing` is None where none may be."""
     dtype_kind = cells.dtype.kind if isinstance(cells, np.ndarray) else "O"
     if dtype_kind in "cMm":
         held = "complex numbers" if dtype_kind == "c" else "dates, which suit only time="
@@ -127,11 +127,11 @@ def as_numbers(
     if dtype_kind in "fiub":
         values = cells.astype(float, copy=False)
     else:
-        words = {word.strip().lower() for word in missing}
+        words = {word.strip().lower() for word in missing or ()}
         if words:
             cells = ["" if str(cell).strip().lower() in words else cell for cell in cells]
-        values = _from_text(cells, decimal, place)
-    codes = [code for word in missing if (code := number(word, ".")) is not None]
+        values = _from_text(cells, decimal, missing is not None, place)
+    codes = [code for word in missing or () if (code := number(word, ".")) is not None]
     if dtype_kind == "f":  # In single precision, -999.9 is another number.
         codes = [
             cells.dtype.type(code)
@@ -149,7 +149,7 @@ def _without_unit(cells: list[Any], place: Callable[[int], str]) -> list[Any]:
     return [quantity(cell)[0] for cell in cells] if unit else cells
 
 
-def _from_text(cells: Any, decimal: str | None, place: Callable[[int], str]) -> Array:
+def _from_text(cells: Any, decimal: str | None, gaps: bool, place: Callable[[int], str]) -> Array:
     cells = cells if isinstance(cells, list) else np.asarray(cells).tolist()
     if decimal != ",":
         with suppress(TypeError, ValueError):
@@ -163,7 +163,8 @@ def _from_text(cells: Any, decimal: str | None, place: Callable[[int], str]) -> 
         raise DataError(
             f"{place(row)} holds {shown!r}, which is not a number"
             + (" with the decimal mark of the others" if decimal_mark([shown]) else "")
-            + f"; correct it, or pass missing={shown!r} if it stands for a missing value"
+            + "; correct it"
+            + (f", or pass missing={shown!r} if it stands for a missing value" if gaps else "")
         )
     differing = np.flatnonzero((whole[0] != whole[-1]) & ~np.isnan(whole[0]))
     if len(differing) and any("," in str(cells[row]) for row in differing):

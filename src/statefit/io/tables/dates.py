@@ -42,7 +42,7 @@ def stamps_of(table: Table, time: list[Choice], options: Options, rows: Array) -
     if column.dtype.kind in "Mm":
         stamps = column
     elif numeric and form in _SERIAL_1970:
-        stamps = _serial_dates(cells.as_numbers(column, decimal, (), place), form, place)
+        stamps = _serial_dates(cells.as_numbers(column, decimal, None, place), form, place)
     elif numeric and form is None:
         stamps = _numbers_or_digit_dates(column, decimal, place)
     else:
@@ -78,7 +78,7 @@ def _serial_dates(days: Array, form: str, place: Place) -> Array:
 
 def _numbers_or_digit_dates(column: Any, decimal: str | None, place: Place) -> Array:
     """Read as numbers, 20240131 and 20240201 would lie 70 samples apart."""
-    numbers = cells.as_numbers(column, decimal, (), place)
+    numbers = cells.as_numbers(column, decimal, None, place)
     digits = cells.text(numbers[0])
     form = _DIGIT_FORMATS.get(len(digits))
     if not form or digits[:2] not in ("18", "19", "20") or (numbers != np.rint(numbers)).any():
@@ -159,11 +159,8 @@ def _months_differ(texts: list[str]) -> bool:
 def _in_last_century(dates: Array) -> Array:
     """Python takes the year 50 for 2050, which would break a record between 1968 and 1969."""
     months = dates.astype("datetime64[M]")
-    return np.where(
-        months >= np.datetime64("2050-01"),
-        months - np.timedelta64(1200, "M") + (dates - months),
-        dates,
-    )
+    century = months - np.timedelta64(1200, "M") + (dates - months)
+    return np.where(months >= np.datetime64("2050-01"), century, dates)
 
 
 def _both_orders(texts: list[str], match: re.Match[str]) -> tuple[list[str], list[Array]]:

@@ -1,6 +1,7 @@
 """The rows of a large text table, parsed by pandas once its layout is known."""
 
 import io
+import string
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -70,9 +71,6 @@ def table_by_pandas(
     columns = [column for _, column in frame.items()]
     if len(columns) < width or any(column.notna().any() for column in columns[width:]):
         return None
-    # A status message with as many fields as the table turns every column into text.
-    if "dtype" not in settings and all(columns[n].dtype.kind == "O" for n in layout.valued):
-        return None
     if _hides_lines(opened, columns, delimiter, layout):
         return None
 
@@ -87,9 +85,13 @@ def table_by_pandas(
 
 
 def _hides_lines(opened: Any, columns: list[Any], delimiter: str, layout: Layout) -> bool:
-    """Whether pandas may have taken comments for rows, padded short rows or joined lines."""
+    """Whether pandas may have taken remarks for rows, padded short rows or joined lines."""
     first = columns[0]
-    if first.dtype.kind == "O" and first.astype(str).str.startswith(("#", "%", "//", "`")).any():
+    marks: tuple[str, ...] = ("#", "%", "//", "`")
+    # A message with as many fields as the table turns every column into text.
+    if 0 in layout.valued and all(columns[n].dtype.kind == "O" for n in layout.valued):
+        marks += tuple(string.ascii_letters)
+    if first.dtype.kind == "O" and first.astype(str).str.startswith(marks).any():
         return True
     padded = columns[layout.width - 1].hasnans
     blank = first.hasnans and np.all([column.isna() for column in columns], axis=0).any()

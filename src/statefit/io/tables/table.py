@@ -106,11 +106,6 @@ class Table:
     excerpts: Callable[[], list["Table"]] | None = None
     """For a large file: what `samples` gives, without loading a whole column."""
 
-    def derived(self, columns: Sequence[Column], rows: Any) -> "Table":
-        """Other columns, whose rows come from these rows."""
-        lines = self.lines
-        return Table(columns, lines=lines and (lambda row: lines(rows[row])), decimal=self.decimal)
-
     def filled_rows(self) -> Array:
         rows = np.arange(len(self.columns[0].load()))
         return np.delete(rows, self.blank) if self.blank else rows
@@ -128,7 +123,8 @@ class Table:
             replace(column, load=cache(partial(self.entries, n, rows)))
             for n, column in enumerate(self.columns)
         ]
-        return self.derived(columns, rows)
+        lines = (lambda row: whole(rows[row])) if (whole := self.lines) else None
+        return Table(columns, lines=lines, decimal=self.decimal, hint=self.hint)
 
     def entries(self, position: int, rows: Array) -> Any:
         """A column at these rows. Taking all of them in order copies nothing."""

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import chain, pairwise, zip_longest
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from statefit.data.units import time_symbol
 from statefit.errors import DataError
 from statefit.io.tables import cells
+from statefit.io.tables.header import UNIT, stated_intervals, stated_units
 from statefit.io.tables.table import Column, Options, Table
 
 HEAD = 400
@@ -20,19 +20,6 @@ HEAD = 400
 
 _SAMPLED_ROWS, _SAMPLED_CELLS = 40, 400
 
-_UNIT = re.compile(r"[\[(].*[\])]|[-°%µ].*|\w{1,3}/\w{1,3}|deg ?[cf]?|sec|ms|k[gw]|k?pa|bar|rpm")
-_SYMBOL = re.compile(rf"{_UNIT.pattern}|[mk]?[aghjmnsvw]|k|k?hz|(volt|amp|second|min|hour|day)s?")
-_INTERVAL = re.compile(
-    r"(?:^|\t)(?:delta_x|(?-i:dt|delta_t)|(?:[xt]|time)?[_ ]?inc(?:rement|r)?|time[_ ]?step"
-    r"|(?:(?:sampl|log|scan|time)\w*\W?)?interval|sampl\w*\W?period|(fs|sampl\w*\W?(?:rate|freq\w*))"
-    r"|(?:ts|sampl\w*\W?time)(?=.*[a-z]))"  # Without a unit, these may be anything.
-    r"[ \t:=]*(?:[\[(](\S+)[\])])?[ \t:=]*(\.?\d(?:[\d.,\t]|e[+-]?\d)*+) ?([^\s\d]*)(?=\t|$)",
-    re.IGNORECASE | re.MULTILINE,
-)
-_CLOCK_INTERVAL = re.compile(r"(?i)(interval\W+)(\d+):(\d\d):(\d\d)")
-_HERTZ = re.compile(r"([kMG]?)(?i:hz|sps|(?:s|sa|samples)/s(?:ec)?)")
-_TIME_UNIT = re.compile(r"(?i)(?:x|horizontal|time)\W?_?(?:units?(?:_label)?|dimension)\t(\w+)")
-_CHANNEL_UNITS = re.compile(r"(?i)(y|vertical)\W?_?units?(_label)?")
 _FLAWED = re.compile(r".*\d\W\d.*|#.+|\W+\d+\W*|\d+\W+")
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average)\b")
 
@@ -79,7 +66,7 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
     valued = [n for n, count in enumerate(counts) if count["value"] > count["text"]]
     first = _first_data_row(rows, valued, width, options)
     above = [row for row in head if row.line < first.line]
-    intervals = _stated_intervals(above)
+    intervals = stated_intervals(list(map(_texts, above)))
     if intervals and options.header is None:  # It may stand to the right of the names.
         cut = max(map(_used, sample))
         above = [Row(row.line, row.cells[:cut], row.comment) for row in above]
@@ -94,7 +81,7 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
     used = max(map(_used, chain(sample, headers[:1])))
     # A stated header may name last columns that most rows leave out, such as LabVIEW's comments.
     named = max(width, _used(headers[0])) if options.header else width
-    texts = [[cells.text(cell) for cell in [*row.cells, *[""] * named][:named]] for row in headers]
+    texts = [[*_texts(row), *[""] * named][:named] for row in headers]
     decimal = options.decimal or cells.decimal_mark([c for row in sample for c in row.cells])
     if not decimal and delimiter == ";":
         decimal = _semicolon_decimal([row for row in rows if row.line >= first.line])
@@ -110,58 +97,14 @@ def find_layout(head: Sequence[Row], options: Options, delimiter: str = "") -> L
     names = texts[0] if texts else [""] * width
     # Blank rows right below a header may be samples, like blank rows anywhere else.
     line = above[-1].line + 1 if headers and not headers[0].comment else first.line
-    units = _units(sample[-1], above, headers[0].line if headers else first.line)
-    columns = []
-    for n, name in enumerate(names):
-        column = Column.headed(name, list, units[n] if n < len(units) else None)
+    below = [_texts(row) for row in above if headers and row.line > headers[0].line]
+    columns, units = [], stated_units(list(map(_texts, above)), below)
+    for n, (name, unit, cell) in enumerate(zip_longest(names, units[:named], sample[-1].cells)):
+        column = Column.headed(name or "", list, unit or cells.quantity(cell)[1])
         aliases = (header[n] for header in texts[1:] if header[n])
         columns.append(replace(column, aliases=(*aliases, *column.aliases)))
     table = Table(columns, decimal=decimal, hint=hint, intervals=intervals)
     return Layout(line, min(used, width), names, valued, table)
-
-
-def _units(sample: Row, above: list[Row], names_line: int) -> list[str | None]:
-    """Those of a row of units below the names or labelled as one, or else those in the cells."""
-    stated: list[str] = []
-    for row in reversed(above):
-        texts = list(map(cells.text, row.cells))
-        if _CHANNEL_UNITS.fullmatch(texts[0]):
-            stated = stated or [_time_unit(above) or "", *texts[1:]]
-        elif row.line > names_line and any(_SYMBOL.fullmatch(x.lower()) for x in texts):
-            stated = texts
-    pairs = zip_longest(stated, sample.cells, fillvalue="")
-    return [unit.strip("[]()-") or cells.quantity(cell)[1] for unit, cell in pairs]
-
-
-def _time_unit(above: list[Row]) -> str | None:
-    """An axis whose dimension is time is in seconds, unless its unit is stated."""
-    words = _TIME_UNIT.findall(_joined([row.cells for row in above]))
-    return next(filter(None, map(time_symbol, words)), "s" if "Time" in words else None)
-
-
-def _joined(lines: list[Sequence[Any]]) -> str:
-    return "\n".join("\t".join(map(cells.text, line)) for line in lines)
-
-
-def _stated_intervals(above: list[Row]) -> list[tuple[float, str | None]]:
-    """What the intervals and rates that stand beside or below their names may mean."""
-    lines = [row.cells for row in above]
-    lines += [pair for a, b in pairwise(above[-2:]) for pair in zip(a.cells, b.cells, strict=False)]
-    text = _CLOCK_INTERVAL.sub(
-        lambda m: f"{m[1]}{3600 * int(m[2]) + 60 * int(m[3]) + int(m[4])} s", _joined(lines)
-    )
-    found: list[tuple[float, str | None]] = []
-    for rate, before, numbers, after in _INTERVAL.findall(text):
-        unit = before or after
-        hertz = _HERTZ.fullmatch(unit.replace("K", "k"))
-        values = (cells.number(x, mark) for x in numbers.split() for mark in ".,"[: 1 + ("," in x)])
-        for value in filter(None, values):
-            if not unit or time_symbol(unit):
-                found.append((value, time_symbol(unit) or _time_unit(above)))
-            if rate and (hertz or not unit):
-                scale = 1000 ** " kMG".index(hertz[1]) if hertz else 1
-                found.append((1 / (value * scale), "s" if unit else None))
-    return list(dict.fromkeys(found))
 
 
 def _lacks_one_name(above: list[Row], width: int) -> bool:
@@ -214,7 +157,7 @@ def _first_data_row(rows: list[Row], valued: list[int], width: int, options: Opt
         raise _doubt(rows[begin - 1])
     if begin and _fills(rows[begin - 1], valued, width):
         return rows[begin]
-    counting = [cells.text(cell) for cell in rows[start].cells[:width]]
+    counting = _texts(rows[start])[:width]
     if width > 1 and counting == ["", *map(str, range(width - 1))]:
         return rows[min(start + 1, len(rows) - 1)]  # The header of an unnamed pandas table.
     doubtful = [row for row in rows[begin:start] if "text" in entries(row)]
@@ -227,7 +170,7 @@ def _first_data_row(rows: list[Row], valued: list[int], width: int, options: Opt
 
 def _spoilt(row: Row, width: int) -> bool:
     """Whether a row without values holds damaged numbers. It would otherwise pass for units."""
-    texts = [cells.text(cell) for cell in row.cells[: _used(row)]]
+    texts = _texts(row)[: _used(row)]
     return all(map(_FLAWED.fullmatch, [" ".join(texts)] if width == 1 else texts))
 
 
@@ -270,9 +213,9 @@ def _headers(above: list[Row], valued: list[int], width: int, options: Options) 
         ]
 
     def likeness(row: Row) -> tuple[bool, int, bool]:
-        names = [cells.text(cell).lower() for cell in row.cells if cells.text(cell)]
+        names = [text.lower() for text in _texts(row) if text]
         sentence = row is not full[-1] and len(names) == 1 and " " in names[0]
-        return not sentence and not any(map(_UNIT.fullmatch, names)), len(set(names)), not sentence
+        return not sentence and not any(map(UNIT.fullmatch, names)), len(set(names)), not sentence
 
     return sorted(full, key=likeness, reverse=True)
 
@@ -300,7 +243,7 @@ def table_from_rows(rows: list[Row], layout: Layout, options: Options) -> Table:
         elif ragged:
             raise DataError(
                 f"line {row.line} has {len(row.cells)} fields where the table has {width}; mend"
-                " the line, or state the delimiter=" + (" or skip_footer=1" if row is last else "")
+                " the line, or " + ("pass skip_footer=1" if row is last else "state the delimiter=")
             )
     check_last_row(body[-1].cells, lambda: last.line, layout)
     width = max(width, *(_used(row) for row in body if len(row.cells) > width), 0)
@@ -317,8 +260,10 @@ def _is_message(row: Row, ragged: bool, layout: Layout, options: Options) -> boo
         kinds = _kinds(row)
         stamped = "text" in kinds[_used(row) - 1 :] and "value" not in kinds[1:]
         return stamped or (worded and 0 in layout.valued)
-    # The names again are the start of another table.
-    return worded and "value" not in _kinds(row) and cells.text(row.cells[0]) != layout.names[0]
+    if worded and cells.text(row.cells[0]) == layout.names[0]:
+        # The names again: only the times can show whether the same record goes on.
+        return bool(options.time) and _texts(row) == layout.names
+    return worded and "value" not in _kinds(row)
 
 
 def check_last_row(row: Sequence[Any], line: Callable[[], int], layout: Layout) -> None:
@@ -334,6 +279,10 @@ def check_last_row(row: Sequence[Any], line: Callable[[], int], layout: Layout) 
 
 def _cells(body: list[Row], n: int) -> Any:
     return np.array([row.cells[n] if n < len(row.cells) else "" for row in body], object)
+
+
+def _texts(row: Row) -> list[str]:
+    return [cells.text(cell) for cell in row.cells]
 
 
 def _kinds(row: Row) -> list[str]:
