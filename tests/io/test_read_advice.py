@@ -188,6 +188,16 @@ CASES = {
         {"names": "name", "values": "y", "outputs": "b"},
         {"time= and one column of values=": ({"time": "zeit"}, [4, 5, 6])},
     ),
+    "channels without times, of two lengths": (
+        "k,name,y\n0,a,1\n1,a,2\n2,a,3\n0,b,4\n2,b,6\n",
+        {"names": "name", "values": "y", "outputs": "b", "dt": 1},
+        {"time=": ({"time": "k"}, [4, NAN, 6])},
+    ),
+    "a ragged line": (
+        "y\tstate\n5\t1\n6\t2 3\n7\t1\n8\t1\n",
+        {"delimiter": " "},
+        {"delimiter=": ({"delimiter": "tab"}, [5, 6, 7, 8])},
+    ),
     "a column of stamps as dt": (
         SKIPS,
         {"dt": "t"},

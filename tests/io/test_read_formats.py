@@ -186,6 +186,15 @@ def test_iddata_gives_its_names_units_interval_and_experiments(tmp_path):
     assert sf.read(tmp_path / "z.mat", "flow").output_names == ("flow",)
 
 
+def test_iddata_may_leave_its_interval_unstated_and_give_a_channel_any_name(tmp_path):
+    for step in -1.0, 0.5:
+        z = iddata(OutputData=cell(SIGNALS[:, :1]), OutputName=cell("time"), Ts=cell(step))
+        scipy.io.savemat(tmp_path / "z.mat", {"z": z})
+        data = sf.read(tmp_path / "z.mat")
+        assert (data.timed, data.dt) == (step > 0, abs(step))
+        assert_array_equal(data.y, SIGNALS[:, :1])
+
+
 def test_one_of_several_iddata_is_chosen_by_name(tmp_path):
     empty, times = np.zeros((0, 0)), TIME[:, None] ** 2
     uneven = iddata(OutputData=cell(SIGNALS), InputData=cell(empty), SamplingInstants=cell(times))

@@ -1,7 +1,6 @@
 """Time zones: which clock a grid follows, and which zone written offsets come from."""
 
 import datetime
-import operator
 import zoneinfo
 from typing import Any
 
@@ -43,17 +42,22 @@ def with_zone(dates: Array, zone: Any, local: bool = False) -> Any:
 def zone_of_offsets(utc: Array, offsets: Array) -> Any:
     """A zone whose clock is these many seconds ahead at these instants; UTC if there is none.
 
-    Text gives offsets, but never the zone. All zones that agree at every change have the same
+    Text gives offsets, but never the zone. All zones that agree with every offset have the same
     days and hours within the record, so the one with the plainest name stands for them.
     """
     changes = np.flatnonzero(np.diff(offsets))
     if not len(changes):
         return datetime.timezone(datetime.timedelta(seconds=int(offsets[0])))
-    rows = np.union1d(changes, changes + 1)
-    instants = utc[rows].astype("M8[s]").astype(int)
-    names = sorted(zoneinfo.available_timezones(), key=lambda n: ("/" in n, not n.isupper(), n))
-    for zone in map(zoneinfo.ZoneInfo, names):
-        ahead = (datetime.datetime.fromtimestamp(x, zone).utcoffset() for x in instants)
-        if all(map(operator.eq, ahead, offsets[rows].astype("m8[s]").tolist())):
-            return zone
+    samples = [(utc[n].astype("M8[s]").astype(int), offsets[n]) for n in changes[0] + np.arange(2)]
+    for name in sorted(
+        zoneinfo.available_timezones(), key=lambda n: ("/" in n, not n.isupper(), n)
+    ):
+        zone = zoneinfo.ZoneInfo(name)
+        ahead = (
+            datetime.datetime.fromtimestamp(instant, zone).utcoffset() for instant, _ in samples
+        )
+        if list(ahead) == [datetime.timedelta(seconds=int(offset)) for _, offset in samples]:
+            local = without_zone(with_zone(utc, zone), local=True)
+            if ((local - utc) / np.timedelta64(1, "s") == offsets).all():
+                return zone
     return datetime.UTC

@@ -96,7 +96,8 @@ def _iddata(name: str, value: Any) -> Table:
 
     if words("Domain", 1)[0].lower().startswith("f"):
         raise DataError(f"{name!r} holds frequency-domain data; export the signals in time")
-    lengths = [len(y) for y in entries("OutputData")]
+    if not all(lengths := [len(y) for y in entries("OutputData", 1)]):
+        raise DataError(f"{name!r} has no outputs; choose another file or variable")
     columns, roles = [], dict[str, Any](inputs=[])
     for role, letter in (("Output", "y"), ("Input", "u")):
         signals = np.concatenate(entries(f"{role}Data", 1)).T
@@ -104,7 +105,7 @@ def _iddata(name: str, value: Any) -> Table:
         for n, (signal, (label, unit)) in enumerate(zip(signals, labels, strict=False), 1):
             variable = name if role == "Output" else None
             columns.append(Column(label or f"{letter}{n}", signal.copy, (), variable, unit))
-            roles.setdefault(f"{role.lower()}s", []).append(str(columns[-1].name))
+            roles.setdefault(f"{role.lower()}s", []).append(len(columns))
     clocks = (entries(field, len(lengths)) for field in ("SamplingInstants", "Tstart", "Ts"))
     times = [
         np.ravel(written) if written.size else start.sum() + (step.sum() or 1.0) * np.arange(length)
@@ -112,7 +113,9 @@ def _iddata(name: str, value: Any) -> Table:
     ]
     columns.append(Column("time", np.concatenate(times).copy, unit=words("TimeUnit", 1)[0]))
     columns.append(Column("experiment", np.repeat(np.arange(len(lengths)), lengths).copy))
-    roles |= {"time": [len(columns) - 1], "by": [len(columns)] if len(lengths) > 1 else None}
+    timed = all(step.sum() >= 0 for step in entries("Ts"))  # -1 leaves the interval unstated.
+    roles["time"] = [len(columns) - 1] if timed else None
+    roles["by"] = [len(columns)] if len(lengths) > 1 else None
     return Table(columns, roles=roles, rectangular=False)
 
 

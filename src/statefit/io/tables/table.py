@@ -123,7 +123,7 @@ class Table:
             replace(column, load=cache(partial(self.entries, n, rows)))
             for n, column in enumerate(self.columns)
         ]
-        lines = (lambda row: whole(rows[row])) if (whole := self.lines) else None
+        lines = (lambda row: whole(int(rows[row]))) if (whole := self.lines) else None
         return Table(columns, lines=lines, decimal=self.decimal, hint=self.hint)
 
     def entries(self, position: int, rows: Array) -> Any:
