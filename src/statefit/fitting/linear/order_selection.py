@@ -109,6 +109,8 @@ class _Search:
         self.found: dict[Size, LocalMaximum] = {}
         self.final: LocalMaximum | None = None
         self.feedthrough = criterion.feedthrough
+        self.presumed = 0
+        """Drifts that the data must reject, rather than prove."""
         self._neighbours: dict[Innovations, Neighbours] = {}
         self.steps = 5 * (1 if criterion.signals.complete else 2) if criterion.early else 40
         """Of each rough optimisation."""
@@ -119,6 +121,7 @@ class _Search:
             first = self.neighbours(first.invertible()).with_drift()
         rough = self.criterion.roughly(self.steps, 0.02)
         self.keep(rough.solve(first, self.stable))
+        self.presumed = _presumed_drifts(self.criterion, self.found[self.best].form)
         if self.order and self.is_doubtful():
             self.try_other_starts()
         tried: set[tuple[Size, Size | None]] = {(self.best, None)}
@@ -147,7 +150,7 @@ class _Search:
         starts = n * self.further_starts
         # The correction of Hurvich and Tsai (1989), for few values to a parameter.
         crowding = 2 * (counted + starts) ** 2 / max(total - counted - starts - 1, 1)
-        tests = sum(4.5 + 6.5 * (p - 1 - r) for r in range(form.drifts))
+        tests = sum(-8 if r < self.presumed else 3 + 6.5 * (p - 1 - r) for r in range(form.drifts))
         return counted * math.log(len(criterion.data)) + 2 * starts + crowding + tests
 
     @property
@@ -308,6 +311,22 @@ class _Search:
         without = replace(criterion, feedthrough=False).solve(start, self.stable)
         self.feedthrough = False
         self.settle(without)
+
+
+def _presumed_drifts(criterion: Criterion, form: Innovations) -> int:
+    """Directions in which much noise passes through a slow mode of the plant.
+
+    No test has the power to tell that from a drift (Dickey and Fuller 1979), and to leave out a
+    real one makes the gain seem twice as certain as it is.
+    """
+    spans = abs(1 - np.linalg.eigvals(form.plant)) * criterion.signals.longest
+    # A mode that is slower still is a drift of its own.
+    if not (criterion.integrated and len(criterion.inputs) and 2 < spans.min() < _SLOW):
+        return 0
+    n, colour = form.order, np.linalg.cholesky(form.cov)
+    steady = form.C[:, :n] @ np.linalg.solve(np.eye(n) - form.plant, form.K[:n])
+    gains = np.linalg.svd(np.linalg.solve(colour, steady @ colour), compute_uv=False)
+    return int(min((gains > 3).sum(), (spans < _SLOW).sum()))
 
 
 def _loglik(maximum: LocalMaximum) -> float:

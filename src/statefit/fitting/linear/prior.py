@@ -11,6 +11,8 @@ regressors after the predictor's filter. The terms are:
   of the restricted likelihood (Patterson and Thompson 1971) where the noise is white, but is
   bounded above, so that it cannot draw the plant's poles to the unit circle. The regressors are
   those of an input that is first-order autoregressive;
+- for drifts, the logarithm of their size. That is what the restricted likelihood adds for a gain
+  where drift is most of the noise, and the bounded term has no slope left;
 - a prior that vanishes on the unit circle, -log(1 + sum over k > 0 of trace(F^k)^2) / 2. For one
   state it is log(1 - F^2) / 2.
 
@@ -73,6 +75,7 @@ class LogPrior:
     def __init__(self, form: Innovations, free: Array, regressors: list[Regressors]) -> None:
         self._form, self._free, self._regressors = form, free, regressors
         self._count = np.count_nonzero(free)
+        self._driven = any(group.bounded for group in regressors)
         # The start's covariance weighs the outputs. Its level cancels, and its shape hardly moves.
         self._weight = np.linalg.inv(form.cov + 1e-6 * form.cov.trace() * np.eye(len(form.cov)))
 
@@ -82,6 +85,8 @@ class LogPrior:
         by_theta = barrier.copy()
         for group in self._regressors if math.isfinite(value) else ():
             value += _add_term(by_theta, form, group, self._weight)
+        if form.drifts and self._driven:
+            value += _add_drift_term(by_theta, form, self._weight)
         rows = np.zeros((2, len(x)))
         rows[:, : self._count] = by_theta[self._free], barrier[self._free]
         return _PriorPoint(value, *rows)
@@ -148,6 +153,17 @@ def _add_term(by_theta: Array, form: Innovations, group: Regressors, weight: Arr
     by_theta[n:, :n] += 2 * weighted @ (by_Q + more)[:, :n] - form.K.T @ by_F[:n, :n]
     by_theta[:n, -len(C) :] -= by_F[:n] @ C.T
     return value
+
+
+def _add_drift_term(by_theta: Array, form: Innovations, weight: Array) -> float:
+    """The logarithm of the drifts' size, in any basis."""
+    (n, _, p), drifts = form.sizes, slice(form.order, form.order + form.drifts)
+    K, C = form.K[drifts], form.C[:, drifts]
+    moved, shown = np.linalg.solve(weight, K.T).T, weight @ C
+    (by_K, inverse), (by_C, other) = _factorised(moved @ K.T), _factorised(C.T @ shown)
+    by_theta[drifts, -p:] += inverse @ moved
+    by_theta[n:, drifts] += shown @ other
+    return by_K + by_C
 
 
 def _with_regressors(form: Innovations, pole: float) -> tuple[Array, Array]:
