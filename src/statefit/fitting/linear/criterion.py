@@ -5,6 +5,7 @@ It is the likelihood for one kind of first state. With `initial="integrated"`, t
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -34,6 +35,8 @@ from statefit.states.scaling import Scaling
 MOST_PARAMETERS = 6_000
 _MOST_FITTED_STARTS = 8
 """Records up to which the predictor alone is faster than the Kalman filter."""
+_NEAR_CIRCLE = 0.99
+"""Evidence of instability presses a pole at least this far against its prior."""
 _UNSTABLE_EVIDENCE = 3.0
 """The gain in log-likelihood that an unstable model must show on a long record: a 1% test."""
 
@@ -180,7 +183,8 @@ class Criterion:
         few = len(self.data.records) <= _MOST_FITTED_STARTS
         if fitted and few and (self.signals.complete or simulation):
             form = with_fitted_starts(self.signals, form)
-            return PredictionError(self.signals, form, free, simulation, self.rough)
+            cheap = (self.rough or self.early) and not form.seasonal
+            return PredictionError(self.signals, form, free, simulation, cheap)
         initial = "diffuse" if marginal else "estimated" if fitted else self.initial
         return KalmanObjective(self.signals, form, free, initial, simulation)
 
@@ -239,41 +243,45 @@ class Criterion:
 
     def solve(self, form: Innovations, stable: bool | None) -> LocalMaximum:
         """The same, but unstable only as `stable` allows: by default, if that is much likelier."""
-        held_first = bool(stable) or (self.integrated and not form.unstable)
-        first = self.maximise(form, held_first)
-        at_edge = spectral_radius(first.form.plant) > EDGE - 1e-6
-        if first.interrupted or stable or not (at_edge or held_first != self.integrated):
-            return first
-        if (stable is False and first.form.unstable) or (
-            self.rough and self.integrated and not first.form.unstable
-        ):
-            return first
-        try:
-            second = self.maximise(first.form, not held_first)
-        except NumericalError:
-            return first
-        held, free = (first, second) if held_first else (second, first)
-        if second.interrupted:
-            return first.as_interrupted()
+        if stable or (self.integrated and not form.unstable):
+            held = self.maximise(form, stable=True)
+            pressed = spectral_radius(held.form.plant) > _NEAR_CIRCLE
+            if stable or self.rough or held.interrupted or not pressed:
+                return held
+            free = self.roughly(2, 0.5).maximise(held.form)
+            if not free.form.unstable:
+                return held.as_interrupted() if free.interrupted else held
+            free = free if free.interrupted else self.maximise(free.form).after(free)
+        else:
+            free = self.maximise(form)
+            if free.interrupted or not (stable is None if free.form.unstable else self.integrated):
+                return free
+            try:
+                held = self.maximise(free.form, stable=True)
+            except NumericalError:
+                return free
+            if held.interrupted:
+                return free.as_interrupted()
         if not free.form.unstable:
-            return held.after(first) if held is second else held
+            return held
         gain = free.loglik - held.loglik
         # With few samples to a parameter, a growing mode can fit the last of them by chance.
         needed = _UNSTABLE_EVIDENCE * (1 + 20 * self.n_params(form) / self.n_observed)
         if gain > (needed if stable is None else 0):
             note = (
-                f"the model is unstable; the best stable one has a log-likelihood {gain:.4g} lower"
+                f"the model is unstable; the best stable one is {gain:.4g} lower in log-likelihood"
             )
             return replace(free, notes=(note,))
         note = (
-            "a pole is constrained to the unit circle; an unstable model would gain only"
+            "the poles are constrained to the unit disc; an unstable model would gain only"
             f" {max(gain, 0):.3g} in log-likelihood"
         )
-        return replace(held, notes=(note,))
+        return replace(held.as_interrupted() if free.interrupted else held, notes=(note,))
 
     def start_loglik(self, form: Innovations) -> float:
         """Of a starting model with fitted first states, for choosing among starts."""
-        with np.errstate(all="ignore"):
+        value = math.nan
+        with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
             form = form.invertible()
             plain = replace(self, initial="estimated")
             likelihood = plain.likelihood(form, np.zeros(form.theta.shape, bool))

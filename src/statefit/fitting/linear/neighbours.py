@@ -60,8 +60,8 @@ class Neighbours:
     def truncated(self, order: int) -> Innovations:
         """With the states that add most to the predictions (balanced truncation, Moore 1981)."""
         form, n, mean = self.form, self.form.order, self._x.mean(0)
-        seen = np.linalg.solve(self._colour, form.C[:, :n])
-        shown = root(Gramian(form.F[:n, :n], seen.T @ seen, len(self._x)).value)
+        seen = np.linalg.solve(self._colour, form.C)
+        shown = root(Gramian(form.F, seen.T @ seen, len(self._x)).value[:n, :n])
         reached = root((self._x - mean).T @ (self._x - mean))
         left, sizes, right = np.linalg.svd(shown @ reached.T)
         scale = 1 / np.sqrt(np.maximum(sizes[:order], 1e-12 * sizes[0] + 1e-300))[:, None]
@@ -128,9 +128,9 @@ class Neighbours:
         form, n = self.form, self.form.order
         distances = np.sort(abs(1 - np.linalg.eigvals(form.plant)))
         middle = distances[count - 1 : count + 1].mean()
-        T, basis, slow = schur(form.plant, sort=lambda re, im: abs(complex(1 - re, im)) < middle)
-        if slow != count:
+        if not middle > 1.01 * distances[count - 1]:
             return None
+        T, basis, slow = schur(form.plant, sort=lambda re, im: abs(complex(1 - re, im)) < middle)
         coupling = solve_sylvester(T[:slow, :slow], -T[slow:, slow:], T[:slow, slow:])
         right, left = basis[:, :slow], basis.T[:slow] + coupling @ basis.T[slow:]
         rest = form.projected(basis.T[slow:], basis[:, slow:] - right @ coupling)

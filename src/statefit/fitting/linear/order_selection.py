@@ -6,7 +6,8 @@ dropped at once, which is a score test.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,8 +25,8 @@ from statefit.optimise.result import Interruption
 from statefit.states.kalman.predictor.innovations import Innovations
 from statefit.states.kalman.predictor.likelihood import ScaledSignals
 
-_PARAMETER_STEPS = 1000
-"""The search among structures ends after about this many Newton steps times parameters."""
+_PARAMETERS = 150
+"""The search may take as many steps as fits with about this many parameters in all."""
 EXCERPT = 1_000_000
 """Samples on which structures are compared, where there are many more."""
 _WORK = 4e8
@@ -107,7 +108,9 @@ class _Search:
         self.criterion, self.analysis, self.stable = criterion, analysis, stable
         self.order, self.drifts = analysis.request.order, drifts
         self.found: dict[Size, LocalMaximum] = {}
+        self.finished: LocalMaximum | None = None
         self.final: LocalMaximum | None = None
+        self._bics: dict[LocalMaximum | Innovations, float] = {}
         self.feedthrough = criterion.feedthrough
         self.presumed = 0
         """Drifts that the data must reject, rather than prove."""
@@ -119,18 +122,16 @@ class _Search:
         first = self.subspace_start(self.order or self.analysis.likely_order, None)
         for _ in range(self.drifts or 0):
             first = self.neighbours(first.invertible()).with_drift()
-        rough = self.criterion.roughly(self.steps, 0.02)
-        self.keep(rough.solve(first, self.stable))
+        # Often nothing else comes close, and then this is the whole fit.
+        limited = replace(self.criterion, stopping=self.criterion.roughly(self.steps, 0).stopping)
+        self.keep(maximum := limited.solve(first, self.stable))
+        self.finished = maximum if maximum.converged else None
         self.presumed = _presumed_drifts(self.criterion, self.found[self.best].form)
         if self.order and self.is_doubtful():
             self.try_other_starts()
-        tried: set[tuple[Size, Size | None]] = {(self.best, None)}
-        allowed = self.steps * np.clip(
-            _PARAMETER_STEPS / self.criterion.n_dynamic(first) / 5, 2, 12
-        )
-        while allowed > 0 and (move := next((m for m in self.moves() if m not in tried), None)):
-            tried.add(move)
-            allowed -= self.try_size(move[0])
+        # A form too degenerate to have neighbours stays as it is.
+        with suppress(np.linalg.LinAlgError):
+            self.walk()
         if not self.order and not self.criterion.early and self.is_doubtful():
             self.try_other_starts()
 
@@ -159,7 +160,9 @@ class _Search:
         return each * (len(self.criterion.data.records) - 1)
 
     def bic(self, maximum: LocalMaximum) -> float:
-        return self.price(maximum.form) - 2 * maximum.loglik
+        if maximum not in self._bics:
+            self._bics[maximum] = self.price(maximum.form) - 2 * maximum.loglik
+        return self._bics[maximum]
 
     @property
     def scores(self) -> dict[int, float]:
@@ -189,56 +192,64 @@ class _Search:
             self.analysis.with_season(start) if like is None else start.with_disturbances_of(like)
         )
 
-    def moves(self) -> Iterator[tuple[Size, Size | None]]:
-        """Each size, with the one that it is made from if it is worth a try from each.
+    def moves(self, tried: set[Size]) -> Iterator[Innovations]:
+        """A start for each untried neighbour of the best structure.
 
         Poles come in pairs, so one order that does not help says little about the next.
         """
         (n, drifts), form = self.best, self.found[self.best].form
-        criterion, spare = self.criterion, form.sizes[2] - drifts
+        criterion, spare, near = self.criterion, form.sizes[2] - drifts, self.neighbours(form)
         if self.drifts is None and spare:
             # Slow poles of the plant may have taken the drifts' place.
             slow = (
                 abs(1 - np.linalg.eigvals(form.plant)) < _SLOW / criterion.signals.longest
             ).sum()
-            for count in () if self.order else range(min(slow, spare, n - 1), 0, -1):
-                yield Size(n - count, drifts + count), self.best
+            counts = () if self.order else range(1, min(slow, spare, n - 1) + 1)
+            starts = filter(None, map(near.with_slow_modes_as_drifts, counts))
+            if start := min(starts, key=self.start_bic, default=None):
+                yield start
             # White errors stray this far one time in five, and less hides no drift of note.
-            if slow or self.neighbours(form).kpss > 0.1 + 0.14 * spare:
-                yield Size(n, drifts + 1), None
+            if Size(n, drifts + 1) not in tried and (slow or near.kpss > 0.1 + 0.14 * spare):
+                yield near.with_drift()
         for order in () if self.order else (n - 1, n + 1, n - 2, n + 2):
-            if 0 < order <= self.analysis.highest_order and is_affordable(order, criterion.data):
-                yield Size(order, drifts), None
-        if self.drifts is None and drifts:
-            yield Size(n, drifts - 1), None
+            possible = 0 < order <= self.analysis.highest_order
+            if (
+                possible
+                and Size(order, drifts) not in tried
+                and is_affordable(order, criterion.data)
+            ):
+                grow = near.with_real_pole if order == n + 1 else near.with_pole_pair
+                moved = grow(1)[0] if order > n else near.truncated(order)
+                yield min(moved, self.subspace_start(order, form), key=self.start_bic)
+        if self.drifts is None and drifts and Size(n, drifts - 1) not in tried:
+            yield form.without_last_drift()
 
-    def starts_for(self, size: Size) -> Sequence[Innovations | None]:
-        """From the subspace model, and from the best fit so far."""
-        form = self.found[self.best].form
-        if size.drifts < form.drifts:
-            return [form.without_last_drift()]
-        near = self.neighbours(form)
-        added = size.order - form.order
-        if size.drifts > form.drifts:
-            return [near.with_slow_modes_as_drifts(-added) if added else near.with_drift()]
-        if added > 0:
-            starts = near.with_real_pole(1) if added == 1 else near.with_pole_pair(1)
-        else:
-            starts = [near.truncated(size.order)]
-        return [*starts, self.subspace_start(size.order, form)]
+    def start_bic(self, start: Innovations) -> float:
+        if start not in self._bics:
+            self._bics[start] = self.price(start) - 2 * self.criterion.start_loglik(start)
+        return self._bics[start]
 
-    def try_size(self, size: Size) -> int:
+    def walk(self) -> None:
+        tried, parameters = {self.best}, self.criterion.n_dynamic(self.found[self.best].form)
+        left = self.steps * float(np.clip(_PARAMETERS / parameters, 1.5, 12))
+        while left > 0:
+            before = self.best
+            for start in self.moves(tried):
+                tried.add(Size(start.order, start.drifts))
+                left -= self.try_start(start)
+                if left <= 0 or self.best != before:
+                    break
+            else:
+                return
+
+    def try_start(self, start: Innovations) -> int:
         """Returns about how many Newton steps that took."""
         try:
-            starts = filter(None, self.starts_for(size))
-            if not (ranked := [(self.criterion.start_loglik(one), one) for one in starts]):
-                return 0
-            loglik, start = max(ranked, key=lambda pair: pair[0])
-            lacking = 0.5 * (self.price(start) - self.bic(self.found[self.best])) - loglik
+            lacking = 0.5 * (self.start_bic(start) - self.bic(self.found[self.best]))
             # A Newton step says little of a drift near its boundary, or from a curvature that
             # ignores gaps.
-            growing = size > self.best and size.drifts > self.best.drifts
-            tol = lacking / 8 if self.criterion.signals.complete and not growing else 0.0
+            growing = start.order == self.best.order and start.drifts > self.best.drifts
+            tol = lacking / 6 if self.criterion.signals.complete and not growing else 0.0
             rough = self.criterion.roughly(self.steps, max(tol, 0.1))
             maximum = replace(rough, early=rough.early and not growing).solve(start, self.stable)
         except (NumericalError, np.linalg.LinAlgError):
@@ -283,10 +294,11 @@ class _Search:
 
     def finish(self, criterion: Criterion) -> None:
         """On the data themselves, and to the full tolerance."""
-        rough = self.found[self.best]
-        rest = replace(criterion, spent=len(rough.values) - 1)
-        maximum = rest.solve(criterion.restarted(rough.form), self.stable)
-        self.settle(maximum.after(rough))
+        maximum = rough = self.found[self.best]
+        if rough is not self.finished or criterion is not self.criterion:
+            rest = replace(criterion, spent=len(rough.values) - 1)
+            maximum = rest.solve(criterion.restarted(rough.form), self.stable).after(rough)
+        self.settle(maximum)
         if criterion.integrated and self.analysis.request.feedthrough is None:
             self.test_feedthrough(criterion, maximum)
 

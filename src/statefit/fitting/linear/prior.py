@@ -14,7 +14,8 @@ regressors after the predictor's filter. The terms are:
 - for drifts, the logarithm of their size. That is what the restricted likelihood adds for a gain
   where drift is most of the noise, and the bounded term has no slope left;
 - a prior that vanishes on the unit circle, -log(1 + sum over k > 0 of trace(F^k)^2) / 2. For one
-  state it is log(1 - F^2) / 2.
+  state it is log(1 - F^2) / 2. A stable plant has the same prior on A, since a pole on the circle
+  turns the slightest error in B into a simulation that runs away.
 
 None of them grows with the length of the record.
 """
@@ -80,14 +81,20 @@ class LogPrior:
         self._weight = np.linalg.inv(form.cov + 1e-6 * form.cov.trace() * np.eye(len(form.cov)))
 
     def __call__(self, x: Array) -> Point:
-        form = self._form.with_entries(self._free, x[: self._count])
-        value, barrier = _invertibility(form)
+        form, rows = self._form.with_entries(self._free, x[: self._count]), np.zeros((2, len(x)))
+        barrier = np.zeros_like(form.theta)
+        value, by_F = _inside_circle(form.moving_F)
+        form.add_slope_by_F(barrier, by_F)
+        # Without inputs or drifts, a pole at 1 is how the model holds a trend.
+        if self._regressors and (self._driven or form.drifts):
+            term, by_A = _inside_circle(form.plant)
+            value += term
+            barrier[: form.order, : form.order] += by_A
         by_theta = barrier.copy()
         for group in self._regressors if math.isfinite(value) else ():
             value += _add_term(by_theta, form, group, self._weight)
         if form.drifts and self._driven:
             value += _add_drift_term(by_theta, form, self._weight)
-        rows = np.zeros((2, len(x)))
         rows[:, : self._count] = by_theta[self._free], barrier[self._free]
         return _PriorPoint(value, *rows)
 
@@ -115,17 +122,18 @@ class _PriorPoint(Evaluated):
         return Curvature(np.array([[4 * size**2]]), None, _Direction(self._barrier / size))
 
 
-def _invertibility(form: Innovations) -> tuple[float, Array]:
-    """The prior, and its gradient by theta. The sum is that of f g / (1 - f g) over F's poles."""
-    F, by_theta = form.moving_F, np.zeros_like(form.theta)
-    poles = np.linalg.eigvals(F)
+def _inside_circle(F: Array) -> tuple[float, Array]:
+    """The prior and its gradient. The sum is that of f g / (1 - f g) over all pairs of poles."""
+    real, imaginary = lapack.dgeev(F, compute_vl=False, compute_vr=False)[:2]
+    poles = real + 1j * imaginary
     if not abs(poles).max() < 1:
-        return -math.inf, by_theta
-    products = np.outer(poles, poles)
+        return -math.inf, 0 * F
+    products = poles[:, None] * poles
     total = 1 + float((products / (1 - products)).sum().real)
-    resolvents = np.linalg.inv(np.eye(len(F)) - poles[:, None, None] * F.T)
-    form.add_slope_by_F(by_theta, np.tensordot(poles, resolvents @ resolvents, 1).real / -total)
-    return -0.5 * math.log(total), by_theta
+    upper = poles[imaginary >= 0]
+    resolvents = np.linalg.inv(np.eye(len(F)) - upper[:, None, None] * F.T)
+    slope = (upper * (1 + (upper.imag > 0))) @ (resolvents @ resolvents).reshape(len(upper), -1)
+    return -0.5 * math.log(total), slope.real.reshape(F.shape) / -total
 
 
 def _add_term(by_theta: Array, form: Innovations, group: Regressors, weight: Array) -> float:
@@ -176,8 +184,14 @@ def _with_regressors(form: Innovations, pole: float) -> tuple[Array, Array]:
     # A drift's first value is an offset already.
     known = order + form.drifts * (pole == 1)
     stacked = np.concatenate([form.A[:order, :known], form.C[:, :known]])
-    stacked[range(order), range(order)] -= pole
-    entries = np.linalg.qr(stacked, "complete")[0][:, known:]
+    stacked.flat[: order * known : known + 1] -= pole
+    factors, scales = lapack.dgeqrf(stacked)[:2]
+    entries = np.eye(order + p, order + p - known, -known)
+    entries = (
+        lapack.dormqr("L", "N", factors, scales, entries, 64 * (order + p))[0]
+        if entries.size
+        else entries
+    )
     A = pole * np.eye(n + order + p - known)
     A[:n, :n], A[:order, n:] = form.A, entries[:order]
     return A, np.concatenate([form.C, entries[order:]], axis=1)

@@ -174,7 +174,7 @@ class PredictionError:
         diagonal: bool = False,
         rough: bool = False,
     ) -> None:
-        self.most_summed = _KEPT // 4 if rough else _KEPT
+        self.most_summed = _KEPT // 128 if rough else _KEPT
         """Values up to which the information may be a sum over samples."""
         self.signals, self._form, self.free, self.diagonal = signals, form, free, diagonal
         self.count = int(free.sum())
