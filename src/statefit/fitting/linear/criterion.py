@@ -83,7 +83,7 @@ class FreeForm:
         return self.form.with_entries(self.free, x[: np.count_nonzero(self.free)])
 
     def pull_back(self, x: Array, gradient: Array) -> Array:
-        return np.pad(gradient[self.free], (0, len(x) - np.count_nonzero(self.free)))
+        return np.pad(gradient[self.free], (0, len(x) - int(self.free.sum())))
 
 
 @dataclass(frozen=True, eq=False)

@@ -105,7 +105,7 @@ class _Scan:
 
     def lag_moments(self, j: int, others: Array) -> tuple[Array, Array]:
         """The products of all lags of input j with each other, and with the other signals."""
-        gram, cross, used = np.zeros((self.lags, self.lags)), 0.0, 0
+        gram, cross, used = np.zeros((self.lags,) * 2), np.zeros((self.lags, others.shape[1])), 0
         for u in (inputs[:, j] for inputs in self.inputs):
             now = u[self.lags - 1 :]
             rows = np.column_stack([now, others[used : (used := used + len(now))]])
@@ -118,8 +118,8 @@ class _Scan:
                 gram[lag, lag:] += row
                 if len(row) > 1:
                     row = row[:-1] + head[lag] * head[lag:] - tail[lag] * tail[lag:]
-            cross = cross + products[:, 1:]
-        return gram + np.triu(gram, 1).T, np.asarray(cross)
+            cross += products[:, 1:]
+        return gram + np.triu(gram, 1).T, cross
 
 
 def _likeliest(

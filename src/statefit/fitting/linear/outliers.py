@@ -118,11 +118,11 @@ def _mark_runs(y: Array, errors: Array, limits: Array, mask: Array) -> int:
     The rest of a burst may be the predictor's echo of its first value.
     """
     gross = (abs(errors) > limits) & ~mask
-    rows = gross.any(1)
+    rows = np.count_nonzero(gross, axis=1) > 0
     onsets = np.argwhere(gross & ~np.append(False, rows[:-1])[:, None])
     for t, i in onsets.tolist():
         away = abs(y[t : t + _LONGEST_RUN + 1, i] - (y[t, i] - errors[t, i]))
-        length = np.argmax(away < 0.5 * abs(errors[t, i]))
+        length = int(np.argmax(away < 0.5 * abs(errors[t, i])))
         mask[t : t + max(length, 1), i] = True
     return len(onsets)
 

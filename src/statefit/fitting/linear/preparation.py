@@ -36,7 +36,8 @@ def prepare(
     data: Data, request: Request, delays: Any, season: Any, outliers: bool | None
 ) -> Prepared:
     """Records on disk are searched for outliers only on request, which reads them into memory."""
-    ready, places = _analysed(data, request, delays, season), []
+    ready = _analysed(data, request, delays, season)
+    places: list[Place] = []
     for _ in range(_ROUNDS * (not data.stored if outliers is None else outliers)):
         order = request.order or ready.analysis.likely_order
         found = find_outliers(ready.shifted, ready.analysis) if is_affordable(order, data) else []

@@ -132,8 +132,8 @@ class Problem:
 def disturbance_states(model: LinearModel) -> tuple[int, int]:
     """How many of the last states are drifts, and seasonal, as `identify` leaves them."""
     A, n, p = model.A, model.order, model.n_outputs
-    undriven = ~model.B.any(1)
-    seasonal = int(np.argmin((undriven & ~model.noise_cov[:n].any(1))[::-1]))
+    undriven = np.count_nonzero(model.B, axis=1) == 0
+    seasonal = int(np.argmin((undriven & (model.Q.diagonal() == 0))[::-1]))
     pattern = seasonal_states(seasonal // p + 1, p)[0] if seasonal >= p else None
     if pattern is None or not np.array_equal(A[-seasonal:, -seasonal:], pattern):
         seasonal = 0

@@ -37,9 +37,8 @@ def as_fit(
         notes += (_NOT_INVERTIBLE,)
     # Just inside the circle, drifts leave gains and continuous-time forms well defined.
     form = form.with_drift_pole(EDGE)
-    P0 = "diffuse" if criterion.integrated else initial
     own = form.starts[0] if len(form.starts) == 1 and initial != "stationary" else None
-    x0, P0 = form.shared or (own, P0)
+    x0, P0 = form.shared or (own, "diffuse" if criterion.integrated else initial)
     model, rest = criterion.scaling.model(form.system, form.noise_cov, x0, P0, data, u_offset)
     shift = value - maximum.values[-1] if criterion.integrated else 0.0
     history = {"loglik": frozen(np.array(maximum.values) + shift)}

@@ -27,7 +27,7 @@ def likely_season(data: Data) -> int | None:
     y = (interpolated(longest) if has_gaps(longest) else longest).records[0].read()[0]
     depth, p = min(len(y) // 12, 6) + 1, y.shape[1]
     periods = range(2, min((len(y) - depth) // 2, MOST_SEASONAL_STATES // p + 1) + 1)
-    scores = {}
+    scores: dict[int, float] = {}
     for series in y.T if periods else ():
         lagged = np.lib.stride_tricks.sliding_window_view(series - series.mean(), depth + 1)
         count, gram = len(lagged), lagged.T @ lagged

@@ -17,7 +17,7 @@ from statefit.numerics.lapack import upper_root
 from statefit.numerics.recursions import lyapunov, spectral_radius
 from statefit.states.kalman.predictor.innovations import Innovations
 
-_ALWAYS = 1000
+_ALWAYS = 300
 """Free entries from which a chart saves so much arithmetic that it always pays."""
 _DISCOUNT = 0.98
 """Keeps the Gramian finite, and the condition effective, for poles on or past the unit circle."""
