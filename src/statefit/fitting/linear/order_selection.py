@@ -31,6 +31,7 @@ EXCERPT = 1_000_000
 """Samples on which structures are compared, where there are many more."""
 _WORK = 4e8
 """About the arithmetic, per iteration and summed over starts, that further starts may cost."""
+_HOPELESS = 5
 _SLOW = 30
 """A mode is slow if the record lasts fewer of its time constants."""
 _FEEDTHROUGH_ALARM = 0.01
@@ -208,10 +209,16 @@ class _Search:
             starts = filter(None, map(near.with_slow_modes_as_drifts, counts))
             if start := min(starts, key=self.start_bic, default=None):
                 yield start
-            # White errors stray this far one time in five, and less hides no drift of note.
-            if Size(n, drifts + 1) not in tried and (slow or near.kpss > 0.1 + 0.14 * spare):
+            # White errors stray this far one time in five. On a long record, where a try costs
+            # more and any drift of note shows plainly, it is one in thirty.
+            straying = (0.1 + 0.14 * spare) * (1 if criterion.n_observed < 10_000 else 1.7)
+            if Size(n, drifts + 1) not in tried and (slow or near.kpss > straying):
                 yield near.with_drift()
         for order in () if self.order else (n - 1, n + 1, n - 2, n + 2):
+            if (order == n + 2 and not self.may_lack_fit()) or (
+                order == n - 2 and Size(n - 1, drifts) not in self.found
+            ):
+                continue
             possible = 0 < order <= self.analysis.highest_order
             if (
                 possible
@@ -246,6 +253,13 @@ class _Search:
         """Returns about how many Newton steps that took."""
         try:
             lacking = 0.5 * (self.start_bic(start) - self.bic(self.found[self.best]))
+            # Truncation leaves the other states about as they should be.
+            if start.order < self.best.order and start.drifts == self.best.drifts:
+                if (
+                    lacking > _HOPELESS * self.criterion.n_dynamic(start)
+                    and not self.may_lack_fit()
+                ):
+                    return 0
             # A Newton step says little of a drift near its boundary, or from a curvature that
             # ignores gaps.
             growing = start.order == self.best.order and start.drifts > self.best.drifts
@@ -259,12 +273,16 @@ class _Search:
 
     def is_doubtful(self) -> bool:
         """Whether other starts may lead to a maximum that is worth their cost."""
-        best, criterion = self.found[self.best], self.criterion
+        best = self.found[self.best]
         if best.converged and self.analysis.singles_out(best.form.order):
             return False
+        return self.may_lack_fit()
+
+    def may_lack_fit(self) -> bool:
+        """A model that AIC prefers to the best ARX model has left little to find."""
+        best, criterion = self.found[self.best], self.criterion
         if not (criterion.early and criterion.signals.complete):
             return True
-        # A model that AIC prefers to the best ARX model has left little to find.
         return self.analysis.arx_aic < 2 * (criterion.n_params(best.form) - best.loglik)
 
     def other_starts(self) -> Iterator[Innovations]:
@@ -299,7 +317,8 @@ class _Search:
             rest = replace(criterion, spent=len(rough.values) - 1)
             maximum = rest.solve(criterion.restarted(rough.form), self.stable).after(rough)
         self.settle(maximum)
-        if criterion.integrated and self.analysis.request.feedthrough is None:
+        undecided = self.analysis.request.feedthrough is None and criterion.feedthrough
+        if criterion.integrated and undecided and not self.analysis.plain_feedthrough:
             self.test_feedthrough(criterion, maximum)
 
     def test_feedthrough(self, criterion: Criterion, best: LocalMaximum) -> None:

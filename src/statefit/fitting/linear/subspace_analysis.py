@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -11,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from statefit.data.records import Data
-from statefit.errors import DataError, ModelError
+from statefit.errors import DataError, ModelError, NumericalError
 from statefit.fitting.linear.request import Request
 from statefit.fitting.linear.seasons import seasonal_states
+from statefit.fitting.linear.shift_invariance import from_observability
+from statefit.numerics.arrays import Array
 from statefit.states.kalman.predictor.innovations import Innovations
 from statefit.states.kalman.predictor.likelihood import (
     PredictionError,
@@ -27,8 +30,13 @@ from statefit.states.subspace.excitation import (
     excitation_warning,
     find_channels,
     input_rank,
+    is_predictable,
 )
-from statefit.states.subspace.feedback import controller_acts_at_once, outputs_predict_inputs
+from statefit.states.subspace.feedback import (
+    controller_acts_at_once,
+    same_sample_p_value,
+    outputs_predict_inputs,
+)
 from statefit.states.subspace.hankel import HankelMoments, window_count
 from statefit.states.subspace.projection import Projection, project
 
@@ -44,6 +52,7 @@ class SubspaceAnalysis:
 
     def __init__(self, data: Data, scaling: Scaling, request: Request) -> None:
         self.data, self.scaling, self.request = data, scaling, request
+        self._starts: dict[int, Innovations] = {}
         self.shortest = math.ceil((request.order or 1) / data.n_outputs)
         """The least horizon that can show the order."""
         if request.past and request.future:
@@ -145,6 +154,12 @@ class SubspaceAnalysis:
         return controller_acts_at_once(windows, self.channels, self.past)
 
     @property
+    def plain_feedthrough(self) -> bool:
+        """Whether an ARX model leaves no doubt of it."""
+        depth = min(self.arx.depth, self._windows.length - 1)
+        return same_sample_p_value(self._windows, self.channels, depth) < 1e-9
+
+    @property
     def feedthrough(self) -> bool:
         """In such a loop, a free D would model the controller instead of the plant."""
         given = self.request.feedthrough
@@ -185,10 +200,43 @@ class SubspaceAnalysis:
         values = self.projection.singular_values
         return order < len(values) and bool(values[order - 1] > 1.5 * values[order])
 
+    @cached_property
+    def _predictable_inputs(self) -> bool:
+        """Only where the weights are ours to choose, and the future shows the plant's own A."""
+        plain = self.request.weighting is None and not self.feedback
+        return plain and is_predictable(self.projection.windows, self.channels)
+
     def start(self, order: int, projection: Projection | None = None) -> Innovations:
         """The subspace model of this order, from the usual projection unless given one."""
-        estimate = (projection or self.projection).estimate(order)
-        return Innovations.of(*estimate, len(self.data.records))
+        if projection is None and order in self._starts:
+            return self._starts[order]
+        chosen, records = projection or self.projection, len(self.data.records)
+        form = Innovations.of(*chosen.estimate(order), records)
+        if projection is None:
+            if order < (self.future - 1) * self.data.n_outputs and self._predictable_inputs:
+                linear = chosen.free(order)[:, order:] & self._estimable
+                with suppress(NumericalError, np.linalg.LinAlgError):
+                    other = from_observability(
+                        chosen.observability(order), form, linear, self.sample
+                    )
+                    form = max(form, replace(other, starts=form.starts), key=self._loglik)
+            self._starts[order] = form
+        return form
+
+    @property
+    def _estimable(self) -> Array:
+        """Among the inputs and the constant."""
+        used = np.isin(np.arange(self.scaling.m), self.channels.inputs)
+        return np.append(used, self.request.offsets)
+
+    def _loglik(self, form: Innovations) -> float:
+        """With fitted first states, from the sample."""
+        signals = self.sample
+        with np.errstate(all="ignore"):
+            form = replace(form.invertible(), starts=form.starts[: len(signals.data.records)])
+            form = with_fitted_starts(signals, form)
+            objective = PredictionError(signals, form, np.zeros(form.theta.shape, bool))
+            return objective(objective.start).value * len(self.data) / len(signals.data)
 
     def with_season(self, form: Innovations) -> Innovations:
         """For the data as they were before any seasonal pattern was taken out."""
@@ -232,20 +280,13 @@ class SubspaceAnalysis:
 
         Further records' first states pay AIC's price.
         """
-        signals = self.sample
         per_state = (2 * self.data.n_outputs + len(self.channels.inputs)) * math.log(len(self.data))
         per_state += 2 * (len(self.data.records) - 1)
         scores: dict[int, float] = {}
-        with np.errstate(all="ignore"):
-            for order in range(1, self.highest_order + 1):
-                form = self.start(order).invertible()
-                sampled = replace(form, starts=form.starts[: len(signals.data.records)])
-                form = with_fitted_starts(signals, sampled)
-                objective = PredictionError(signals, form, np.zeros(form.theta.shape, bool))
-                value = objective(objective.start).value * len(self.data) / len(signals.data)
-                scores[order] = order * per_state - 2 * value
-                if order >= max(min(scores, key=scores.__getitem__) + 5, self._evident_states):
-                    break
+        for order in range(1, self.highest_order + 1):
+            scores[order] = order * per_state - 2 * self._loglik(self.start(order))
+            if order >= max(min(scores, key=scores.__getitem__) + 5, self._evident_states):
+                break
         return scores
 
     @property

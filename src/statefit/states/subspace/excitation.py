@@ -96,3 +96,10 @@ def excitation_warning(windows: HankelMoments, channels: Channels, order: int) -
         f" of order {rank}, and {needed:.0f} is needed. The model holds only at the frequencies"
         " that were excited; repeat the experiment with a richer input",
     )
+
+
+def is_predictable(windows: HankelMoments, channels: Channels) -> bool:
+    """Whether an input's past gives it to within a thousandth of its size."""
+    inputs, skip = windows.columns(range(windows.length), channels.inputs), len(channels.constant)
+    pivots = windows.factor(np.append(channels.constant, inputs)).diagonal()[skip:]
+    return bool(len(inputs) and pivots.min() < 1e-3 * pivots.max())

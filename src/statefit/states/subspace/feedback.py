@@ -59,9 +59,9 @@ def controller_acts_at_once(windows: HankelMoments, channels: Channels, depth: i
     if _granger_p_value(windows, channels, depth) > _SUPPORTING:
         return False
     m, p, skip = len(channels.inputs), len(channels.outputs), len(channels.constant)
-    R = _factor(windows, channels, depth, channels.both)
-    if _p_value(R[-m - p :, -p:], m, windows.count - len(R) + m + p) > _SUPPORTING:
+    if same_sample_p_value(windows, channels, depth) > _SUPPORTING:
         return False
+    R = _factor(windows, channels, depth, channels.both)
     joint = R[-m - p :, -m - p :].T @ R[-m - p :, -m - p :]
     white, sizes = inverse_root(joint[m:, m:], 0.0), np.sqrt(joint.diagonal()[:m])
     plant = white @ _step_response(arx_weights(R, skip, depth, m, p, False), m)[1:] * sizes
@@ -78,6 +78,16 @@ def controller_acts_at_once(windows: HankelMoments, channels: Channels, depth: i
     answer = _step_response(arx_weights(R, skip, depth, p, m, True), p)[: _EARLY + 1]
     answer = answer * np.sqrt(joint.diagonal()[m:]) / sizes[:, None]
     return bool(np.vdot(answer[1:].mean(0), answer[0]) > _KEPT_UP * np.vdot(answer[0], answer[0]))
+
+
+def same_sample_p_value(windows: HankelMoments, channels: Channels, depth: int) -> float:
+    """Of the hypothesis that, given the past, the present inputs say nothing of the outputs."""
+    m, p, R = (
+        len(channels.inputs),
+        len(channels.outputs),
+        _factor(windows, channels, depth, channels.both),
+    )
+    return _p_value(R[-m - p :, -p:], m, windows.count - len(R) + m + p) if m else 1.0
 
 
 def _factor(windows: HankelMoments, channels: Channels, depth: int, order: Array) -> Array:

@@ -37,6 +37,8 @@ class Projection:
     _present: Array
     _directions: Array
     """Columns: the states, in terms of the orthonormalised past."""
+    _future: Array
+    """The same for the future outputs."""
 
     @property
     def highest_order(self) -> int:
@@ -48,6 +50,14 @@ class Projection:
         norms = np.sqrt(directions.T.dot(directions).diagonal() / self.windows.count)
         past = self._R[self._history, self._history]
         return solve_upper(past, directions / (norms + 1e-300))
+
+    def observability(self, order: int) -> Array:
+        """(future * outputs, order): how the states show in the future outputs."""
+        return (
+            self._future.T
+            @ np.linalg.qr(self._directions[:, :order])[0]
+            / np.sqrt(self.windows.count)
+        )
 
     def statistics(self, order: int) -> Statistics:
         """For the regression of [x[t+1]; y[t]] on [x[t]; u[t]; 1]."""
@@ -136,7 +146,9 @@ def project(
             weighted = R[skip : history.stop, history] @ solve_upper(R[history, history], explained)
     values, vectors = _right_singular(weighted, windows.careful)
     directions = explained @ vectors
-    return Projection(windows, channels, feedthrough, values, R, history, present, directions)
+    return Projection(
+        windows, channels, feedthrough, values, R, history, present, directions, target[history]
+    )
 
 
 def _right_singular(matrix: Array, careful: bool) -> tuple[Array, Array]:

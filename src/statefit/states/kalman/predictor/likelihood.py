@@ -183,7 +183,7 @@ class PredictionError:
         self.scale_term = float(signals.observed @ np.log(signals.scaling.scale[m:]))
         # A curvature costs about n / 2 passes over the data.
         work = signals.data.n_samples * n * (n + m + p) ** 2 + self.count**2 * n
-        self.secant_steps = 1 if work < 2e7 else 6
+        self.secant_steps = 1 if work < (4e6 if rough else 2e7) else 6
 
     def form(self, x: Array) -> Innovations:
         form = self._form.with_entries(self.free, x[: self.count])
