@@ -63,6 +63,9 @@ class LinearFit(Fit):
         return replace(self, _history={"loglik": frozen(history)})
 
     def with_history_raised(self, constant: float) -> Self:
+        """By a constant, if that is finite."""
+        if not np.isfinite(constant):
+            return self
         raised = {"loglik": frozen(self.history["loglik"] + constant)}
         return replace(self, _history={**self.history, **raised})
 

@@ -10,7 +10,7 @@ from scipy.linalg import schur, solve_sylvester
 
 from statefit.fitting.linear.gaps import with_outputs
 from statefit.numerics.arrays import Array
-from statefit.numerics.factors import inverse_root, root
+from statefit.numerics.factors import inverse_root
 from statefit.numerics.gramians import Gramian
 from statefit.states.kalman.predictor.innovations import Innovations
 from statefit.states.kalman.predictor.likelihood import (
@@ -40,7 +40,7 @@ class Neighbours:
             segments.append((segment.z[:, :m], segment.x[:-1, : form.order], segment.e))
             if sum(len(part[0]) for part in segments) >= _SAMPLES:
                 break
-        self._u, self._x, self.errors = map(np.concatenate, zip(*segments, strict=True))
+        self._u, self.states, self.errors = map(np.concatenate, zip(*segments, strict=True))
         self._colour = np.linalg.cholesky(form.cov)
         self._white = self.errors @ np.linalg.inv(self._colour).T
 
@@ -59,10 +59,10 @@ class Neighbours:
 
     def truncated(self, order: int) -> Innovations:
         """With the states that add most to the predictions (balanced truncation, Moore 1981)."""
-        form, n, mean = self.form, self.form.order, self._x.mean(0)
+        form, n, mean = self.form, self.form.order, self.states.mean(0)
         seen = np.linalg.solve(self._colour, form.C)
-        shown = root(Gramian(form.F, seen.T @ seen, len(self._x)).value[:n, :n])
-        reached = root((self._x - mean).T @ (self._x - mean))
+        shown = _square_root(Gramian(form.F, seen.T @ seen, len(self.states)).value[:n, :n])
+        reached = _square_root((self.states - mean).T @ (self.states - mean))
         left, sizes, right = np.linalg.svd(shown @ reached.T)
         scale = 1 / np.sqrt(np.maximum(sizes[:order], 1e-12 * sizes[0] + 1e-300))[:, None]
         rows, columns = scale * left.T[:order] @ shown, (scale * right[:order] @ reached).T
@@ -145,3 +145,8 @@ class Neighbours:
         shape = open_ @ np.linalg.eigh(walk.T @ walk)[1][:, -1:]
         gain = len(walk) ** -0.5 * np.linalg.solve(self._colour.T, shape).T
         return form.with_states(np.eye(1), self._colour @ shape, gain, drifts=1)
+
+
+def _square_root(gram: Array) -> Array:
+    values, vectors = np.linalg.eigh(gram)
+    return (vectors * np.sqrt(np.maximum(values, 0.0))).T

@@ -8,6 +8,7 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.fitting.linear.gaps import with_outputs
+from statefit.fitting.linear.neighbours import Neighbours
 from statefit.fitting.linear.subspace_analysis import SubspaceAnalysis
 from statefit.models.linear import LinearModel
 from statefit.numerics.arrays import Array
@@ -46,8 +47,12 @@ def find_outliers(data: Data, analysis: SubspaceAnalysis) -> list[Place]:
     signals = ScaledSignals(data, analysis.scaling)
     if signals.complete and not _any_suspect(signals, form, least):
         return []
-    n = len(form.A)
-    model = analysis.scaling.model(form.system, form.noise_cov, np.zeros(n), np.eye(n), data)[0]
+    # The first state is taken to be a typical one. An outlier can move their mean and variance.
+    states, n = Neighbours(analysis.sample, form).states, len(form.A)
+    x0, deviations = np.zeros(n), np.ones(n)
+    x0[: form.order] = np.median(states, axis=0)
+    deviations[: form.order] = _robust_scale(abs(states - x0[: form.order]))
+    model = analysis.scaling.model(form.system, form.noise_cov, x0, np.diag(deviations**2), data)[0]
     masks = [np.zeros(y.shape, bool) for y in outputs]
     for _ in range(_PASSES):
         errors, limits = _errors(model, data, outputs, masks, least)

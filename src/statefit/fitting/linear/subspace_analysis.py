@@ -34,8 +34,8 @@ from statefit.states.subspace.excitation import (
 )
 from statefit.states.subspace.feedback import (
     controller_acts_at_once,
-    same_sample_p_value,
     outputs_predict_inputs,
+    same_sample_p_value,
 )
 from statefit.states.subspace.hankel import HankelMoments, window_count
 from statefit.states.subspace.projection import Projection, project
@@ -203,7 +203,9 @@ class SubspaceAnalysis:
     @cached_property
     def _predictable_inputs(self) -> bool:
         """Only where the weights are ours to choose, and the future shows the plant's own A."""
-        plain = self.request.weighting is None and not self.feedback
+        plain = (
+            len(self.channels.inputs) > 0 and self.request.weighting is None and not self.feedback
+        )
         return plain and is_predictable(self.projection.windows, self.channels)
 
     def start(self, order: int, projection: Projection | None = None) -> Innovations:

@@ -102,4 +102,4 @@ def is_predictable(windows: HankelMoments, channels: Channels) -> bool:
     """Whether an input's past gives it to within a thousandth of its size."""
     inputs, skip = windows.columns(range(windows.length), channels.inputs), len(channels.constant)
     pivots = windows.factor(np.append(channels.constant, inputs)).diagonal()[skip:]
-    return bool(len(inputs) and pivots.min() < 1e-3 * pivots.max())
+    return bool(pivots.min() < 1e-3 * pivots.max())

@@ -13,7 +13,6 @@ import numpy as np
 from scipy.fft import next_fast_len
 
 from statefit.numerics.arrays import Array
-from statefit.numerics.factors import root
 from statefit.numerics.orthonormal_filters import correlate_filtered, expansion, filter_bank
 from statefit.numerics.recursions import lyapunov, state_sequence
 from statefit.numerics.simd import padded, padded_width
@@ -169,7 +168,7 @@ class Sensitivity:
         ]
         change = np.concatenate([coordinates.slopes(by_theta).transpose(2, 0, 1), *by_starts])
         change = change * np.eye(p) if diagonal else change
-        white = root(self.weight)
+        white = np.linalg.cholesky(self.weight).T
         change = (white @ (change + change.mT) @ white.T).reshape(len(change), -1)
         return change @ (change.T / (2 * self._samples))
 
@@ -187,7 +186,7 @@ def information_by_sample(
     few digits. This costs more, and subtracts nothing.
     """
     n, _, p = form.sizes
-    white, (spans, columns) = root(weight), coordinates.moves()
+    white, (spans, columns) = np.linalg.cholesky(weight).T, coordinates.moves()
     seen, power = white @ form.C, form.F
     while len(seen) < max(map(len, records)) * p:
         seen, power = np.vstack([seen, seen @ power]), power @ power
