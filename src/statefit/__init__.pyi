@@ -1,5 +1,10 @@
+from . import components as components
 from .analysis.compare import Comparison as Comparison
 from .analysis.compare import compare as compare
+from .analysis.cross_validation import CrossValidation as CrossValidation
+from .analysis.cross_validation import cross_validate as cross_validate
+from .analysis.disturbances import Disturbances as Disturbances
+from .analysis.disturbances import disturbances as disturbances
 from .analysis.estimates import Estimate as Estimate
 from .analysis.forecast import forecast as forecast
 from .analysis.intervals import confint as confint

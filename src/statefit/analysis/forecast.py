@@ -30,7 +30,7 @@ from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.seeds import generator_of
 from statefit.states.forecasting import Forecaster
 from statefit.states.protocols import Method, Source
-from statefit.states.results import Prediction
+from statefit.states.results import Errors, Prediction
 from statefit.states.verbs import gather, resolve
 
 _MOST_DIRECTIONS = 32
@@ -136,6 +136,7 @@ class _Sums:
         self._centre, self._finite = centre, np.isfinite(centre.variance)
         self.of_mean, self.of_variance = np.zeros(centre.cov.shape), np.zeros(centre.mean.shape)
         self._undetermined = np.zeros(centre.mean.shape)
+        self._slopes: list[Array] = []
 
     def _slope(self, above: Array, below: Array, step: float) -> Array:
         with np.errstate(all="ignore"):
@@ -144,6 +145,7 @@ class _Sums:
 
     def add(self, other: Prediction, step: float) -> None:
         slope = self._slope(other.mean, self._centre.mean, step)
+        self._slopes.append(slope)
         with np.errstate(over="ignore"):
             self.of_mean += slope[:, :, None] * slope[:, None]
             self.of_variance += self._slope(other.variance, self._centre.variance, step) ** 2
@@ -158,9 +160,18 @@ class _Sums:
             dof = np.fmax(2 * (variance / unbiased) ** 2 / self.of_variance, 1.0)
         # What depends on something that the data did not determine is not known at all.
         variance[self._undetermined > np.sqrt(variance) + 1e-6 * np.abs(plain.mean)] = np.inf
-        return StudentForecast(
-            plain.mean, frozen(cov), names=plain.names, index=plain.index, dof=frozen(dof)
-        )
+        slopes = np.reshape(self._slopes, (-1, *plain.mean.shape))
+        errors = plain.errors and partial(_errors, plain.errors, unbiased, slopes)
+        parts = {"names": plain.names, "index": plain.index, "errors": errors}
+        return StudentForecast(plain.mean, frozen(cov), **parts, dof=frozen(dof))
+
+
+def _errors(
+    plain: Errors, unbiased: float, slopes: Array, count: int, rng: np.random.Generator
+) -> Array:
+    """Each path has parameters of its own, which move its mean to first order."""
+    moves = np.tensordot(rng.standard_normal((count, len(slopes))), slopes, 1)
+    return np.sqrt(unbiased) * plain(count, rng) + moves
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,14 +12,23 @@ import statefit as sf
 from statefit.cli import scores
 from statefit.cli.csv_table import Table
 from statefit.cli.earlier_tables import is_earlier_table, remember_table
-from statefit.cli.model_source import ModelSource
+from statefit.cli.model_source import (
+    ModelSource,
+    names_model,
+    provenance,
+    read_files,
+    with_time_by_name,
+)
+from statefit.cli.options import READING, stated
 from statefit.cli.output import Output
 from statefit.cli.parser import UsageError
+from statefit.cli.terminal import say
 from statefit.data.metadata import Metadata
 from statefit.data.records import Data, Record, default_names
 from statefit.data.timing import checked_dt, is_dated, seconds_between
 from statefit.data.units import quantity
 from statefit.errors import DataError, warn
+from statefit.fitting.structural import structural_fit
 from statefit.io.writing import replacing
 from statefit.states.results import PerRecord
 
@@ -75,7 +84,12 @@ def simulate(args: Namespace, output: Output) -> None:
 
 
 def forecast(args: Namespace, output: Output) -> None:
-    source, data, how = _prepared(args)
+    if names_model(args.saved) or any(map(names_model, args.files)):
+        if not args.files or args.periods or args.save:
+            raise UsageError("after a MODEL come the data's files, and no --periods or --save")
+        source, data, how = _prepared(args)
+    else:
+        (source, data), how = _structural(args, output), {}
     steps, u, time = args.steps, None, None
     if future := _future(source, data, args) if args.future else None:
         u = [record.read()[1] for record in future.records] if data.n_inputs else None
@@ -92,6 +106,26 @@ def forecast(args: Namespace, output: Output) -> None:
     kinds = {"": found.mean, "_std": found.std, "_lower": lower, "_upper": upper}
     output.add("", level=args.level, time_unit=data.time_unit, units=data.units)
     _emit(_interleaved(data.output_names, time, kinds), args, output)
+
+
+def _structural(args: Namespace, output: Output) -> tuple[ModelSource, Data]:
+    """The table may go to standard output, so the model is then described on standard error."""
+    if args.set or args.model or args.method:
+        raise UsageError("--set, --model and --method need a MODEL before the data")
+    if not args.steps and not args.future:
+        raise UsageError("say how far to forecast with --steps N")
+    reading = stated(args, READING)
+    data = read_files([args.saved, *args.files], reading)
+    fit = structural_fit(data, args.periods)
+    command = provenance(fit, with_time_by_name(args.saved, reading))
+    shown = bool(args.out or args.json)
+    output.add(fit.summary() if shown else "", model=repr(fit.model), params=fit.params)
+    if not shown:
+        say(f"statefit: {fit.notes[-1]}", error=True)
+    if args.save:
+        sf.save(fit, args.save, about={"command": command}, overwrite=args.overwrite)
+        output.add(f"Saved this fit, with its data, to {args.save}" * shown, save=args.save)
+    return ModelSource(fit.model, fit, **command), data
 
 
 def smooth(args: Namespace, output: Output) -> None:

@@ -16,11 +16,12 @@ import statefit as sf
 from statefit.cli.options import METHODS, PARTICLES, READING, stated
 from statefit.cli.parser import UsageError, split_model_name
 from statefit.data.records import Data, default_names
-from statefit.errors import DataError, ModelError, warn
+from statefit.errors import DataError, ModelError, StatefitError, warn
 from statefit.io.read import column_names
 from statefit.io.saved.archive import is_archive
 from statefit.io.tables.channels import NO_OUTPUTS
 from statefit.io.tables.table import NoSuchColumn, Options
+from statefit.models.components.sum import Sum
 from statefit.models.linear import LinearModel
 from statefit.models.parameters import Parametric, unknown_name
 
@@ -79,7 +80,8 @@ class ModelSource:
     def check(self, data: Data, roles: tuple[str, ...] = ("inputs", "outputs")) -> None:
         for role in roles:
             ours, theirs = getattr(self.model, f"n_{role}", None), getattr(data, f"n_{role}")
-            if ours not in (None, theirs):
+            follows = isinstance(self.model, Sum) and not self.model.output_names
+            if ours not in (None, theirs) and not follows:
                 raise DataError(
                     f"the model has {ours} {role}, not {theirs}; choose them by {role}="
                 )
@@ -109,6 +111,22 @@ class ModelSource:
             if not hasattr(method, name):
                 raise UsageError(f"--{name} does not apply to {type(method).__name__}; see --help")
         return dataclasses.replace(method, **settings) if settings and method else method
+
+
+def names_model(text: str) -> bool:
+    """Whether a first argument is a MODEL, and not a table of measurements."""
+    path = Path(split_model_name(text)[0]).expanduser()
+    if path.suffix.lower() in (".py", ".fit") or is_archive(path):
+        return True
+    return path.suffix.lower() == ".mat" and path.is_file() and _holds_matrices(path)
+
+
+def _holds_matrices(path: Path) -> bool:
+    try:
+        sf.from_mat(path)
+    except StatefitError:
+        return False
+    return True
 
 
 def read_files(files: list[str], reading: dict[str, Any]) -> Data:

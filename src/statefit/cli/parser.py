@@ -175,8 +175,18 @@ def _forecast(commands: Any) -> None:
         commands,
         "apply_commands:forecast",
         "continue a record, with intervals",
-        "rig.fit rig.csv --future plan.csv",
+        "rig.fit rig.csv --future plan.csv\n  statefit forecast sales.csv --time month --steps 12",
+        files="*",
     )
+    parser.usage = "%(prog)s [MODEL] FILE... [options]"
+    add = parser.add_argument_group("without a MODEL, a trend and seasons are fitted").add_argument
+    add(
+        "--periods",
+        type=options.numbers,
+        metavar="N,...",
+        help="in samples (default: by the dates)",
+    )
+    add("--save", metavar="FILE", help="that fit, for the other commands and for statefit.load")
     add = parser.add_argument
     add("--steps", type=options.count, metavar="N", help="how many samples to forecast")
     add("--future", metavar="FILE", action="append", help="the inputs to come, for each record")

@@ -18,6 +18,7 @@ from statefit.fitting.sandwich import widened
 from statefit.fitting.starting_values import Starts, best_of, starting_models
 from statefit.fitting.uncertainty import doubts
 from statefit.models.function_model import FunctionModel, held_anew
+from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Seed
@@ -52,6 +53,7 @@ def newton(
     start, method = model_and_method(model, method)
     check_method(start, method)
     start, data = held_anew(start), as_data(data)
+    start = start.for_data(data) if isinstance(start, GreyBox) else start
     models = starting_models(start, starts, rng, options.get("fixed"))
     if len(models) > 1 and isinstance(rng, np.random.Generator):
         rng = int(rng.integers(2**63))  # the order in which the starts run must not matter

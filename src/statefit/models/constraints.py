@@ -1,6 +1,7 @@
 """How a parameter is declared: its value, its constraint, and coordinates that are free of that."""
 
 import copy
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,8 @@ from statefit.numerics.arrays import Array, frozen
 _LARGEST_EXPONENT = 340.0
 # A start on a bound has no finite coordinate; it moves this far in, relative to its range.
 _INSIDE = 1e-3
+# Rounding must not take a root across the unit circle.
+_NEARLY_ONE = 1 - 1e-7
 
 
 class Free:
@@ -230,6 +233,60 @@ class Covariance(Free):
         # The margin keeps a nearly singular matrix positive definite after rounding.
         value = chol @ chol.T * (1 + 4 * n * np.finfo(float).eps * np.eye(n))
         return value.ravel(), (half + half.transpose(0, 2, 1)).reshape(len(z), -1).T
+
+
+class Stationary(Free):
+    """The coefficients of a stationary autoregression, on the last axis.
+
+    Its coordinates are the inverse hyperbolic tangents of the partial autocorrelations, from which
+    the Durbin-Levinson recursion gives the coefficients (Jones 1980; Monahan 1984).
+    """
+
+    _sign = 1.0
+
+    def __init__(self, value: Any) -> None:
+        order = np.shape(value)[-1] if np.ndim(value) else 0
+        if not order:
+            raise ModelError(f"{type(self).__name__} needs a list of coefficients, not {value!r}")
+        largest = np.array([math.comb(order, lag + 1) for lag in range(order)], float)
+        super().__init__(value, -largest, largest)
+
+    def _check(self) -> None:
+        super()._check()
+        if not (np.abs(self._partial_autocorrelations()) < 1 + 1e-6).all():
+            kind = type(self).__name__.lower()
+            raise ModelError(f"{self.value.tolist()} are not the coefficients of a {kind} process")
+
+    def _partial_autocorrelations(self) -> Array:
+        found = self._sign * self.value.reshape(-1, self.value.shape[-1])
+        for k in range(found.shape[1] - 1, 0, -1):
+            last = found[:, k : k + 1].clip(-_NEARLY_ONE, _NEARLY_ONE)
+            found[:, :k] = (found[:, :k] + last * found[:, k - 1 :: -1]) / (1 - last**2)
+        return found.ravel()
+
+    def holding(self, held: Array) -> Free:
+        """Its entries move together, so it is held only if all of them are."""
+        return Fixed(self.value) if held.all() else self
+
+    def coordinates(self) -> Array:
+        return np.arctanh(self._partial_autocorrelations().clip(-_NEARLY_ONE, _NEARLY_ONE))
+
+    def constrain(self, z: Array) -> tuple[Array, Array]:
+        order, partial = self.value.shape[-1], _NEARLY_ONE * np.tanh(z)
+        value, jacobian = partial.copy(), np.diag(_NEARLY_ONE - partial**2 / _NEARLY_ONE)
+        for first in range(0, len(z), order):
+            for k in range(first + 1, first + order):
+                mirrored = value[first:k][::-1]
+                jacobian[first:k] -= partial[k] * jacobian[first:k][::-1]
+                jacobian[first:k, k] = -mirrored * jacobian[k, k]
+                value[first:k] -= partial[k] * mirrored
+        return self._sign * value, self._sign * jacobian
+
+
+class Invertible(Stationary):
+    """The coefficients of an invertible moving average, e[t] + c[0] e[t-1] + ..."""
+
+    _sign = -1.0
 
 
 def clipped_exp(z: Any) -> Any:

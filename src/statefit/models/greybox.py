@@ -1,8 +1,9 @@
 """`GreyBox`: a linear model whose matrices are a function of named parameters."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,17 +19,28 @@ from statefit.models.diffuse_subspace import Modes
 from statefit.models.function_model import PrebuiltModel
 from statefit.models.initial_state import Implied, InitialState
 from statefit.models.linear import LinearModel
-from statefit.models.matrices import Matrices
+from statefit.models.matrices import Matrices, Pattern
 from statefit.models.matrix_entries import Entries, entries_of
 from statefit.models.matrix_layout import Blocks, Layout, is_diagonal
 from statefit.models.nonlinear import parameter_points
 from statefit.models.parameters import Namespace, Parameters
+from statefit.models.state_names import StateNames
+from statefit.models.varying_entries import (
+    Schedule,
+    VaryingEntries,
+    on_row,
+    reads_samples,
+    trial_rows,
+    varying_entries_of,
+)
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.discretisation import Discretised
 
 _MATRICES = ("A", "B", "C", "D", "Q", "R", "S", "x0", "P0", "u_offset", "y_offset")
 _START = ("P0", "diffuse")
 _SIZES = ("order", "n_states", "n_inputs", "n_outputs")
+_MOST_VALUES = 1 << 26
+"""In the matrices of all samples; the filter and its adjoint need about ten times as many."""
 
 
 class GreyBox(PrebuiltModel):
@@ -46,9 +58,15 @@ class GreyBox(PrebuiltModel):
 
     `delays` gives each input a dead time, in the data's time units: the name of a parameter or a
     number, in a list or in a dict by input name.
+
+    `function(p, u, t)` gives matrices that vary with each sample's inputs and time, and hold until
+    the next sample. `states` names the states, as in `smooth(model, data)["wall"]`.
     """
 
-    function: Callable[[Any], Mapping[str, Any]]
+    function: Callable[..., Mapping[str, Any]]
+    state_names: StateNames | None
+    varying: frozenset[str]
+    """The matrices that depend on the inputs or the time, or may."""
     continuous: bool
     hold: str
     independent: bool
@@ -56,10 +74,10 @@ class GreyBox(PrebuiltModel):
     dead_times: DeadTimes | None = None
     _first: LinearModel
     _layout: Layout
-    _entries: Entries
+    _entries: Entries | VaryingEntries
     _offset: bool
     _stated: dict[str, Any]
-    """What the constructor was told of the start."""
+    """What the constructor was told of the start, the states and the inputs."""
     _modes: Modes | None
     """Where the diffuse states are chosen automatically."""
     _chosen: list[tuple[Parameters, InitialState, int] | None]
@@ -67,7 +85,7 @@ class GreyBox(PrebuiltModel):
 
     def __init__(
         self,
-        function: Callable[[Any], Mapping[str, Any]],
+        function: Callable[..., Mapping[str, Any]],
         parameters: Mapping[str, Any],
         continuous: bool = False,
         hold: str = "zero",
@@ -75,6 +93,8 @@ class GreyBox(PrebuiltModel):
         P0: str | None = None,
         diffuse: Any = None,
         delays: Any = None,
+        states: Sequence[str] | None = None,
+        n_inputs: int | None = None,
     ) -> None:
         if not callable(function):
             raise ModelError("a GreyBox begins with a function, as in lambda p: dict(A=..., C=...)")
@@ -85,11 +105,19 @@ class GreyBox(PrebuiltModel):
         declared = Parameters(parameters)
         vars(self).update(parameters=declared, continuous=bool(continuous), hold=hold)
         function = self._follow(function=function).functions["function"]
-        given = _checked_keywords(function, declared)
-        first = LinearModel(**{**given, **_start_keywords(given, P0, diffuse, continuous)})
+        row = _typical_row(function, declared, n_inputs) if reads_samples(function) else None
+        of_p = function if row is None else partial(on_row, function, row)
+        given = _checked_keywords(of_p, declared)
+        start = _start_keywords(given, P0, diffuse, continuous)
+        first = LinearModel(**{**given, **_unused_inputs(given, row), **start})
         layout = Layout(given, first)
-        vars(self)["parameters"] = declared = _with_variances_bounded(function, declared, layout)
-        entries = entries_of(function, layout.flatten, declared, parameter_points(self))
+        vars(self)["parameters"] = declared = _with_variances_bounded(of_p, declared, layout)
+        arguments = function, layout.flatten, declared, parameter_points(self)
+        entries = entries_of(*arguments) if row is None else varying_entries_of(*arguments, row)
+        varying = _varying(entries, layout)
+        if varying & {"A", "B"} and str(first.P0) == "auto" and first.diffuse is None:
+            first = first.replace(P0="diffuse")  # The past may have had any other dynamics.
+        vars(self).update(varying=varying, state_names=StateNames.of(states, first.order))
         used = layout.spread(entries.used).named()
         if continuous and used["S"].any():
             raise ModelError(
@@ -101,8 +129,11 @@ class GreyBox(PrebuiltModel):
         vars(self).update(_offset="u_offset" in given, metadata=first.metadata)
         automatic = isinstance(first.P0, str) and first.P0 == "auto" and first.diffuse is None
         modes = Modes(*self._typical(), self.continuous) if automatic else None
-        vars(self).update(_modes=modes, _chosen=[None], _stated={"P0": P0, "diffuse": diffuse})
+        stated = {"P0": P0, "diffuse": diffuse, "states": states, "n_inputs": n_inputs}
+        vars(self).update(_modes=modes, _chosen=[None], _stated=stated)
         if delays is not None:
+            if varying:
+                raise ModelError("a dead time needs matrices that do not vary; shift the input")
             if hold != "zero":
                 raise ModelError("a dead time needs inputs that are held; leave out hold=")
             self._stated["delays"] = delays
@@ -119,6 +150,7 @@ class GreyBox(PrebuiltModel):
 
     def __getattr__(self, name: str) -> Any:
         if name in _MATRICES:
+            self._check_constant({name} - {"x0", "P0"})
             return self.fields()[name]
         if name in _SIZES or name == "diffuse":
             self._refresh()
@@ -126,8 +158,31 @@ class GreyBox(PrebuiltModel):
         advice = "; for a LinearModel, use to_linear()" if hasattr(LinearModel, name) else ""
         raise AttributeError(f"a GreyBox has no attribute {name!r}{advice}")
 
+    def _check_constant(self, names: set[str]) -> None:
+        self._refresh()
+        if found := sorted(names & self.varying):
+            raise ModelError(
+                f"this model's {found[0]} varies with the inputs or the time, so it has no single"
+                " value; filter, smooth, forecast and simulate work with it"
+            )
+
+    def full_matrices(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        """Every matrix in its full shape, from a result of the function, which may be traced."""
+        return self._layout.spread(self._layout.flatten(given)).named()
+
+    def suited_to(self, data: Data) -> "GreyBox":
+        """With the data's channels, where the model's sizes follow those."""
+        return self
+
+    def for_data(self, data: Data) -> "GreyBox":
+        """The model as a fit of these data starts from it."""
+        return self
+
     def fields(self) -> dict[str, Any]:
-        """Every keyword of `LinearModel` at the current parameters, in the model's own time."""
+        """Every keyword of `LinearModel` at the current parameters, in the model's own time.
+
+        Matrices that vary are given at a made-up sample.
+        """
         self._refresh()
         self._entries.check(self.parameters)
         found: dict[str, Any] = {
@@ -150,7 +205,8 @@ class GreyBox(PrebuiltModel):
         """A copy of a model with the default start, whose first state is stationary."""
         new = self.with_parameters(self.parameters)
         first = self._first.replace(P0="stationary", diffuse=None)
-        vars(new).update(_first=first, _modes=None, _stated={"P0": "stationary"})
+        stated = self._stated | {"P0": "stationary", "diffuse": None}
+        vars(new).update(_first=first, _modes=None, _stated=stated)
         return new
 
     @property
@@ -172,6 +228,7 @@ class GreyBox(PrebuiltModel):
         already caused, which changes B and D. Its x0 then takes the first input from that `Data`,
         or else to be `u_offset`. Dead times become further states.
         """
+        self._check_constant(set(_MATRICES))
         sampled = self._sampled(dt)
         if self.dead_times is None:
             return sampled
@@ -208,6 +265,7 @@ class GreyBox(PrebuiltModel):
 
     def dynamics(self, theta: Array | None = None, dt: float | None = None) -> Array:
         """[[A, B], [C, D]] at these parameter values; with `dt`, sampled with the inputs held."""
+        self._check_constant(set("ABCD"))
         theta, n = self.parameters.theta if theta is None else theta, self.order
         system = self._layout.spread(self._entries.at(self.parameters, theta)).system
         if self.continuous and dt is not None:
@@ -226,15 +284,19 @@ class GreyBox(PrebuiltModel):
         else:
             self.metadata.check_time_unit(data)
             stationary = self._modes is None and self._first.initial_state.is_stationary
-            if stationary and (growth := self.poles[0].real) >= 0:
+            if stationary and "A" not in self.varying and (growth := self.poles[0].real) >= 0:
                 raise ModelError(
                     f"P0 is 'stationary', but A has a pole with real part {growth:.6g}, so there is"
                     " no stationary distribution; start from a stable A, or use P0='auto'"
                 )
+        if isinstance(self._entries, VaryingEntries):
+            self._entries.check(self.parameters, self._schedule(self._entries, data).rows)
         return self.matrices_at(self.parameters.theta, data)[0]
 
     def matrices_at(self, theta: Array, data: Data) -> tuple[Matrices, PullBack]:
         """Like `matrices` at other parameter values, for data that it has accepted."""
+        if self.varying:
+            return self._varying_matrices_at(theta, data)
         system, noise_cov, x0, _, u_offset = blocks = self._blocks(theta)
         n, m, start = len(x0), len(u_offset), self._start_at(theta, blocks)
         if self._offset:
@@ -272,6 +334,61 @@ class GreyBox(PrebuiltModel):
         return self.dead_times.applied(
             (matrices, pull_back), self.dynamics, self.parameters, theta, data, dt
         )
+
+    def patterns(self) -> tuple[Pattern, Pattern] | None:
+        """The entries of `matrices_at` that are not always zero, and those that parameters move."""
+        derived = self.continuous or self._offset or self.dead_times
+        if derived or isinstance(self._entries, VaryingEntries):
+            return None
+        masks = self._entries.used, self._entries.computed
+        used, free = (Pattern(*self._layout.spread(mask)[:2]) for mask in masks)
+        return used, free
+
+    def _schedule(self, entries: VaryingEntries, data: Data) -> Schedule:
+        if data.n_inputs != (m := self._first.n_inputs):
+            raise DataError(
+                f"the model has {m} inputs but the data have {data.n_inputs}; pass them as"
+                f" Data(y, u), or give GreyBox n_inputs={data.n_inputs}"
+            )
+        found, k = entries.schedule(self, data, self.continuous), self._first.order + data.n_outputs
+        if len(found.rows) * k * (k + m) > _MOST_VALUES:
+            raise DataError(
+                f"these matrices vary over {len(found.rows):,} samples, which is past the limit of"
+                f" {_MOST_VALUES // (k * (k + m)):,} for their size"
+            )
+        return found
+
+    def _varying_matrices_at(self, theta: Array, data: Data) -> tuple[Matrices, PullBack]:
+        entries, parameters = self._entries, self.parameters
+        assert isinstance(entries, VaryingEntries)
+        rows, which, steps = self._schedule(entries, data)
+        stacks = self._layout.spread_rows(entries.along(parameters, theta, rows))
+        system, noise, x0, _, u_offset = stacks
+        n, m = x0.shape[1], u_offset.shape[1]
+        start = self._start_at(theta, Blocks._make(stack[0] for stack in stacks))
+        system[:, :, -1] -= np.einsum("tij,tj->ti", system[:, :, n:-1], u_offset)
+        stack, noise, sampled = np.ascontiguousarray(system), np.ascontiguousarray(noise), []
+        if self.continuous:
+            stack = np.insert(system, [n + m] * (m * self._ramps), 0.0, axis=2)
+            for i, step in enumerate(steps[:, None]):
+                Q = noise[i, :n, :n].copy()
+                sampled.append(Discretised(system[i, :n], Q, frozen(step.copy()), self._ramps))
+                stack[i, :n], noise[i, :n, :n] = sampled[i].transition[0], sampled[i].noise_cov[0]
+
+        def pull_back(by_stack: Array, by_noise: Array, by_x0: Array, by_P0: Array) -> Array:
+            by_system, by_W = by_stack[:, :, [*range(n + m), -1]], by_noise.copy()
+            for i, one in enumerate(sampled):
+                by_system[i, :n], by_W[i, :n, :n] = one.pull_back(
+                    by_stack[i : i + 1, :n], by_noise[i : i + 1, :n, :n]
+                )
+            by_system[:, :, n:-1] -= by_system[:, :, -1:] * u_offset[:, None]
+            by_offset = -np.einsum("ti,tij->tj", by_system[:, :, -1], system[:, :, n:-1])
+            by_stacks = Blocks(by_system, by_W, 0 * x0, 0 * stacks.P0, by_offset)
+            by_stacks.x0[0], by_stacks.P0[0] = by_x0, by_P0
+            by_entries = self._layout.gather_rows(by_stacks)
+            return entries.pull_back_along(parameters, theta, rows, by_entries)
+
+        return Matrices(stack, noise, x0[0].copy(), start, which, self._ramps), pull_back
 
     def _start_at(self, theta: Array, blocks: Blocks) -> InitialState:
         """The kinds of start are those of the model's own parameters, so that a fit is smooth."""
@@ -333,6 +450,39 @@ def _dynamics(blocks: Blocks) -> tuple[Array, Array, Array]:
     return blocks.system[:n, :n], blocks.system[:n, n:-1], blocks.noise_cov[:n, :n]
 
 
+def _typical_row(function: Any, parameters: Parameters, inputs: int | None) -> Array:
+    """Inputs and a time at which the function gives a model. The inputs are as few as will do."""
+    failure = None
+    for row in trial_rows(inputs):
+        try:
+            with np.errstate(all="ignore"):
+                given = _checked_keywords(partial(on_row, function, row), parameters)
+            given = {**given, **_unused_inputs(given, row), "P0": "diffuse", "diffuse": None}
+            if LinearModel(**given).n_inputs == len(row) - 1:
+                return row
+        except ModelError as error:
+            # Too few inputs explain an IndexError, so any other failure says more.
+            if failure is None or isinstance(failure.__cause__, IndexError):
+                failure = error
+    raise failure or ModelError(f"B and D must have a column for each of the {inputs} inputs")
+
+
+def _unused_inputs(given: Mapping[str, Any], row: Array | None) -> dict[str, Any]:
+    """A zero B, where the inputs only shape the matrices."""
+    if row is None or len(row) == 1 or given.get("B") is not None or given.get("D") is not None:
+        return {}
+    return {"B": np.zeros((len(np.atleast_2d(given["A"])), len(row) - 1))}
+
+
+def _varying(entries: Entries | VaryingEntries, layout: Layout) -> frozenset[str]:
+    if not isinstance(entries, VaryingEntries):
+        return frozenset()
+    names = {name for name, part in layout.spread(entries.varying).named().items() if part.any()}
+    if entries.exact and names & {"x0", "P0"}:
+        raise ModelError("x0 and P0 describe the first sample only, so they cannot read u or t")
+    return frozenset(names - {"x0", "P0"})
+
+
 def _start_keywords(
     given: Mapping[str, Any], P0: str | None, diffuse: Any, continuous: bool
 ) -> dict[str, Any]:
@@ -361,7 +511,7 @@ def _checked_keywords(function: Any, parameters: Parameters) -> Mapping[str, Any
         raise
     except Exception as error:
         raise ModelError(
-            "the function of this GreyBox failed at the starting values; it takes one argument, p,"
+            "the function of this GreyBox failed at the starting values; it takes p, or (p, u, t),"
             f" and raised {type(error).__name__}: {error}"
         ) from error
     if not isinstance(given, Mapping):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,13 @@ class Matrices:
         """States, inputs (counted twice with `lookahead`) and outputs."""
         n = len(self.x0)
         return n, self.theta.shape[2] - n - 1, self.theta.shape[1] - n
+
+
+class Pattern(NamedTuple):
+    """Marks some entries of one `theta` and one `noise_cov`."""
+
+    theta: Array
+    noise_cov: Array
 
 
 def apply(matrices: Array, vectors: Array) -> Array:

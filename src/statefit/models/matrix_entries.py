@@ -35,6 +35,7 @@ class TracedEntries:
         self._buffers = threading.local()
         self.used = varying | (self._constants != 0)
         """The entries that are not always zero."""
+        self.computed = varying
 
     @cached_property
     def _code(self) -> Compiled:
@@ -69,6 +70,10 @@ class TracedEntries:
                 raise ModelError(guard)
             self._checked = theta.tobytes()
 
+    def trust(self) -> None:
+        """For a function of the package's own, which need not be checked at every new value."""
+        self._trace = None
+
     def __reduce__(self) -> tuple[Any, ...]:
         # With every expression after its arguments, pickle never recurses deeply.
         return _restored, (ordered(self._values), self._values, self._n_theta)
@@ -87,7 +92,7 @@ class DifferencedEntries:
         self._function, self._flatten, self._start = function, flatten, parameters
         self._first = self.at(parameters, parameters.theta)
         self._typical = sizes(parameters)
-        self.used = np.ones(len(self._first), bool)
+        self.used = self.computed = np.ones(len(self._first), bool)
         self.check(parameters)
 
     def at(self, parameters: Parameters, theta: Array) -> Array:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dpotrf
 
 from statefit.compiler.traced_arrays import is_traced, objects
 from statefit.errors import ModelError
@@ -94,9 +95,29 @@ class Layout:
         return Blocks._make([packed[part].reshape(shape) for part, shape in self._parts])
 
     def spread(self, entries: Array) -> Blocks:
-        packed = np.zeros(self._size)
+        packed = np.zeros(self._size, entries.dtype)
         packed[self._targets] = entries[self._sources]
         return self._split(packed)
+
+    def spread_rows(self, entries: Array) -> Blocks:
+        """Checked stacks of matrices, from a row of entries for each."""
+        packed = np.zeros((len(entries), self._size))
+        packed[:, self._targets] = entries[:, self._sources]
+        stacks = Blocks._make([packed[:, part].reshape(len(packed), *s) for part, s in self._parts])
+        doubtful = ~(np.isfinite(entries) & (entries >= self._least)).all(axis=1)
+        noise = stacks.noise_cov
+        if np.count_nonzero(noise) > np.count_nonzero(np.einsum("tii->ti", noise)):
+            doubtful |= _doubtful_covariances(noise, (noise != noise[0]).any(axis=(1, 2)))
+        for row in (0, *np.flatnonzero(doubtful)):
+            self.check(entries[row], self._split(packed[row]))
+        return stacks
+
+    def gather_rows(self, by_stacks: Blocks) -> Array:
+        """The adjoint of `spread_rows`."""
+        packed = np.hstack([part.reshape(len(part), -1) for part in by_stacks])
+        order = np.argsort(self._sources, kind="stable")
+        firsts = np.searchsorted(self._sources[order], np.arange(self._count))
+        return np.add.reduceat(packed[:, self._targets[order]], firsts, axis=1)
 
     def check(self, entries: Array, blocks: Blocks) -> None:
         """Refuse what is not finite, or not a covariance. Valid entries pass quickly."""
@@ -117,6 +138,16 @@ def is_diagonal(matrix: Array) -> bool:
     return np.count_nonzero(matrix) == np.count_nonzero(matrix.diagonal())
 
 
+def _doubtful_covariances(stack: Array, chosen: Array) -> Array:
+    """Which of the chosen matrices may not be covariances."""
+    doubtful, some = np.zeros(len(stack), bool), np.nan_to_num(stack[chosen])
+    scale = np.sqrt(np.abs(np.einsum("tii->ti", some))) + 1e-150
+    some = some / scale[:, None] / scale[:, :, None]
+    skew = (abs(some - some.mT) > 1e-10).any(axis=(1, 2))
+    doubtful[chosen] = skew | (np.linalg.eigvalsh(some)[:, 0] < -1e-10)
+    return doubtful
+
+
 def _name_the_fault(blocks: Blocks) -> None:
     advice = "declare its parameters Positive or Covariance"
     for name, matrix in blocks.named().items():
@@ -132,9 +163,11 @@ def _is_plain(matrix: Array) -> bool:
     """For a matrix without negative variances, a test that nearly every covariance passes."""
     if is_diagonal(matrix):
         return True
-    from scipy.linalg.lapack import dpotrf
-
     variances = matrix.diagonal()
-    padded = matrix + np.diag(1e-10 * variances + 1e-300)
-    skew = np.square(matrix - matrix.T) > 1e-20 * np.outer(variances, variances)
-    return not (dpotrf(padded)[1] or skew.any())
+    padded = matrix.copy()
+    padded.flat[:: len(matrix) + 1] += 1e-10 * variances + 1e-300
+    if dpotrf(padded)[1]:
+        return False
+    if not np.count_nonzero(skew := matrix - matrix.T):
+        return True
+    return not (np.square(skew) > 1e-20 * np.outer(variances, variances)).any()

@@ -55,7 +55,7 @@ def _scan(
             continue
         level = []
         for move in np.outer([-1, 1], np.arange(len(found.x)) == i):
-            best, gain, change = None, 0.0, 0.0
+            best, gain, change, slopes = None, 0.0, 0.0, [found.point.gradient[i]]
             for distance in _DISTANCES:
                 point = point_at(objective, x := found.x + distance * move)
                 if point and not np.isfinite(point.gradient).all():
@@ -65,13 +65,25 @@ def _scan(
                     break
                 change = -np.inf if point is None else point.value - found.value
                 best, gain = (x, change) if change > max(gain, slack) else (best, gain)
-                if change < gain - slack:
+                slopes.append(point.gradient[i] if point else np.nan)
+                if change < gain - slack or _dies_out(slopes, slack):
                     break
             if best is not None:
                 return best, on_bound
             level.append(change >= -slack)
         on_bound[i] = level[0] != level[1]
     return None, on_bound
+
+
+def _dies_out(slopes: list[float], slack: float) -> bool:
+    """Whether the last three steps show the exponential approach to a bound, with nothing to gain.
+
+    There the objective is linear in the parameter, whose distance from the bound is exp(-|x|).
+    """
+    if len(slopes) < 4 or not 0 < abs(slopes[-1]) < 0.01 * slack:
+        return False
+    expected = np.exp(-np.diff((0, *_DISTANCES))[: len(slopes) - 1][-3:])
+    return bool(np.allclose(np.divide(slopes[-3:], slopes[-4:-1]), expected, rtol=0.01))
 
 
 def off_ridge_ends(objective: Objective, found: Optimum, tol: float) -> Optimum:

@@ -20,6 +20,7 @@ from statefit.fitting.fit import Fit
 from statefit.fitting.markup import Markup, tag
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.io.writing import replacing
+from statefit.models.components.sum import Sum
 from statefit.report import page_tables, plot
 from statefit.report.estimation_plots import has_order_evidence
 from statefit.report.review import Review, count
@@ -221,7 +222,10 @@ def _states(review: Review) -> Parts:
         if len(data) * states**2 > _MOST_COVARIANCES:
             data = data[: max(_MOST_COVARIANCES // states**2 // len(data.records), 10)]
             yield _aside(f"Of the first {len(data):,} samples.")
-        yield _picture(review, "the smoothed states", plot.states, review.fit, data)
+        if isinstance(review.fit.model, Sum):
+            yield _picture(review, "the components", plot.components, review.fit, data)
+        else:
+            yield _picture(review, "the smoothed states", plot.states, review.fit, data)
 
 
 def _estimation(review: Review) -> Parts:

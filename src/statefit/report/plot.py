@@ -8,11 +8,12 @@ responses, `unit=("minute", 60)` names a unit of time and gives its size in the 
 from statefit.report.estimation_plots import convergence, order, profile
 from statefit.report.residual_plot import residuals
 from statefit.report.response_plots import bode, impulse, poles, stabilisation, step
-from statefit.report.time_plots import compare, data, forecast, states
+from statefit.report.time_plots import compare, components, data, forecast, states
 
 __all__ = [
     "bode",
     "compare",
+    "components",
     "convergence",
     "data",
     "forecast",

@@ -18,6 +18,7 @@ from statefit.fitting.fit import Fit
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.subspace_fit import SubspaceFit
 from statefit.fitting.parametric_fit import ParametricFit
+from statefit.models.greybox import GreyBox
 from statefit.models.protocols import is_linear
 
 T = TypeVar("T")
@@ -64,7 +65,8 @@ class Review:
         )
         self.source: Any = _plant(fit) if bare else fit
         self.poles: Poles | None = None
-        if is_linear(fit.model):
+        varying = isinstance(fit.model, GreyBox) and fit.model.varying & set("ABCD")
+        if is_linear(fit.model) and not varying:
             self.poles = self.attempt("the poles' intervals", poles, self.source)
             if self.poles is None:
                 self.source = _plant(fit)

@@ -9,11 +9,12 @@ import numpy as np
 
 from statefit.analysis import forecast as forecasts
 from statefit.analysis.compare import Comparison, percent
+from statefit.analysis.disturbances import disturbances
 from statefit.analysis.evaluation import Evaluation
 from statefit.analysis.ranking import named, scored
 from statefit.data.records import Data, as_data, default_names
 from statefit.data.time_unit import dates_of
-from statefit.errors import DataError
+from statefit.errors import DataError, ModelError
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import BLUE, COLOURS, GREEN, GREY, Canvas, heading
 from statefit.report.time_axis import (
@@ -165,6 +166,44 @@ def states(
             if part.start is None:
                 keep_in_view(ax, mean[:, i], 5.0)
                 heading(ax, names[i])
+    return canvas.finish()
+
+
+def components(
+    fit: Source,
+    data: Any = None,
+    level: float = 0.95,
+    *,
+    output: Any = 0,
+    record: int | None = None,
+    figure: Any = None,
+) -> Any:
+    """One output, what each component adds to it with an interval, and what they leave."""
+    evaluation = Evaluation.of(fit, data)
+    data, canvas = evaluation.data, Canvas(figure, "Components")
+    found = smooth(evaluation.model, data.as_list(), evaluation.method, 0)
+    if not found[0].naming or not found[0].naming.names.effects:
+        raise ModelError("this model is no sum of components; plot.states shows its states")
+    timeline, i = Timeline(data, record), canvas.choose(data.output_names, output, "outputs")[0]
+    measured = timeline.join([r.read()[0] for r in data.records])[:, i]
+    shown: list[tuple[str, Any]] = [(channel_label(data, data.output_names[i]), [measured])]
+    for name in found[0].naming.names.effects:
+        each = [one.effect(name).moments for one in found]
+        curves = zip(*((one.mean, *one.interval(level)) for one in each), strict=True)
+        shown.append((name, [timeline.join(curve)[:, i] for curve in curves]))
+    left = timeline.join([one.noise.mean for one in disturbances(fit, data.as_list())])[:, i]
+    if np.nan_to_num(left).any():
+        shown.append(("noise", [np.where(np.isnan(measured), np.nan, left)]))
+    for axes, part in _views(canvas, len(shown), timeline, ~np.isnan(measured)):
+        x = timeline.x[part]
+        for ax, (name, (mean, *ends)) in zip(axes, shown, strict=True):
+            line(ax, x, mean[part], color=BLUE if ends else GREY, lw=0.9)
+            if ends:
+                shade = band(ax, x, ends[0][part], ends[1][part], BLUE)
+                canvas.key(f"{100 * level:g}% interval", shade)
+            if part.start is None:
+                keep_in_view(ax, mean, 5.0)
+                heading(ax, name)
     return canvas.finish()
 
 

@@ -14,10 +14,11 @@ from statefit.data.records import Data, Record, per_record
 from statefit.data.timing import as_times, is_dated
 from statefit.errors import DataError
 from statefit.models.greybox import GreyBox
+from statefit.models.matrices import Matrices
 from statefit.models.protocols import Linear, Model, is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.states.arguments import check_count
-from statefit.states.kalman import filtering
+from statefit.states.kalman import filtering, sampling
 from statefit.states.protocols import Method, Source
 from statefit.states.results import Prediction, Residuals
 from statefit.states.verbs import check_compiled, gather, resolve
@@ -69,7 +70,7 @@ class Forecaster:
             whole = self._method.predict(model, self._data, 1, self._rng)
         else:
             whole = list(map(partial(_from_state, model), self._data.each(), self._states))
-        return list(map(self._tail, whole, self._ends))
+        return [self._tail(model, number, one) for number, one in enumerate(whole)]
 
     def on(self, change: Callable[[Data], Data]) -> "Forecaster":
         """For models with other states, after a change of the inputs, past and future alike."""
@@ -77,17 +78,27 @@ class Forecaster:
         other._data, other._states = change(self._data), None
         return other
 
-    def _tail(self, prediction: Prediction, end: int) -> Prediction:
+    def _errors(self, model: Linear, number: int, count: int, rng: np.random.Generator) -> Array:
+        data = self._data.with_records([self._data.records[number]])
+        matrices = _started(model, data, self._states[number] if self._states else None)
+        return sampling.forecast_errors(matrices, data, self._ends[number], count, rng)
+
+    def _tail(self, model: Model, number: int, prediction: Prediction) -> Prediction:
+        end = self._ends[number]
+        errors = partial(self._errors, model, number) if is_linear(model) else None
         mean, cov = frozen(prediction.mean[end:].copy()), prediction.cov_from(end)
         index = None if prediction.index is None else prediction.index[end:]
-        names = self._data.output_names
-        return replace(prediction, mean=mean, _cov=cov, _part=None, names=names, index=index)
+        parts: dict[str, Any] = {"names": self._data.output_names, "index": index, "errors": errors}
+        return replace(prediction, mean=mean, _cov=cov, _part=None, **parts)
+
+
+def _started(model: Linear, data: Data, state: tuple[Array, Array] | None) -> Matrices:
+    matrices = model.matrices(data)
+    return replace(matrices, x0=state[0], P0=state[1]) if state else matrices
 
 
 def _from_state(model: Linear, data: Data, state: tuple[Array, Array] | None) -> Prediction:
-    matrices = model.matrices(data)
-    matrices = replace(matrices, x0=state[0], P0=state[1]) if state else matrices
-    return filtering.predict(matrices, data, 1)[0]
+    return filtering.predict(_started(model, data, state), data, 1)[0]
 
 
 def _extended(data: Data, record: Record, u: Any, time: Any, steps: int | None) -> Record:

@@ -10,10 +10,17 @@ import numpy as np
 
 from statefit.data.records import Data
 from statefit.errors import ModelError
-from statefit.numerics.arrays import Array
+from statefit.models.state_names import StateNames
+from statefit.numerics.arrays import Array, Seed, frozen
+from statefit.numerics.seeds import generator_of
+from statefit.states.arguments import check_count
 
 Deferred = Array | Callable[[], Array]
 """An array, or a function that builds it when it is first asked for."""
+Errors = Callable[[int, np.random.Generator], Array]
+"""So many draws of a whole path, less its mean."""
+
+_MOST_DRAWN = 10**9
 
 
 class Once:
@@ -37,6 +44,7 @@ class Moments:
     _cov: Deferred = field(repr=False)
     names: tuple[str, ...] | None = field(default=None, kw_only=True)
     index: Any = field(default=None, kw_only=True, repr=False)
+    errors: Errors | None = field(default=None, kw_only=True, repr=False)
 
     @cached_property
     def cov(self) -> Array:
@@ -61,6 +69,19 @@ class Moments:
         half = NormalDist().inv_cdf(0.5 + level / 2) * self.std
         return self.mean - half, self.mean + half
 
+    def sample(self, count: int, rng: Seed = None) -> Array:
+        """(count, N, k): whole paths, of a linear model's smoothed states or its forecast.
+
+        They are NaN where the data say nothing.
+        """
+        if self.errors is None:
+            raise ModelError("paths can be drawn from smooth and forecast of a linear model only")
+        if check_count(count, "count") * self.mean.size > _MOST_DRAWN:
+            raise ModelError(f"{count:,} paths are past the limit of {_MOST_DRAWN:,} values")
+        paths = self.errors(count, generator_of(rng))
+        paths += np.where(np.isinf(self.variance), np.nan, self.mean)
+        return paths
+
     def to_pandas(self) -> Any:
         """The means as a DataFrame, with the data's index and the channels' names."""
         import pandas
@@ -73,13 +94,98 @@ class Moments:
 
 
 @dataclass(frozen=True, eq=False)
+class Named:
+    """A named state or component over time: (N,) for one entry, and otherwise (N, k)."""
+
+    moments: Moments
+
+    @staticmethod
+    def _squeezed(values: Array) -> Array:
+        return values[..., 0] if values.shape[-1] == 1 else values
+
+    @property
+    def mean(self) -> Array:
+        return self._squeezed(self.moments.mean)
+
+    @property
+    def variance(self) -> Array:
+        return self._squeezed(self.moments.variance).clip(0)
+
+    @property
+    def std(self) -> Array:
+        return np.sqrt(self.variance)
+
+    def interval(self, level: float = 0.95) -> tuple[Array, Array]:
+        low, high = self.moments.interval(level)
+        return self._squeezed(low), self._squeezed(high)
+
+    def sample(self, count: int, rng: Seed = None) -> Array:
+        return self._squeezed(self.moments.sample(count, rng))
+
+    def to_pandas(self) -> Any:
+        return self.moments.to_pandas().squeeze("columns")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.mean, dtype=dtype, copy=copy)
+
+
+class Naming(NamedTuple):
+    """What a model calls its states, and how they reach the outputs in one record."""
+
+    names: StateNames
+    C: Array
+    """A stack, of which each sample takes the one in `which`, or the first."""
+    which: Array | None
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class States(Moments):
-    """The states of one record, given the data so far (filter) or all of it (smooth)."""
+    """The states of one record, given the data so far (filter) or all of it (smooth).
+
+    `states["level"]` is a named state, or what a component adds to the outputs.
+    """
 
     loglik: float
     _lag_cov: Deferred | None = field(default=None, repr=False)
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
     """What the method has to say of its own accuracy, such as effective sample sizes."""
+    naming: Naming | None = field(default=None, kw_only=True, repr=False)
+
+    def __getitem__(self, name: str) -> Named:
+        known = self.naming.names.known if self.naming else []
+        if not self.naming or name not in known:
+            advice = f"it has {known}" if known else "name them with GreyBox(..., states=[...])"
+            raise ModelError(f"the model has no state or component {name!r}; {advice}")
+        if not (numbers := self.naming.names.numbers(name)):
+            return self.effect(name)
+        labels = tuple(self.naming.names.labels[i] for i in numbers)
+        return self._combined(numbers, np.eye(len(numbers))[None], labels)
+
+    def effect(self, component: str) -> Named:
+        """What a component adds to each output."""
+        if not self.naming or component not in self.naming.names.effects:
+            known = list(self.naming.names.effects) if self.naming else []
+            raise ModelError(f"the model has no component {component!r}; it has {known}")
+        names, C, which, outputs = self.naming
+        numbers = list(names.effects[component])
+        rows = C[:, :, numbers][[0] if which is None else which]
+        return self._combined(numbers, rows, outputs if outputs[1:] else (component,))
+
+    def _combined(self, numbers: list[int], rows: Array, labels: tuple[str, ...]) -> Named:
+        def of(values: Array) -> Array:
+            return (rows @ values[..., numbers, None])[..., 0]
+
+        def cov() -> Array:
+            own = self.cov[:, numbers][:, :, numbers]
+            found = rows @ np.where(unknown := np.isinf(own), 0.0, own) @ rows.mT
+            np.einsum("tii->ti", found)[:] = np.einsum("tii->ti", found).clip(0)
+            return frozen(np.where(abs(rows) @ unknown @ abs(rows).mT > 0, np.inf, found))
+
+        whole = self.errors
+        errors = whole and (lambda count, rng: of(whole(count, rng)))
+        mean = frozen(of(self.mean))
+        return Named(Moments(mean, cov, names=labels, index=self.index, errors=errors))
 
     @cached_property
     def lag_cov(self) -> Array:

@@ -144,10 +144,10 @@ def _variance_of_sums(matrices: Matrices, data: Data, weights: Array) -> Array:
     total = np.zeros((len(weights), len(weights)))
     for number, record in enumerate(data.records):
         which = np.zeros(1, np.int64) if matrices.which is None else matrices.which[number][::-1]
-        A, C, rows = matrices.theta[:, :n, :n], matrices.theta[0, n:, :n], []
+        A, C, rows = matrices.theta[:, :n, :n], matrices.theta[which, n:, :n], []
         noise = roots[which, :, : roots.shape[1]]
         for backwards in weights[:, start : (start := start + len(record))][:, ::-1]:
-            later = state_sequence(A.mT, np.zeros(n), backwards @ C, which)[:-1]
+            later = state_sequence(A.mT, np.zeros(n), apply(C.mT, backwards), which)[:-1]
             rows.append(apply(noise, np.hstack([later, backwards])).ravel())
         total += np.array(rows) @ np.array(rows).T
     return total

@@ -1,7 +1,8 @@
 """Models as plain values, and back.
 
 Functions are never saved. A model made of them is saved as its parameters and a few numbers that
-its functions give, by which `load` recognises the model that it is handed.
+its functions give, by which `load` recognises the model that it is handed. A sum of components is
+saved as their options, and needs no such model.
 """
 
 import contextlib
@@ -14,15 +15,17 @@ from statefit.compiler.tracing import values_of
 from statefit.data.metadata import KEYWORDS
 from statefit.errors import ModelError
 from statefit.io.saved.archive import check_numbers
-from statefit.models import parameters
+from statefit.models import constraints
+from statefit.models.components import catalogue
+from statefit.models.components.sum import Sum
 from statefit.models.continuous import ContinuousModel
 from statefit.models.linear import LinearModel
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array
 
 _CONSTRAINTS = {
-    name: getattr(parameters, name)
-    for name in ("Free", "Fixed", "Positive", "Bounded", "Covariance")
+    name: getattr(constraints, name)
+    for name in ("Free", "Fixed", "Positive", "Bounded", "Covariance", "Stationary", "Invertible")
 }
 
 
@@ -44,7 +47,7 @@ def as_linear_model(fields: dict[str, Any]) -> LinearModel:
 def parametric_fields(model: Any) -> dict[str, Any]:
     declared = {
         name: {"constraint": type(one).__name__, "value": one.value}
-        | ({"low": one.low, "high": one.high} if isinstance(one, parameters.Bounded) else {})
+        | ({"low": one.low, "high": one.high} if isinstance(one, constraints.Bounded) else {})
         for name, one in model.parameters.items()
     }
     n_inputs = None if is_linear(model) else model.likely_inputs()
@@ -54,11 +57,13 @@ def parametric_fields(model: Any) -> dict[str, Any]:
         "metadata": model.metadata.keywords(),
         "n_inputs": n_inputs,
         "signature": _signature(model, n_inputs),
-    }
+    } | ({"components": catalogue.described(model)} if isinstance(model, Sum) else {})
 
 
 def as_parametric(fields: dict[str, Any], model: Any) -> Any:
     kind, names = fields["kind"], list(fields["parameters"])
+    if "components" in fields:
+        model = catalogue.rebuilt(fields["components"], model)
     if model is None:
         raise ModelError(
             f"it holds the parameters {names} of a {kind}, whose functions are never saved; pass"
@@ -88,6 +93,8 @@ def as_parametric(fields: dict[str, Any], model: Any) -> Any:
                 f"model= differs in its {part} from the model that was saved, so the saved results"
                 " are not its own; pass that model unchanged"
             )
+    if "components" in fields:
+        restored = restored.with_unset(fields["components"]["unset"])
     return restored.with_metadata(**fields.get("metadata", {}))
 
 

@@ -15,7 +15,7 @@ from statefit.states.kalman.filter import Filter
 from statefit.states.kalman.forward import blocks, first_checkpoint
 from statefit.states.kalman.likelihood import batch_logliks, concatenated_logliks
 from statefit.states.kalman.moments import Covariances, StateMoments
-from statefit.states.kalman.plan import Task, plan
+from statefit.states.kalman.plan import Task, plan, sparse
 from statefit.states.results import Once, Prediction, States
 
 Piece = tuple[int, Array, Array]
@@ -82,6 +82,14 @@ def _state_cov(moments: StateMoments) -> Array:
 
 def predict(matrices: Matrices, data: Data, steps: int) -> list[Prediction]:
     """Each output given those at least `steps` samples before it."""
+    quick = sparse(matrices, data) if steps == 1 else None
+    if quick and (ahead_by_one := quick.predictions(matrices)):
+        ends = np.cumsum([len(record) for record in data.records[:-1]], dtype=int)
+        parts = zip(*(np.split(part, ends) for part in ahead_by_one), data.records, strict=True)
+        return [
+            Prediction(mean, variance[:, :, None], names=data.output_names, index=record.index)
+            for mean, variance, record in parts
+        ]
     path = plan(matrices, data, Task.OUTPUTS)
     ready, groups = path.filter, path.batches
     if whole := path.concatenated:

@@ -19,7 +19,7 @@ from statefit.states.kalman.fast.concatenation import Concatenation
 from statefit.states.kalman.filter import Filter, Start
 from statefit.states.kalman.initialisation import fit_start
 from statefit.states.kalman.parallel_in_time import over_blocks
-from statefit.states.kalman.plan import Task, marginal_terms, plan
+from statefit.states.kalman.plan import Task, marginal_terms, plan, sparse
 
 
 def batch_logliks(ready: Filter, batch: Batch, start: Start | None = None) -> Array:
@@ -39,6 +39,9 @@ def concatenated_logliks(varying: Matrices, whole: Concatenation) -> Array:
 
 def loglik(matrices: Matrices, data: Data, marginal: bool = False) -> float:
     """With diffuse states this is the diffuse likelihood, or the `marginal` one."""
+    quick = sparse(matrices, data, marginal)
+    if quick and (value := quick.loglik(matrices)) is not None:
+        return value
     path, total = plan(matrices, data, Task.LIKELIHOOD), 0.0
     ready = path.filter
     if whole := path.concatenated:

@@ -1,7 +1,8 @@
 """`Kalman`: the exact method for linear models."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,13 +11,14 @@ from statefit.data.records import Data
 from statefit.errors import ModelError
 from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
+from statefit.models.matrices import Matrices
 from statefit.models.protocols import Linear, is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.lapack import one_blas_thread
 from statefit.optimise.objective import Objective
-from statefit.states.kalman import adjoint, filtering, likelihood, simulation, smoother
+from statefit.states.kalman import adjoint, filtering, likelihood, sampling, simulation, smoother
 from statefit.states.kalman.objective import Criterion
-from statefit.states.results import Prediction, States
+from statefit.states.results import Naming, Prediction, States
 
 Served = TypeVar("Served", bound=Linear)
 
@@ -40,7 +42,8 @@ class Kalman:
             with _calm_blas(data):
                 found = adjoint.gradient(model.matrices(data), data)
             return found.loglik, _by_matrix(model, found)
-        point = Criterion(_checked(model), data, marginal=False)(model.parameters.theta)
+        model = _checked(model).suited_to(data)
+        point = Criterion(model, data, marginal=False)(model.parameters.theta)
         return point.value, model.parameters.named_gradient(point.gradient)
 
     def objective(self, model: GreyBox, data: Data) -> Objective:
@@ -49,19 +52,39 @@ class Kalman:
 
     def initial_states(self, model: Linear, data: Data) -> Array | None:
         """(records, n), where the model has each record's first state fitted."""
+        if isinstance(model, GreyBox) and not model.initial_state.is_fitted:
+            return None
         matrices = _checked(model).matrices(data)
         if matrices.start.is_fitted:
             return frozen(simulation.fitted_starts(matrices, data))
         return None
 
     def filter(self, model: Linear, data: Data, rng: Seed = None) -> list[States]:
-        return filtering.filter_states(_checked(model).matrices(data), data)
+        matrices = _checked(model).matrices(data)
+        return _with_names(filtering.filter_states(matrices, data), model, matrices, data)
 
     def smooth(self, model: Linear, data: Data, rng: Seed = None) -> list[States]:
-        return smoother.smooth(_checked(model).matrices(data), data)
+        matrices = _checked(model).matrices(data)
+        found = smoother.smooth(matrices, data)
+        for number, states in enumerate(found):  # `replace` would cost short records a tenth.
+            vars(states)["errors"] = partial(sampling.smoothing_errors, matrices, data, number)
+        return _with_names(found, model, matrices, data)
 
     def predict(self, model: Linear, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
         return filtering.predict(_checked(model).matrices(data), data, steps)
+
+
+def _with_names(found: list[States], model: Linear, matrices: Matrices, data: Data) -> list[States]:
+    if not isinstance(model, GreyBox) or not (names := model.suited_to(data).state_names):
+        return found
+    n = len(matrices.x0)  # Dead times may have added states.
+    names = replace(names, states=names.states + ("",) * (n - len(names.states)))
+    labels = names.labels
+    C, which = matrices.theta[:, n:, :n], matrices.which or [None] * len(found)
+    return [
+        replace(states, names=labels, naming=Naming(names, C, own, data.output_names))
+        for states, own in zip(found, which, strict=True)
+    ]
 
 
 def _calm_blas(data: Data) -> AbstractContextManager[None]:

@@ -37,8 +37,10 @@ class Criterion:
     def __init__(self, model: GreyBox, data: Data, marginal: bool) -> None:
         self._model, self._data, self._options = model, data, (model.independent, marginal)
         first, self._marginal = model.matrices(data), marginal
-        self._regressors = regressors(model, data) if marginal else None
-        self._again = plan.preallocated(first, data, *self._options)
+        patterns = model.patterns()
+        sparse = patterns and plan.sparse(first, data, marginal, patterns)
+        self._regressors = regressors(model, data) if marginal and not sparse else None
+        self._again = sparse or plan.preallocated(first, data, *self._options)
 
     def __call__(self, theta: Array) -> Point:
         try:
@@ -78,7 +80,9 @@ def regressors(model: GreyBox, data: Data) -> tuple[int, ...] | None:
     start = model.initial_state
     if not start.is_diffuse or len(start.unknown) == 1 or start.follows_dynamics:
         return None
-    found = _distinct(model.matrices(data), data)
+    if plan.sparse(matrices := model.matrices(data), data):  # It needs them all to be clear.
+        return None
+    found = _distinct(matrices, data)
     if len(found) < len(start.unknown):
         with suppress(ModelError):
             found = max(

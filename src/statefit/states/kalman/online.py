@@ -47,7 +47,11 @@ class KalmanStream:
         if self.held:
             y, u, times = map(np.concatenate, zip(self.held, samples, strict=True))
         continuous = getattr(self.model, "continuous", False)
+        varying = bool(getattr(self.model, "varying", False))
         data = _as_data(y, u, times if continuous else None)
+        if varying and not continuous:
+            data = data.with_records([replace(data.records[0], time=frozen(times.copy()))])
+            data = data.with_records(data.records, dt=self.model.dt, timed=True)
         matrices, held = self.model.matrices(data), (y[-1:].copy(), u[-1:].copy(), times[-1:])
         if matrices.start.is_fitted:
             matrices = replace(matrices, P0="diffuse")  # a fitted x0 would need the future
@@ -59,7 +63,7 @@ class KalmanStream:
         update, block = _resume(
             system, batches(data, matrices, [[0]])[0], self.checkpoint, self.before, count
         )
-        if not continuous:
+        if not (continuous or varying):
             return update, FixedStream.of(system, block.after(), update.loglik)
         checkpoint = Checkpoint(0, block.steps[block.index[-1] - 1], block.means[:, -2])
         before = update.loglik - float(block.sample_logliks(n)[0, -1])

@@ -4,6 +4,7 @@
     decorrelated    many outputs with correlated noise, on complete records
     vectorised      many short, complete records
     concatenated    many short records with gaps of their own
+    sparse          one output, and few entries in A and C
     preallocated    short batches, whose gradient is wanted again and again
 
 On any path, `parallel_in_time` gives a long batch two threads.
@@ -20,7 +21,7 @@ import numpy as np
 from statefit.data.records import Data
 from statefit.data.summary import summarise
 from statefit.models.initial_state import Implied
-from statefit.models.matrices import Matrices
+from statefit.models.matrices import Matrices, Pattern
 from statefit.numerics.arrays import Array
 from statefit.numerics.kalman_vectorised import WIDTH
 from statefit.numerics.simd import padded_width
@@ -29,6 +30,7 @@ from statefit.states.kalman.fast.collapsing import Collapse, CollapsedBatch, is_
 from statefit.states.kalman.fast.concatenation import Concatenation
 from statefit.states.kalman.fast.decorrelation import Decorrelated, centred_rows
 from statefit.states.kalman.fast.preallocated import Preallocated
+from statefit.states.kalman.fast.sparse import Samples, SparseFilter, suits
 from statefit.states.kalman.fast.vectorised import Tiles, VectorisedFilter
 from statefit.states.kalman.filter import Filter
 from statefit.states.kalman.marginal import MarginalTerm
@@ -38,6 +40,10 @@ _LONGEST_VECTORISED = 4096
 _MOST_PREALLOCATED = 1 << 19
 _MOST_RESPONSES = 1 << 13
 """Samples times diffuse states, past which it pays to stop where the start is forgotten."""
+_FEWEST_SPARSE = 8
+"""Diffuse states, from which a single likelihood repays setting up the sparse filter."""
+_MOST_SHARING = 4
+"""Records to one pattern of gaps, past which it is quicker to share their covariances."""
 
 Value = TypeVar("Value")
 
@@ -105,6 +111,36 @@ def preallocated(
     return Preallocated(
         matrices, groups, marginal_terms(matrices, data) if marginal and d else None
     )
+
+
+def sparse(
+    matrices: Matrices,
+    data: Data,
+    marginal: bool = False,
+    patterns: tuple[Pattern, Pattern] | None = None,
+) -> SparseFilter | None:
+    """For these matrices alone, or for all that have a grey box's `patterns`."""
+    D = matrices.start.unknown
+    if data.n_outputs > 1 or data.stored or (patterns is None and len(D) < _FEWEST_SPARSE):
+        return None
+    check_sizes(matrices, data)
+    used = patterns[0] if patterns else Pattern(matrices.theta[0] != 0, matrices.noise_cov[0] != 0)
+    free = patterns[1] if patterns else Pattern(used.theta & False, used.noise_cov & False)
+    if not suits(matrices, used):
+        return None
+    if len(data.records) > _MOST_SHARING * len(_cached(data, alike_records, alike_records)):
+        return None
+    samples, constant = _cached(data, Samples, Samples.of), 0.0
+    terms = marginal_terms(matrices, data) if marginal and len(D) else []
+    if terms:
+        samples = samples._replace(spans=samples.spans.copy())
+        for batch, term in zip(_grouping(matrices, data).batches, terms, strict=True):
+            samples.spans[batch.members, 0] += term.first
+    if (found := SparseFilter.of(matrices, samples, used, free)) and terms:
+        for batch, term in zip(_grouping(matrices, data).batches, terms, strict=True):
+            constant += len(batch.members) * term(matrices.theta, D, D).value
+        found.constant += constant
+    return found
 
 
 def marginal_terms(matrices: Matrices, data: Data) -> list[MarginalTerm]:

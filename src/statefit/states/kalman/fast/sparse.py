@@ -1,0 +1,166 @@
+"""One output and a sparse transition, as in trends, seasonals and ARIMA.
+
+`numerics.kalman_sparse` has the recursions. They take O(n^2) a sample where the square-root filter
+takes O(n^3), and a diffuse start costs only its first samples. Wherever they would lose digits, the
+caller gets None and uses the square-root filter.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from statefit.data.records import Data
+from statefit.models.initial_state import Implied
+from statefit.models.matrices import Matrices, Pattern
+from statefit.numerics.arrays import Array, frozen
+from statefit.numerics.kalman_sparse import (
+    ORDINARY,
+    Sparse,
+    diffuse_gains,
+    sparse_backward,
+    sparse_forward,
+)
+from statefit.numerics.recursions import lyapunov
+from statefit.numerics.simd import padded, padded_width
+
+_ENTRIES_PER_ROW = 3
+_MOST_VALUES = 1 << 25
+
+
+class Samples(NamedTuple):
+    """All records, end to end."""
+
+    y: Array
+    u: Array
+    """With a last column of ones."""
+    spans: Array
+
+    @classmethod
+    def of(cls, data: Data) -> "Samples":
+        y, u = (np.concatenate([one.read()[i] for one in data.records]) for i in (0, 1))
+        ends = np.cumsum([0, *map(len, data.records)])
+        u = np.ascontiguousarray(np.column_stack([u, np.ones(len(u))]))
+        return cls(y[:, 0].copy(), u, np.column_stack([ends[:-1], ends[1:]]))
+
+
+def suits(matrices: Matrices, used: Pattern) -> bool:
+    (n, _, p), start = matrices.sizes, matrices.start
+    if p > 1 or matrices.which is not None or matrices.lookahead or start.follows_dynamics:
+        return False
+    implied = start.cov is Implied.STATIONARY or len(start.unknown) == n
+    along_axes = np.count_nonzero(start.unknown) == len(start.unknown)
+    sparse = np.count_nonzero(used.theta[:, :n]) <= _ENTRIES_PER_ROW * (n + 1)
+    plain = start.integrated and start.regressors is None and not used.noise_cov[n, :n].any()
+    return implied and along_axes and sparse and plain
+
+
+class SparseFilter:
+    """For matrices that differ from these in the `free` entries only. For one thread at a time."""
+
+    constant = 0.0
+    """What the diffuse start adds to the log-likelihood."""
+
+    def __init__(self, matrices: Matrices, samples: Samples, used: Pattern, free: Pattern) -> None:
+        (k, q), n, count = used.theta.shape, len(matrices.x0), len(samples.y)
+        diffuse = matrices.start.unknown.any(axis=0)
+        self._diffuse, rest = np.flatnonzero(diffuse), np.flatnonzero(~diffuse)
+        self._rest, self._rest_x0 = (rest[:, None], rest), ~diffuse
+        # One gather takes every matrix's values out of theta and noise_cov.
+        places = np.arange(k * q).reshape(k, q), k * q + np.arange(k * k).reshape(k, k)
+        parts = [(used.theta[:, part], places[0][:, part]) for part in (slice(n), slice(n, q))]
+        parts += [(used.noise_cov[:n, :n], places[1][:n, :n]), (parts[0][0].T, parts[0][1].T)]
+        sources = [np.append(place[mask], 0) for mask, place in parts]
+        self._sources = np.concatenate(sources)
+        self._values, first, self._sparse = np.empty(len(self._sources)), 0, []
+        for (mask, _), own in zip(parts, sources, strict=True):
+            self._sparse.append(
+                _compressed(mask, self._values[first : (first := first + len(own))])
+            )
+        self._kept = np.flatnonzero(free.theta[:, :n].any(axis=0))
+        masks = free.noise_cov, free.theta[:, self._kept], free.theta[:, n:]
+        self._wanted = tuple(np.argwhere(mask).astype(np.uint32, order="C") for mask in masks)
+        targets = places[1], places[0][:, self._kept], places[0][:, n:]
+        self._targets = np.concatenate([t[mask] for t, mask in zip(targets, masks, strict=True)])
+        self._sums = *np.empty((2, len(self._targets))), np.empty(n), np.empty((n, n))
+        self._work, self._P0 = padded(5, padded_width(k), k), padded(n, n)
+        gains = padded(len(samples.spans) * len(self._diffuse), n)
+        self._samples = *samples, np.zeros(count, np.int8), gains
+        self._tables = (
+            *(padded(count, n), np.empty(count), padded(count * len(self._kept), n)),
+            *(np.empty(count, np.int64), np.empty(count), np.empty((count, len(self._kept)))),
+        )
+
+    @classmethod
+    def of(
+        cls, matrices: Matrices, samples: Samples, used: Pattern, free: Pattern
+    ) -> "SparseFilter | None":
+        """None unless the diffuse states are clearly determined, by entries that are not free."""
+        n, diffuse = len(matrices.x0), matrices.start.unknown.any(axis=0)
+        kept = free.theta[:, :n].any(axis=0)
+        if kept[diffuse].any() or used.theta[:n, :n][~diffuse][:, diffuse].any():
+            return None
+        if len(samples.y) * padded_width(n) * (1 + kept.sum()) > _MOST_VALUES:
+            return None
+        new = cls(matrices, samples, used, free)
+        if diffuse.any():
+            new._load(matrices)
+            y, _, spans, kinds, gains = new._samples
+            G, work = new._sparse[0], new._work
+            new.constant = diffuse_gains(G, new._diffuse, y, spans, kinds, gains, work)
+        return None if math.isnan(new.constant) else new
+
+    def _load(self, matrices: Matrices) -> None:
+        both = np.concatenate([matrices.theta, matrices.noise_cov], axis=None)
+        both.take(self._sources, out=self._values)
+
+    def loglik(self, matrices: Matrices) -> float | None:
+        if len(self._rest[1]):
+            A, Q = matrices.theta[0][self._rest], matrices.noise_cov[0][self._rest]
+            if (P := lyapunov(A, Q)) is None:
+                return None
+            self._P0[self._rest], self._stationary = P, (A, P)
+        self._load(matrices)
+        self._work.fill(0.0)
+        R, x0 = matrices.noise_cov.item(-1), matrices.x0 * self._rest_x0
+        model = *self._sparse[:3], R, x0, self._P0
+        value = sparse_forward(model, self._samples, self._kept, self._tables, self._work)
+        return value + self.constant if math.isfinite(value) else None
+
+    def predictions(self, matrices: Matrices) -> tuple[Array, Array] | None:
+        """The mean and variance of each sample, given those before it."""
+        if self.loglik(matrices) is None:
+            return None
+        _, variances, _, index, means, _ = self._tables
+        variances = np.where(self._samples[3] == ORDINARY, variances[index].clip(0), np.inf)
+        return frozen(means[:, None].copy()), frozen(variances[:, None])
+
+    def __call__(self, matrices: Matrices) -> tuple[float, int, tuple[Array, ...]] | None:
+        """Like `Preallocated`; only the gradients by the free entries and by x0 are right."""
+        if (value := self.loglik(matrices)) is None:
+            return None
+        self._work.fill(0.0)
+        G, _, _, transposed = self._sparse
+        arrays = self._samples, self._tables, self._wanted, self._sums, self._work
+        sparse_backward(transposed, G, *arrays)
+        (by_entries, _, by_x0, by_P0), (theta, W) = self._sums, (matrices.theta, matrices.noise_cov)
+        both = np.zeros(theta.size + W.size)
+        both[self._targets] = by_entries
+        by_theta, by_W = (
+            both[: theta.size].reshape(theta.shape),
+            both[theta.size :].reshape(W.shape),
+        )
+        if len(self._rest[1]):
+            A, P = self._stationary
+            if (X := lyapunov(A.T, by_P0[self._rest])) is None:
+                return None
+            by_theta[0][self._rest] += 2 * X.dot(A).dot(P)
+            by_W[0][self._rest] += X
+        return value, 0, (by_theta, by_W, by_x0 * self._rest_x0, by_P0)
+
+
+def _compressed(mask: Array, values: Array) -> Sparse:
+    """With a spare entry at the end, so that none of the arrays is empty."""
+    rows, columns = mask.nonzero()
+    starts = rows.searchsorted(np.arange(len(mask) + 1)).astype(np.uint32)
+    return starts, np.append(columns, 0).astype(np.uint32), values

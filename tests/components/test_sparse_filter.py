@@ -1,0 +1,63 @@
+"""The sparse filter against the square-root filter."""
+
+import numpy as np
+import pytest
+
+import statefit as sf
+from statefit.components import ARIMA, Cycle, Level, Noise, Seasonal, Trend
+from statefit.states.kalman import adjoint, filtering, likelihood, plan
+
+DRIVEN = sf.GreyBox(
+    lambda p: {"A": p.a, "B": p.b, "C": p.c, "D": p.b**2, "Q": 1.0, "x0": p.b, "P0": "stationary"},
+    {"a": 0.6, "b": 0.5, "c": 1.2},
+)
+MODELS = {
+    "dummy": lambda: Trend() + Seasonal(12) + Noise(),
+    "harmonics": lambda: Trend(damped=True) + Seasonal(7.5) + Cycle() + Noise(),
+    "arma": lambda: ARIMA((2, 0, 1)).with_params(ar=[0.9, -0.3], ma=[0.4], mean=0.3),
+    "seasonal arima": lambda: ARIMA((1, 1, 1), (1, 1, 0, 4)).with_params(ar=[0.5], ma=[-0.3]),
+    "inputs": lambda: Level() + DRIVEN + Noise(),
+}
+
+
+def records(gaps, inputs):
+    rng = np.random.default_rng(3)
+    y = [rng.normal(size=n).cumsum() for n in (400, 70)]
+    if gaps:
+        y[0][[0, 1, 5, 17, 300, 301]], y[1][[9, 69]] = np.nan, np.nan
+    return sf.Data(y, [rng.normal(size=len(one)) for one in y] if inputs else None)
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+@pytest.mark.parametrize("marginal", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_value_and_gradient(name, marginal, gaps):
+    model, data = MODELS[name](), records(gaps, name == "inputs")
+    matrices, pull_back = model.matrices_at(model.parameters.theta, data)
+    value, _, quick = plan.sparse(matrices, data, marginal, model.patterns())(matrices)
+    slow = adjoint.gradient(matrices, data, marginal=marginal)
+    assert value == pytest.approx(slow.loglik, rel=1e-10)
+    truth = pull_back(slow.theta, slow.noise_cov, slow.x0, slow.P0)
+    assert pull_back(*quick) == pytest.approx(truth, rel=1e-7, abs=1e-8)
+
+
+def test_predictions(monkeypatch):
+    data = records(True, False)
+    matrices = MODELS["dummy"]().matrices(data)
+    assert plan.sparse(matrices, data)
+    quick = filtering.predict(matrices, data, 1)
+    monkeypatch.setattr(filtering, "sparse", lambda *_: None)
+    for ours, theirs in zip(quick, filtering.predict(matrices, data, 1), strict=True):
+        known = np.isfinite(theirs.variance)
+        assert ours.variance == pytest.approx(theirs.variance)
+        assert ours.mean[known] == pytest.approx(theirs.mean[known])
+
+
+@pytest.mark.parametrize(
+    ("model", "samples"), [(Trend() + Seasonal(365.25, 4), 100), (Trend() + Seasonal(12), 10)]
+)
+def test_a_start_that_is_barely_determined_is_left_to_the_square_root_filter(model, samples):
+    data = records(False, False)[:samples]
+    matrices = (model + Noise()).matrices(data)
+    assert plan.sparse(matrices, data) is None
+    assert np.isfinite(likelihood.loglik(matrices, data))
