@@ -21,6 +21,7 @@ import pandas as pd
 import pytest
 
 import statefit as sf
+from statefit.components import Level, Regression, Seasonal
 from statefit.states.protocols import Method
 
 Figure = pytest.importorskip("matplotlib.figure").Figure
@@ -71,6 +72,12 @@ LEVEL = sf.GreyBox(
     lambda p: {"A": 1, "C": 1, "Q": p.a, "R": p.s**2, "y_offset": p.b, "P0": "diffuse"},
     PARAMETERS | {"b": sf.Fixed(0.0)},
 )
+VARYING = sf.GreyBox(lambda p, u, t: matrices(p) | {"C": 1 + 0.2 * np.sin(t + u[0])}, PARAMETERS)
+OWN_PART = sf.GreyBox(
+    lambda p: {"A": p.a, "C": 1, "Q": 1.0, "R": p.s**2}, PARAMETERS | {"b": sf.Fixed(0)}
+)
+STRUCTURAL = OWN_PART + Level(evolving=False) + Seasonal(3, evolving=False)
+REGRESSION = OWN_PART + Regression()
 NONLINEAR, NOISE_FREE = nonlinear(), nonlinear(noise=0.0)
 COUNTS = nonlinear(observation=lambda x, u, p, t: sf.Poisson(10 * p.s * np.exp(x / 2)))
 SDE = sf.ContinuousModel(PARAMETERS, first, drift, sensor, lambda x, u, p, t: 0.2)
@@ -107,6 +114,9 @@ KINDS = {
     "grey box": Kind(GREY, by(sf.Kalman()), "grey"),
     "grey box, simulation": Kind(GREY, by(focus="simulation"), "grey focus"),
     "grey box, diffuse": Kind(LEVEL, by(), "grey undriven"),
+    "varying grey box": Kind(VARYING, by(), "grey varying"),
+    "components": Kind(STRUCTURAL, by(), "grey undriven components"),
+    "regression": Kind(REGRESSION, by(), "grey varying components"),
     "continuous grey box": Kind(CONTINUOUS, by(starts=2), "grey continuous"),
     "linear hold": Kind(RAMPS, by(), "grey continuous"),
     "default method": Kind(NONLINEAR, by(), "nonlinear"),
@@ -266,13 +276,18 @@ CALLS = TAKE_EITHER | {
     "profile": lambda c, fit: [sf.profile(fit, of, 0.3) for of in ("s", c.quantity)],
     "bootstrap": lambda c, fit: sf.bootstrap(fit, c.quantity, runs=3, rng=0, progress=False),
     "likelihood_ratio": lambda c, fit: sf.likelihood_ratio(c.restricted(), fit),
+    "disturbances": lambda c, fit: [sf.disturbances(fit), sf.disturbances(fit.model, c.other)],
+    "cross_validate": lambda c, fit: sf.cross_validate(
+        lambda _: fit, c.data, AHEAD, 2, progress=False
+    ),
+    "plot.components": lambda c, fit: drawn(sf.plot.components, fit),
     "compare_fits": lambda c, fit: sf.compare_fits([fit, fit], c.other),
     "write_report": lambda c, fit: sf.write_report(fit, c.folder / "report.html", c.other),
     "plot.order": lambda c, fit: drawn(sf.plot.order, fit),
     "plot.convergence": lambda c, fit: drawn(sf.plot.convergence, fit),
     "plot.profile": lambda c, fit: drawn(sf.plot.profile, fit, "s", 0.3),
 }
-SLOW = r"plot\..*|write_report|profile|bootstrap|likelihood_ratio"
+SLOW = r"cross_validate|plot\..*|write_report|profile|bootstrap|likelihood_ratio"
 
 
 def through_a_file(data, folder):
@@ -305,6 +320,9 @@ REFUSALS = [
     ("fit", "uneven -continuous -nonlinear", "unevenly sampled|uneven"),
     (r"identify|subspace|(plot\.)?stabilisation|decimate", "uneven", "even"),
     (f"{LINEAR_ONLY}|{EXPORTS}", "nonlinear", "linear"),
+    (f"{LINEAR_ONLY}|{EXPORTS}|to_casadi", "varying", "varies with the inputs"),
+    ("disturbances", "nonlinear", "need a linear model"),
+    ("plot.components", "-components", "no sum of components"),
     (r"(plot\.)?(gain|bode|step|impulse|.*_response)", "undriven", "no inputs"),
     ("to_casadi", "nonlinear continuous bare", "give substeps="),
     ("em", "-black", "LinearModel|newton"),

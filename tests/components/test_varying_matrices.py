@@ -1,6 +1,7 @@
 """Grey boxes whose matrices read the inputs and the time, against one joint Gaussian."""
 
 import pickle
+import struct
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ def matrices(p, u, t):
 
 
 def untraceable(p, u, t):
-    return matrices(p, [float(value) for value in u], float(t))
+    return matrices(p, struct.unpack("2d", struct.pack("2d", *u)), t)
 
 
 def sampled(m, step):
