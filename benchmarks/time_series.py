@@ -48,7 +48,8 @@ def structural_series(n, rng):
 
 def by_statsmodels(build):
     def job():
-        result = build().fit(disp=False, cov_type="opg")
+        model = build()  # `fit` alone would also run the smoother
+        result = model.filter(model.fit(disp=False, return_params=True), cov_type="opg")
         return result.bse, result.llf
 
     with warnings.catch_warnings():

@@ -207,3 +207,18 @@ def test_the_command_forecasts_a_dated_column(tmp_path, capsys):
     assert abs(table.sales - truth[72:]).max() < 2
     assert main(["forecast", saved, sales, "--steps", "12", "-o", out]) == 0
     assert pd.read_csv(out).sales.to_numpy() == pytest.approx(table.sales.to_numpy())
+
+
+def test_a_fitted_sum_of_several_outputs_takes_a_further_component():
+    both = np.column_stack([WALK, 3 * WALK[::-1]])
+    fit = sf.newton(Level() + Noise(), both)
+    wider = sum([fit.model, Seasonal(4, evolving=False)])
+    assert wider.params["level_variance"] == pytest.approx(fit.params["level_variance"])
+    assert sf.newton(wider, both).aic < fit.aic - 20
+
+
+def test_a_constant_series_has_no_noise():
+    fit = sf.newton(Level() + Noise(), np.ones(30))
+    assert "no noise" in fit.message
+    assert fit.loglik > 500
+    assert sf.forecast(fit.model, np.ones(30), 1).mean == pytest.approx(1)

@@ -118,7 +118,9 @@ def cross_validate(
 def _origins(origins: Any, horizon: int, length: int) -> list[int]:
     last = length - horizon
     if np.ndim(origins):
-        if not len(origins) or not all(isinstance(i, Integral) and 0 < i <= last for i in origins):
+        if not len(origins) or not all(
+            isinstance(i, Integral) and 0 < int(i) <= last for i in origins
+        ):
             raise DataError(f"each origin is a number of samples from 1 to {last}, not {origins!r}")
         return list(map(int, origins))
     count = check_count(origins, "origins")

@@ -119,7 +119,7 @@ def _structural(args: Namespace, output: Output) -> tuple[ModelSource, Data]:
     fit = structural_fit(data, args.periods)
     command = provenance(fit, with_time_by_name(args.saved, reading))
     shown = bool(args.out or args.json)
-    output.add(fit.summary() if shown else "", model=repr(fit.model), params=fit.params)
+    output.add(fit.summary() if shown else "", model=repr(fit.model), params=fit.model.params)
     if not shown:
         say(f"statefit: {fit.notes[-1]}", error=True)
     if args.save:

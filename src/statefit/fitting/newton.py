@@ -53,7 +53,7 @@ def newton(
     start, method = model_and_method(model, method)
     check_method(start, method)
     start, data = held_anew(start), as_data(data)
-    start = start.for_data(data) if isinstance(start, GreyBox) else start
+    start = _for_data(start, data)
     models = starting_models(start, starts, rng, options.get("fixed"))
     if len(models) > 1 and isinstance(rng, np.random.Generator):
         rng = int(rng.integers(2**63))  # the order in which the starts run must not matter
@@ -70,6 +70,10 @@ def newton(
         for warning in fit.warnings:
             warn(warning)
     return fit
+
+
+def _for_data(model: Any, data: Data) -> Any:
+    return model.for_data(data) if isinstance(model, GreyBox) else model
 
 
 def _fit_black_box(

@@ -19,8 +19,8 @@ from statefit.models.components.constructors import Level, Noise, Regression, Se
 from statefit.models.components.sum import Sum
 
 _FEWEST = 8
-_LONGEST_DUMMY, _HARMONICS = 24, 8
-"""A longer period gets this many sinusoids, so that a few cycles can determine it."""
+_LONGEST_DUMMY, _HARMONICS = 24, 6
+"""A longer period gets this many fixed sinusoids, so that a few cycles can determine it."""
 
 
 def structural_fit(data: Data, periods: Sequence[float] | None = None) -> Fit:
@@ -56,14 +56,16 @@ def structural_fit(data: Data, periods: Sequence[float] | None = None) -> Fit:
 
 
 def _seasonal(period: float) -> Sum:
-    return Seasonal(period, _HARMONICS if period > _LONGEST_DUMMY else None)
+    if period > _LONGEST_DUMMY:
+        return Seasonal(period, _HARMONICS, evolving=False)
+    return Seasonal(period)
 
 
 def _calendar_periods(data: Data) -> list[float]:
-    """Those of which a record holds two. Without dates, the one that the series itself suggests."""
+    """The two shortest that a record repeats; without dates, one that the series suggests."""
     if not data.dated or not data.dt:
         return [period] if (period := likely_season(data)) else []
     longest = max(map(len, data.records))
     spans = [7 * DAY, 12 * MONTH] if data.dt == WORKING_DAY else [DAY, 7 * DAY, 12 * MONTH]
     periods = [round(span / data.dt, 6) for span in spans]
-    return [period for period in periods if 2 <= period <= longest / 2]
+    return [period for period in periods if 2 <= period <= longest / 2][:2]

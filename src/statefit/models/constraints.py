@@ -257,6 +257,9 @@ class Stationary(Free):
             kind = type(self).__name__.lower()
             raise ModelError(f"{self.value.tolist()} are not the coefficients of a {kind} process")
 
+    def with_value(self, value: Any) -> Self:
+        return super().with_value(np.atleast_1d(value))
+
     def _partial_autocorrelations(self) -> Array:
         found = self._sign * self.value.reshape(-1, self.value.shape[-1])
         for k in range(found.shape[1] - 1, 0, -1):

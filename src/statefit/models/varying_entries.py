@@ -171,7 +171,8 @@ class TracedVaryingEntries(VaryingEntries):
 
     @cached_property
     def _verifier(self) -> Verifier | None:
-        return self._trace and Verifier([self._trace], [], (0, len(self.typical), self._n_theta))
+        widths = 0, len(self.typical), self._n_theta
+        return Verifier([self._trace], [], widths) if self._trace else None
 
     def check(self, parameters: Parameters, rows: Array | None = None) -> None:
         """Refuse compiled code that differs from the function on these rows."""

@@ -52,7 +52,7 @@ def _row_times(out: Array, i: int, M: Sparse, X: Array, width: int, gain: float,
     # Two rows go into each pass, since it is the loads and stores that take the time.
     e = first + 1
     if gain or e >= stop:
-        other, row = (out, last) if gain else (X, np.int64(j))
+        other, row = (out, last) if gain else (X, int(j))
         for c in range(0, width, LANES):
             store(out, i, c, fma(value, load(X, j, c), fma(-gain, load(other, row, c), 0.0)))
     else:

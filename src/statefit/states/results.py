@@ -109,7 +109,7 @@ class Named:
 
     @property
     def variance(self) -> Array:
-        return self._squeezed(self.moments.variance).clip(0)
+        return self._squeezed(self.moments.variance)
 
     @property
     def std(self) -> Array:
@@ -127,6 +127,27 @@ class Named:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.mean, dtype=dtype, copy=copy)
+
+
+class _Combination(NamedTuple):
+    """Rows, for each sample or for all, times some of the entries of `whole`."""
+
+    whole: Moments
+    numbers: list[int]
+    rows: Array
+
+    def of(self, values: Array) -> Array:
+        return (self.rows @ values[..., self.numbers, None])[..., 0]
+
+    def errors(self, count: int, rng: np.random.Generator) -> Array:
+        assert self.whole.errors
+        return self.of(self.whole.errors(count, rng))
+
+    def cov(self) -> Array:
+        rows, own = self.rows, self.whole.cov[:, self.numbers][:, :, self.numbers]
+        found = rows @ np.where(unknown := np.isinf(own), 0.0, own) @ rows.mT
+        np.einsum("tii->ti", found)[:] = np.einsum("tii->ti", found).clip(0)
+        return frozen(np.where(abs(rows) @ unknown @ abs(rows).mT > 0, np.inf, found))
 
 
 class Naming(NamedTuple):
@@ -173,19 +194,9 @@ class States(Moments):
         return self._combined(numbers, rows, outputs if outputs[1:] else (component,))
 
     def _combined(self, numbers: list[int], rows: Array, labels: tuple[str, ...]) -> Named:
-        def of(values: Array) -> Array:
-            return (rows @ values[..., numbers, None])[..., 0]
-
-        def cov() -> Array:
-            own = self.cov[:, numbers][:, :, numbers]
-            found = rows @ np.where(unknown := np.isinf(own), 0.0, own) @ rows.mT
-            np.einsum("tii->ti", found)[:] = np.einsum("tii->ti", found).clip(0)
-            return frozen(np.where(abs(rows) @ unknown @ abs(rows).mT > 0, np.inf, found))
-
-        whole = self.errors
-        errors = whole and (lambda count, rng: of(whole(count, rng)))
-        mean = frozen(of(self.mean))
-        return Named(Moments(mean, cov, names=labels, index=self.index, errors=errors))
+        part = _Combination(self, numbers, rows)
+        mean, errors = frozen(part.of(self.mean)), part.errors if self.errors else None
+        return Named(Moments(mean, part.cov, names=labels, index=self.index, errors=errors))
 
     @cached_property
     def lag_cov(self) -> Array:

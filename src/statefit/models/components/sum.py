@@ -53,16 +53,21 @@ class Sum(GreyBox):
         chosen: dict[str, Free] = {}
         for model in models:
             own = model.components if isinstance(model, Sum) else [OwnModel("model", model)]
-            known = model._chosen_parameters() if isinstance(model, Sum) else {}
+            given = model._chosen_parameters() if isinstance(model, Sum) else {}
             for one in own:
                 components.append(new := _renamed(one, [other.name for other in components]))
                 words = one.parameters(model.channels) if isinstance(model, Sum) else ()
                 chosen |= {
-                    new.label(w): known[one.label(w)] for w in words if one.label(w) in known
+                    new.label(w): given[one.label(w)] for w in words if one.label(w) in given
                 }
-            if isinstance(model, Sum) and "mean" in known:
-                chosen["mean"] = known["mean"]
-        self._become(tuple(components), None, chosen)
+            if isinstance(model, Sum) and "mean" in given:
+                chosen["mean"] = given["mean"]
+        least = _least_channels(tuple(components))
+        known = [model.channels for model in models if isinstance(model, Sum)]
+        # A part that has met its data has parameters in their shapes.
+        outputs = max([least.outputs, *(one.outputs for one in known)], key=len)
+        wider = (one.inputs for one in known if set(one.inputs) > set(least.inputs))
+        self._become(tuple(components), Channels(outputs, next(wider, least.inputs)), chosen)
 
     def _become(
         self,
@@ -86,7 +91,9 @@ class Sum(GreyBox):
     def __add__(self, other: GreyBox) -> "Sum":
         return Sum(self, other) if isinstance(other, GreyBox) else NotImplemented
 
-    def __radd__(self, other: GreyBox) -> "Sum":
+    def __radd__(self, other: GreyBox | int) -> "Sum":
+        if isinstance(other, int) and not other:  # where Python's `sum` begins
+            return self
         return Sum(other, self) if isinstance(other, GreyBox) else NotImplemented
 
     def _chosen_parameters(self) -> dict[str, Free]:
@@ -100,7 +107,7 @@ class Sum(GreyBox):
     def with_unset(self, names: Sequence[str]) -> "Sum":
         return self.with_params(**{name: self._defaults[name] for name in names})
 
-    def _rebuilt(self, **functions: Any) -> GreyBox:
+    def _rebuilt(self, **functions: Any) -> Any:
         new = super()._rebuilt(**functions)
         vars(new)["state_names"] = self.state_names
         return new
@@ -130,7 +137,7 @@ class Sum(GreyBox):
         model = self.suited_to(data)
         if len(chosen := model._chosen_parameters()) == len(model.parameters):
             return model
-        components, values = _completed(model.components), {}
+        components, values = _completed(model.components), dict[str, Any]()
         series = _series(components, data)
         for one in components:
             starts = one.starts(series, model.channels)
@@ -247,6 +254,10 @@ def _build(given: tuple[Component, ...], channels: Channels) -> Sum:
     )
     model = object.__new__(Sum)
     GreyBox.__init__(model, function, declared, n_inputs=len(u))
+    for part in (one.model for one in given if isinstance(one, OwnModel) and one.model.timed):
+        if not model.metadata.has_interval(part.dt, part.time_unit):
+            raise ModelError(f"a model with dt={part.dt:g} cannot join one with dt={model.dt:g}")
+        vars(model)["metadata"] = replace(model.metadata, dt=part.dt, time_unit=part.time_unit)
     states, effects = list[str](), {}
     for one, block in zip(components, blocks, strict=True):
         if block.names:

@@ -121,7 +121,8 @@ def sparse(
 ) -> SparseFilter | None:
     """For these matrices alone, or for all that have a grey box's `patterns`."""
     D = matrices.start.unknown
-    if data.n_outputs > 1 or data.stored or (patterns is None and len(D) < _FEWEST_SPARSE):
+    repays = len(D) >= _FEWEST_SPARSE or (len(D) and len(data.records) >= _FEWEST_CONCATENATED)
+    if data.n_outputs > 1 or data.stored or (patterns is None and not repays):
         return None
     check_sizes(matrices, data)
     used = patterns[0] if patterns else Pattern(matrices.theta[0] != 0, matrices.noise_cov[0] != 0)

@@ -6,7 +6,7 @@ caller gets None and uses the square-root filter.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from statefit.numerics.simd import padded, padded_width
 
 _ENTRIES_PER_ROW = 3
 _MOST_VALUES = 1 << 25
+_ROUNDING = 1e-11
+"""Relative to the output, a deviation that its own last digits begin to disturb."""
 
 
 class Samples(NamedTuple):
@@ -52,7 +54,7 @@ def suits(matrices: Matrices, used: Pattern) -> bool:
     along_axes = np.count_nonzero(start.unknown) == len(start.unknown)
     sparse = np.count_nonzero(used.theta[:, :n]) <= _ENTRIES_PER_ROW * (n + 1)
     plain = start.integrated and start.regressors is None and not used.noise_cov[n, :n].any()
-    return implied and along_axes and sparse and plain
+    return bool(implied and along_axes and sparse and plain)
 
 
 class SparseFilter:
@@ -77,12 +79,13 @@ class SparseFilter:
             self._sparse.append(
                 _compressed(mask, self._values[first : (first := first + len(own))])
             )
+        self._least = (_ROUNDING * np.fmax.reduce(abs(samples.y), initial=0.0)) ** 2
         self._kept = np.flatnonzero(free.theta[:, :n].any(axis=0))
         masks = free.noise_cov, free.theta[:, self._kept], free.theta[:, n:]
-        self._wanted = tuple(np.argwhere(mask).astype(np.uint32, order="C") for mask in masks)
+        self._wanted: Any = tuple(np.argwhere(mask).astype(np.uint32, order="C") for mask in masks)
         targets = places[1], places[0][:, self._kept], places[0][:, n:]
         self._targets = np.concatenate([t[mask] for t, mask in zip(targets, masks, strict=True)])
-        self._sums = *np.empty((2, len(self._targets))), np.empty(n), np.empty((n, n))
+        self._sums: Any = *np.empty((2, len(self._targets))), np.empty(n), np.empty((n, n))
         self._work, self._P0 = padded(5, padded_width(k), k), padded(n, n)
         gains = padded(len(samples.spans) * len(self._diffuse), n)
         self._samples = *samples, np.zeros(count, np.int8), gains
@@ -97,7 +100,7 @@ class SparseFilter:
     ) -> "SparseFilter | None":
         """None unless the diffuse states are clearly determined, by entries that are not free."""
         n, diffuse = len(matrices.x0), matrices.start.unknown.any(axis=0)
-        kept = free.theta[:, :n].any(axis=0)
+        kept = np.asarray(free.theta[:, :n].any(axis=0))
         if kept[diffuse].any() or used.theta[:n, :n][~diffuse][:, diffuse].any():
             return None
         if len(samples.y) * padded_width(n) * (1 + kept.sum()) > _MOST_VALUES:
@@ -123,9 +126,12 @@ class SparseFilter:
         self._load(matrices)
         self._work.fill(0.0)
         R, x0 = matrices.noise_cov.item(-1), matrices.x0 * self._rest_x0
-        model = *self._sparse[:3], R, x0, self._P0
+        G, driven, noise, _ = self._sparse
+        model = G, driven, noise, R, x0, self._P0
         value = sparse_forward(model, self._samples, self._kept, self._tables, self._work)
-        return value + self.constant if math.isfinite(value) else None
+        if math.isfinite(value) and self._tables[1][self._tables[3][-1]] > self._least:
+            return value + self.constant
+        return None
 
     def predictions(self, matrices: Matrices) -> tuple[Array, Array] | None:
         """The mean and variance of each sample, given those before it."""
