@@ -16,6 +16,7 @@ from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array, frozen
 from statefit.optimise.result import Stopped
 from statefit.states.kalman import likelihood
+from statefit.states.protocols import Method
 
 TWO_STAGES = "the dynamics minimise the simulation error, and the noise was then fitted to the rest"
 """The note of a fit with a simulation focus."""
@@ -39,7 +40,7 @@ class Fit(Stopped):
     _information_terms: tuple[float, int] | None = None
     """Both come from a saved file; otherwise they follow from the model and the data."""
     _history: Mapping[str, Array] | None = None
-    method: Any = None
+    method: Method | None = None
     """The inference method that `loglik` belongs to; None is the exact one of a linear model."""
     initial_states: Array | None = None
     """(records, n), where a first state was fitted for each record."""

@@ -20,6 +20,7 @@ from statefit.fitting.uncertainty import doubts
 from statefit.models.function_model import FunctionModel, held_anew
 from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
+from statefit.models.parameters import Parametric
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Seed
 from statefit.optimise.result import Interruption
@@ -86,7 +87,7 @@ def _fit_black_box(
 
 
 def _fit_named(
-    model: Any,
+    model: Parametric,
     data: Data,
     method: Method | None,
     rng: Seed,

@@ -12,6 +12,7 @@ from statefit.errors import ModelError
 from statefit.fitting.fit import Fit
 from statefit.fitting.uncertainty import Uncertainty
 from statefit.models.constraints import Covariance, Fixed
+from statefit.models.parameters import Parametric
 from statefit.numerics.arrays import Array, frozen
 
 
@@ -54,6 +55,10 @@ class ParametricFit(Fit):
         paths = {name: np.concatenate([earlier[name], path]) for name, path in self.history.items()}
         return replace(self, _history={name: frozen(path) for name, path in paths.items()})
 
+    def continuing(self, earlier: Fit) -> Self:
+        """With the history of the fit whose estimate was this one's start."""
+        return self.after({name: path[:-1] for name, path in earlier.history.items()})
+
     def wald_limits(self, level: float = 0.95) -> tuple[Array, Array]:
         """Confidence limits of all entries, symmetric on the scale that removes their bounds."""
         if not 0 < level < 1:
@@ -83,7 +88,7 @@ class ParametricFit(Fit):
                 lines.append(f"{labels[i]:<{width}}{value:13.6g}{cells}")
         return [*lines, lines[0]]
 
-    def why_no_stderr(self, label: str, declaration: Any) -> str:
+    def why_no_stderr(self, label: str, declaration: object) -> str:
         if isinstance(declaration, Fixed):
             return "fixed"
         if label in self.on_bound:
@@ -91,7 +96,7 @@ class ParametricFit(Fit):
         return "confounded" if label in self.confounded else "unknown"
 
 
-def history(model: Any, thetas: Array, logliks: Sequence[float]) -> dict[str, Array]:
+def history(model: Parametric, thetas: Array, logliks: Sequence[float]) -> dict[str, Array]:
     """The path of each parameter and of the log-likelihood, with the iteration on axis 0."""
     parameters = model.parameters
     paths = {

@@ -20,7 +20,7 @@ _MOST_STEPS = 2 * 10**7
 
 
 @runtime_checkable
-class _ChoosesSteps(Protocol):
+class ChoosesSteps(Protocol):
     def gridded(self, model: ContinuousModel, data: Data) -> ContinuousModel: ...
 
 
@@ -37,7 +37,7 @@ class ContinuousDiscrete:
     method: Method
 
     def _prepared(self, model: ContinuousModel, data: Data) -> tuple[Method, ContinuousModel]:
-        choose = self.method.gridded if isinstance(self.method, _ChoosesSteps) else gridded
+        choose = self.method.gridded if isinstance(self.method, ChoosesSteps) else gridded
         model = choose(model, data)
         if model.grid and model.grid.doubt:
             warn(model.grid.doubt)

@@ -15,9 +15,9 @@ from statefit.compiler.dependence import depends_on, is_affine
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError, warn
 from statefit.models.continuous import ContinuousModel
+from statefit.models.nonlinear import NonlinearModel
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Seed
-from statefit.states.continuous_discrete import ContinuousDiscrete
 from statefit.states.gaussian.ekf import EKF
 from statefit.states.gaussian.filtered_steps import gridded
 from statefit.states.particle.filter import ParticleFilter
@@ -25,6 +25,7 @@ from statefit.states.particle.lookahead import MOST_STATES
 from statefit.states.particle.particle_method import Loglik, noisy_for
 from statefit.states.particle.score_terms import Varied, is_deterministic
 from statefit.states.particle.step import Step
+from statefit.states.protocols import Method
 from statefit.states.results import Prediction, States
 from statefit.states.shooting.method import Shooting, can_shoot
 
@@ -45,12 +46,12 @@ def _is_gaussian(traced: TracedModel, varied: Varied) -> bool:
     return Step(traced, True).is_affine_in() and step.is_affine_in(step.before)
 
 
-def gaussian_is_exact(model: Any, data: Data) -> bool:
+def gaussian_is_exact(model: NonlinearModel, data: Data) -> bool:
     """Whether the model is linear and Gaussian, or has only Gaussian noise on its outputs."""
     return model.traced_for(data).program(_is_gaussian, Varied.of(model.parameters))
 
 
-def gaussian_applies(model: Any, data: Data) -> bool:
+def gaussian_applies(model: NonlinearModel, data: Data) -> bool:
     """Whether the outputs' means depend on the state; a Gaussian filter sees nothing else."""
     traced = model.traced_for(data)
     try:
@@ -61,7 +62,7 @@ def gaussian_applies(model: Any, data: Data) -> bool:
 
 
 def particle_check(
-    model: Any, data: Data, error: float, pinned: bool = False
+    model: NonlinearModel, data: Data, error: float, pinned: bool = False
 ) -> tuple[ParticleFilter, Loglik, list[str]]:
     """A filter with about this Monte Carlo error, within reason; its log-likelihood; any doubts.
 
@@ -92,7 +93,7 @@ def particle_check(
         method = replace(method, particles=count)
 
 
-def shooting_misses(model: Any, data: Data) -> bool:
+def shooting_misses(model: NonlinearModel, data: Data) -> bool:
     """Whether particles show that Laplace's approximation has missed a mode of the first state.
 
     Without process noise a filter soon loses the state, so a lower value proves nothing. But as
@@ -124,7 +125,7 @@ class Selection(NamedTuple):
 
 
 def select(
-    model: Any,
+    model: NonlinearModel,
     data: Data,
     gaussian: float,
     error: float,
@@ -169,22 +170,24 @@ def select(
 class Chosen:
     """A method whose results say that it was used. Without a seed, they are repeatable."""
 
-    method: Any
+    method: Method[NonlinearModel]
 
-    def loglik(self, model: Any, data: Data, rng: Seed = None) -> float:
+    def loglik(self, model: NonlinearModel, data: Data, rng: Seed = None) -> float:
         value = self.method.loglik(model, data, _seeded(rng))
         return value if isinstance(value, Loglik) else Loglik(value, self.method)
 
-    def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
+    def score(self, model: NonlinearModel, data: Data, rng: Seed = None) -> dict[str, Any]:
         return self.method.score(model, data, _seeded(rng))
 
-    def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+    def filter(self, model: NonlinearModel, data: Data, rng: Seed = None) -> list[States]:
         return self._signed(self.method.filter(model, data, _seeded(rng)))
 
-    def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+    def smooth(self, model: NonlinearModel, data: Data, rng: Seed = None) -> list[States]:
         return self._signed(self.method.smooth(model, data, _seeded(rng)))
 
-    def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
+    def predict(
+        self, model: NonlinearModel, data: Data, steps: int, rng: Seed = None
+    ) -> list[Prediction]:
         return self.method.predict(model, data, steps, _seeded(rng))
 
     def _signed(self, found: list[States]) -> list[States]:
@@ -195,7 +198,7 @@ def _seeded(rng: Seed) -> Seed:
     return 0 if rng is None else rng
 
 
-def _default_method(model: Any, data: Data) -> Chosen:
+def _gaussian_or_particles(model: NonlinearModel, data: Data) -> Chosen:
     if gaussian_is_exact(model, data):
         return Chosen(EKF())
     try:
@@ -213,10 +216,7 @@ def _default_method(model: Any, data: Data) -> Chosen:
     return Chosen(choice.method)
 
 
-def method_for(model: Any, data: Data, method: Any, rng: Seed) -> Any:
-    """From the method that the caller named, if any, to the one that serves a nonlinear model."""
-    if method is None and can_shoot(model, data) and not shooting_misses(model, data):
-        method = Shooting()
-    elif method is None:
-        method = _default_method(gridded(model, data), data)
-    return ContinuousDiscrete(method) if isinstance(model, ContinuousModel) else method
+def default_method(model: NonlinearModel, data: Data) -> Method[NonlinearModel]:
+    if can_shoot(model, data) and not shooting_misses(model, data):
+        return Shooting()
+    return _gaussian_or_particles(gridded(model, data), data)

@@ -1,32 +1,44 @@
 """What a method of inference offers, and what makes a fit stand for its model."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from statefit.data.records import Data
 from statefit.errors import ModelError
 from statefit.models.protocols import Model, is_model
 from statefit.numerics.arrays import Array, Seed
+from statefit.optimise.objective import Objective
 from statefit.states.results import Prediction, States
+
+Served = TypeVar("Served", contravariant=True)
+"""The kind of model that a method takes."""
 
 
 @runtime_checkable
-class Method(Protocol):
+class Method(Protocol[Served]):
     """A way to do inference. Lists have one item per record.
 
     Each method serves some kinds of model only, and refuses the others by name.
     """
 
-    def loglik(self, model: Any, data: Data, rng: Seed = None) -> float: ...
+    def loglik(self, model: Served, data: Data, rng: Seed = None) -> float: ...
 
-    def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]: ...
+    def score(self, model: Served, data: Data, rng: Seed = None) -> dict[str, Any]: ...
 
-    def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]: ...
+    def filter(self, model: Served, data: Data, rng: Seed = None) -> list[States]: ...
 
-    def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]: ...
+    def smooth(self, model: Served, data: Data, rng: Seed = None) -> list[States]: ...
 
-    def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
+    def predict(self, model: Served, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
         """Each output, observed or not, given those at least `steps` samples before it."""
+
+
+@runtime_checkable
+class Differentiable(Protocol[Served]):
+    """A method whose likelihood has an exact gradient."""
+
+    def objective(self, model: Served, data: Data) -> Objective:
+        """Over `theta`."""
 
 
 @runtime_checkable
@@ -38,17 +50,17 @@ class MonteCarlo(Protocol):
 
 
 @runtime_checkable
-class FitsStarts(Protocol):
+class FitsStarts(Protocol[Served]):
     """A method that may estimate each record's first state."""
 
-    def initial_states(self, model: Any, data: Data) -> Array | None: ...
+    def initial_states(self, model: Served, data: Data) -> Array | None: ...
 
 
 @runtime_checkable
-class ScoresBySmoothing(Protocol):
+class ScoresBySmoothing(Protocol[Served]):
     """A method whose score, by Fisher's identity, is not the gradient of its likelihood."""
 
-    def score_terms(self, model: Any, data: Data) -> Callable[[Array], Any]: ...
+    def score_terms(self, model: Served, data: Data) -> Callable[[Array], Any]: ...
 
 
 @runtime_checkable

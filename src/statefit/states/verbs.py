@@ -4,7 +4,9 @@ from typing import Any
 
 from statefit.data.records import Data, as_data
 from statefit.errors import ModelError
+from statefit.models.continuous import ContinuousModel
 from statefit.models.function_model import FunctionModel, held
+from statefit.models.nonlinear import NonlinearModel
 from statefit.models.protocols import Model, is_linear, is_model
 from statefit.numerics.arrays import Seed
 from statefit.states.arguments import check_count
@@ -33,27 +35,32 @@ def check_method(model: object, method: object) -> None:
         raise ModelError("the Kalman filter is exact for a linear model; leave out method=")
 
 
-def check_compiled(model: Any, data: Data, method: Method | None, once: bool = False) -> None:
+def check_compiled(model: Model, data: Data, method: Method | None, once: bool = False) -> None:
     """Refuse a model whose compiled code differs from the user's functions on these data.
 
     With `once`, a nonlinear model that has passed on any data is let through.
     """
     check_method(model, method)
-    if not is_linear(model):
+    if isinstance(model, NonlinearModel):
         from statefit.states.verification import verify
 
         verify(model, data, method, once)
-    elif isinstance(model, FunctionModel):
+    elif isinstance(model, FunctionModel) and is_linear(model):
         model.matrices(data)
 
 
 def choose_method(model: Model, data: Data, method: Method | None, rng: Seed) -> Method:
     check_method(model, method)
-    if is_linear(model):
+    if not isinstance(model, NonlinearModel):
         return method or _KALMAN
-    from statefit.states.method_selection import method_for
+    # A program need not wait for methods that it does not use to load.
+    from statefit.states.continuous_discrete import ContinuousDiscrete
 
-    return method_for(model, data, method, rng)
+    if method is None:
+        from statefit.states.method_selection import default_method
+
+        method = default_method(model, data)
+    return ContinuousDiscrete(method) if isinstance(model, ContinuousModel) else method
 
 
 def resolve(

@@ -17,8 +17,6 @@ from statefit.states.gaussian.gaussian_method import GaussianMethod
 from statefit.states.gaussian.linearisation import Taylor
 from statefit.states.gaussian.stacked_records import Batch, batches
 from statefit.states.nonlinear_simulation import run_rows
-from statefit.states.particle.forward_pass import ForwardPass
-from statefit.states.particle.plans import Plan
 from statefit.states.protocols import Method, MonteCarlo
 
 _PARTICLES, _MOST_DATA_SETS, _MOST_HASHED = 32, 64, 2**17
@@ -85,6 +83,9 @@ def _filtered(model: NonlinearModel, data: Data, batch: Batch, method: Method | 
         gaussian = FilterSmoother(traced, linearisation, batch)
         gaussian.forward(theta)
         return gaussian.filtered_mean()
+    from statefit.states.particle.forward_pass import ForwardPass
+    from statefit.states.particle.plans import Plan
+
     table = np.pad(np.hstack([batch.known, batch.y]), ((1, 0), (0, 0)))
     places = tuple((np.arange(span.stop - span.start), "") for span in batch.spans)
     plan = Plan(traced, table, np.append(batch.ages, 0), places)

@@ -2,16 +2,16 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from statefit.errors import NumericalError
 from statefit.fitting.named.given_method import fit_by, on_suitable_steps
 from statefit.fitting.named.likelihood_comparison import Comparison, is_regular
-from statefit.fitting.named.particle_fit import TOLERANCE, particle_fit
+from statefit.fitting.named.particle_fit import TOLERANCE, ParticleFit, particle_fit
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit
+from statefit.models.nonlinear import NonlinearModel
 from statefit.optimise.result import Interruption
 from statefit.states.gaussian.ekf import EKF
 from statefit.states.gaussian.filtered_steps import gridded
@@ -32,7 +32,7 @@ _FIT_WORK, _RUNS_EACH = 2e9, 20
 """A fit settles for less once it has moved so many states, and made so many runs a parameter."""
 
 
-def default_fit(model: Any, problem: Problem) -> ParametricFit:
+def default_fit(model: NonlinearModel, problem: Problem) -> ParametricFit:
     data = problem.data
     if can_shoot(model, data):
         fit = fit_by(model, Shooting(), problem)
@@ -56,7 +56,7 @@ def default_fit(model: Any, problem: Problem) -> ParametricFit:
     return _warned(gaussian.as_interrupted(), unchecked("interrupted"))
 
 
-def _checked(start: Any, gaussian: ParametricFit, problem: Problem) -> ParametricFit:
+def _checked(start: NonlinearModel, gaussian: ParametricFit, problem: Problem) -> ParametricFit:
     """The EKF's fit is given up only for one that particles rate at least as high."""
     data, estimate = problem.data, gridded(gaussian.model, problem.data)
 
@@ -86,7 +86,7 @@ def _checked(start: Any, gaussian: ParametricFit, problem: Problem) -> Parametri
     except NumericalError as error:
         return _warned(gaussian, f"{reason}, but a fit by particles failed: {error}")
 
-    def is_short(fit: Any) -> bool:
+    def is_short(fit: ParticleFit) -> bool:
         margin = 3 * math.hypot(np.nan_to_num(fit.loglik_error), choice.loglik.error)
         return fit.history["loglik"][-1] < in_hand - margin - 0.05
 
@@ -99,8 +99,12 @@ def _checked(start: Any, gaussian: ParametricFit, problem: Problem) -> Parametri
 
 
 def _near(
-    start: Any, gaussian: ParametricFit, estimate: Any, value: float, problem: Problem
-) -> Any:
+    start: NonlinearModel,
+    gaussian: ParametricFit,
+    estimate: NonlinearModel,
+    value: float,
+    problem: Problem,
+) -> NonlinearModel | None:
     """The EKF's estimate as a start for particles, if it is better than the user's; else None.
 
     From a bound or a ridge their steps might not find the way back, so a parameter without a
@@ -114,11 +118,11 @@ def _near(
     return near if value > _rating(start, problem) else None
 
 
-def _penalty(model: Any, problem: Problem) -> float:
+def _penalty(model: NonlinearModel, problem: Problem) -> float:
     return problem.penalty(model.parameters.theta).value if problem.penalty else 0.0
 
 
-def _rating(model: Any, problem: Problem) -> float:
+def _rating(model: NonlinearModel, problem: Problem) -> float:
     """The objective, roughly, by a few particles."""
     method, theta = ParticleFilter(200), model.parameters.theta
     try:
@@ -128,17 +132,19 @@ def _rating(model: Any, problem: Problem) -> float:
         return -math.inf
 
 
-def _by_particles(model: Any, problem: Problem, reason: str) -> ParametricFit:
+def _by_particles(model: NonlinearModel, problem: Problem, reason: str) -> ParticleFit:
     problem = replace(problem, tol=max(problem.tol or 0.0, TOLERANCE))
     fit = on_suitable_steps(_with_enough_particles, model, ParticleFilter(250), problem)
     return fit.noting((f"particles were used, since {reason}",))
 
 
-def _with_enough_particles(model: Any, few: ParticleFilter, problem: Problem) -> ParametricFit:
+def _with_enough_particles(
+    model: NonlinearModel, few: ParticleFilter, problem: Problem
+) -> ParticleFit:
     """The number of particles is judged near the maximum, which a `few` of them find first."""
     data = problem.data
 
-    def fit_from(start: Any, method: ParticleFilter, problem: Problem) -> ParametricFit:
+    def fit_from(start: NonlinearModel, method: ParticleFilter, problem: Problem) -> ParticleFit:
         work = method.particles * data.n_samples * model.n_states
         runs = max(_RUNS_EACH * (model.parameters.n_free + 1), _FIT_WORK / work)
         return particle_fit(start, method, problem, runs)
@@ -151,7 +157,7 @@ def _with_enough_particles(model: Any, few: ParticleFilter, problem: Problem) ->
             # This keeps the bias of the score to a few hundredths of a standard error.
             method = particle_check(first.model, data, max(_ERROR, 0.06 * data.n_samples**0.25))[0]
             fit = fit_from(first.model, method, problem)
-            return fit.after({name: path[:-1] for name, path in first.history.items()})
+            return fit.continuing(first)
     return first.as_interrupted()
 
 

@@ -1,7 +1,5 @@
 """Maximum likelihood by a method without Monte Carlo error: Kalman, Gaussian or shooting."""
 
-from typing import Any
-
 import numpy as np
 
 from statefit.data.records import Data
@@ -12,17 +10,18 @@ from statefit.fitting.named.parametrisation import NamedParameters
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit, history
 from statefit.fitting.uncertainty import Directions, Uncertainty
+from statefit.models.parameters import Parametric
 from statefit.optimise.boundary import maximise_to_bounds
 from statefit.optimise.penalty import unpenalised
 from statefit.optimise.result import Interruption, Optimum, Status
 from statefit.states.kalman.method import Kalman
-from statefit.states.protocols import FitsStarts, Method, ScoresBySmoothing
+from statefit.states.protocols import Differentiable, FitsStarts, Method, ScoresBySmoothing
 
 _ON_KINK = 0.1  # a predicted gain
 _ROUNDING = 1e-12
 
 
-def deterministic_fit(model: Any, method: Any, problem: Problem) -> ParametricFit:
+def deterministic_fit(model: Parametric, method: Differentiable, problem: Problem) -> ParametricFit:
     data, stopping = problem.data, problem.stopping()
     named = NamedParameters(model, problem.penalty)
     objective = named.objective(method.objective(model, data))
@@ -80,7 +79,9 @@ def _is_on_kink(found: Optimum) -> bool:
     return bool(0.5 * white @ white < _ON_KINK)
 
 
-def _allowing_for_exact_outputs(found: Optimum, model: Any, data: Data, method: Method) -> Optimum:
+def _allowing_for_exact_outputs(
+    found: Optimum, model: Parametric, data: Data, method: Method
+) -> Optimum:
     """Without noise the likelihood has no bound, and rises until rounding errors are its noise."""
     try:
         ahead = method.predict(model, data, 1)

@@ -2,38 +2,46 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 
 from statefit.data.records import Data
 from statefit.errors import NumericalError
 from statefit.fitting.named.deterministic_fit import deterministic_fit
-from statefit.fitting.named.multiple_shooting import multiple_shooting
-from statefit.fitting.named.particle_fit import particle_fit
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit, history
 from statefit.models.continuous import ContinuousModel
+from statefit.models.nonlinear import NonlinearModel
 from statefit.optimise.result import Interruption
-from statefit.states.continuous_discrete import by_steps
+from statefit.states.continuous_discrete import ChoosesSteps, by_steps
 from statefit.states.gaussian.filtered_steps import gridded
-from statefit.states.particle.particle_method import ParticleMethod
-from statefit.states.shooting.method import Shooting
+from statefit.states.protocols import Differentiable, FitsStarts, Method, lag_of
 
-Solver = Callable[[Any, Any, Problem], ParametricFit]
-"""Fits a model by a method, on the integration steps that the model has."""
+if TYPE_CHECKING:
+    from statefit.states.particle.particle_method import ParticleMethod
+    from statefit.states.shooting.method import Shooting
+
+Result = TypeVar("Result", bound=ParametricFit)
+Used = TypeVar("Used", bound=Method)
 
 _MOST_REFITS, _SETTLED = 4, 0.01
 
 
-def fit_by(model: Any, method: Any, problem: Problem) -> ParametricFit:
-    if isinstance(method, Shooting):
-        return _shooting_fit(model, method, problem)
-    solve = particle_fit if isinstance(method, ParticleMethod) else deterministic_fit
-    return on_suitable_steps(solve, model, method, problem)
+def fit_by(model: NonlinearModel, method: Method, problem: Problem) -> ParametricFit:
+    """The modules of shooting and of particles are loaded only by the fits that use them."""
+    if issubclass(type(method), FitsStarts):
+        return _shooting_fit(model, cast("Shooting", method), problem)
+    if isinstance(method, Differentiable):
+        return on_suitable_steps(deterministic_fit, model, method, problem)
+    from statefit.fitting.named.particle_fit import particle_fit
+
+    return on_suitable_steps(particle_fit, model, cast("ParticleMethod", method), problem)
 
 
-def _shooting_fit(model: Any, method: Shooting, problem: Problem) -> ParametricFit:
+def _shooting_fit(model: NonlinearModel, method: "Shooting", problem: Problem) -> ParametricFit:
+    from statefit.fitting.named.multiple_shooting import multiple_shooting
+
     data, parameters, start = problem.data, model.parameters, model
     before, search = _loglik(model, method, data), problem.max_iter != 0 and parameters.n_free > 0
     with Interruption() as stop, np.errstate(all="ignore"):
@@ -50,19 +58,24 @@ def _shooting_fit(model: Any, method: Shooting, problem: Problem) -> ParametricF
     return fit.as_interrupted() if stop.happened else fit
 
 
-def _loglik(model: Any, method: Shooting, data: Data) -> float:
+def _loglik(model: NonlinearModel, method: Method, data: Data) -> float:
     try:
         return method.loglik(model, data)
     except NumericalError:
         return -np.inf
 
 
-def on_suitable_steps(solve: Solver, model: Any, method: Any, problem: Problem) -> ParametricFit:
+def on_suitable_steps(
+    solve: Callable[[NonlinearModel, Used, Problem], Result],
+    model: NonlinearModel,
+    method: Used,
+    problem: Problem,
+) -> Result:
     """Steps that suited the start may not suit the estimate; the fit then goes on with new ones."""
     if not isinstance(model, ContinuousModel):
         return solve(model, method, problem)
-    data, noisy = problem.data, isinstance(method, ParticleMethod)
-    regrid = method.gridded if isinstance(method, Shooting) else gridded
+    data, noisy = problem.data, not isinstance(method, Differentiable)
+    regrid = method.gridded if isinstance(method, ChoosesSteps) else gridded
     current = regrid(model, data)
     fit = solve(current, by_steps(method, current), problem)
     gain, refits = np.inf, 0
@@ -79,7 +92,7 @@ def on_suitable_steps(solve: Solver, model: Any, method: Any, problem: Problem) 
                 break
             again = solve(current, by_steps(method, current), problem)
             gain, refits = np.ptp(again.history["loglik"]), refits + 1
-            fit = again.after({name: path[:-1] for name, path in fit.history.items()})
+            fit = again.continuing(fit)
     fit = fit.as_interrupted() if stop.happened else fit
     doubts = [current.grid.doubt] if current.grid.doubt else []
     if fit.converged and gain > 10 * _SETTLED:
@@ -92,7 +105,7 @@ def on_suitable_steps(solve: Solver, model: Any, method: Any, problem: Problem) 
     return replace(
         fit,
         model=fit.model.on(None),
-        method=fit.method if getattr(method, "lag", None) is None else method,
+        method=fit.method if lag_of(method) is None else method,
         notes=(*fit.notes, f"{kind} integration steps per sample: {steps:.3g}"),
         warnings=(*doubts, *fit.warnings),
     )

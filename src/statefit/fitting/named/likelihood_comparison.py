@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from statefit.fitting.named.particle_fit import ParticleFit
 from statefit.fitting.named.particle_objective import ParticleObjective
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit, history
+from statefit.models.nonlinear import NonlinearModel
 from statefit.numerics.arrays import Array, frozen
 from statefit.optimise.progress import Progress
 from statefit.optimise.stochastic.active_set import LONGEST_LOG_STEP
@@ -45,7 +45,7 @@ Rises = Iterator[tuple[Array, Array, float]]
 class Comparison:
     """`model` is the fit's, with any integration steps."""
 
-    def __init__(self, fit: ParametricFit, model: Any, problem: Problem) -> None:
+    def __init__(self, fit: ParametricFit, model: NonlinearModel, problem: Problem) -> None:
         self._fit, self._problem = fit, problem
         self._named = NamedParameters(model, problem.penalty)
         self._axes = _principal_axes(fit, self._named)
@@ -144,7 +144,7 @@ class Comparison:
         return ParticleFit(**shared, errors=errors, loglik_error=loglik.error)
 
 
-def is_regular(fit: ParametricFit, model: Any, problem: Problem) -> bool:
+def is_regular(fit: ParametricFit, model: NonlinearModel, problem: Problem) -> bool:
     """Whether the EKF's likelihood falls as a quadratic does, where it has standard errors."""
     named = NamedParameters(model, problem.penalty)
 

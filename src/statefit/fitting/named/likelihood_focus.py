@@ -1,27 +1,30 @@
 """Maximum likelihood by the method that the caller named, or by the one that the model needs."""
 
-from typing import Any
-
 from statefit.fitting.named.deterministic_fit import deterministic_fit
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.greybox import GreyBox
-from statefit.models.protocols import is_linear
+from statefit.models.nonlinear import NonlinearModel
+from statefit.models.parameters import Parametric
 from statefit.states.kalman.method import Kalman
 from statefit.states.kalman.objective import regressors
-from statefit.states.protocols import Method
+from statefit.states.protocols import Differentiable, Method
 
 
-def fit_likelihood(model: Any, method: Method | None, problem: Problem) -> ParametricFit:
-    if isinstance(method, Kalman):
+def fit_likelihood(model: Parametric, method: Method | None, problem: Problem) -> ParametricFit:
+    if isinstance(model, GreyBox) and isinstance(method, Kalman):
         return _by_kalman(model, method, problem)
-    if is_linear(model):
+    if not isinstance(model, NonlinearModel):
+        assert isinstance(method, Differentiable)
         return deterministic_fit(model, method, problem)
-    # A linear model's fit need not wait for these modules to load.
-    from statefit.fitting.named.default_fit import default_fit
+    # A fit need not wait for the modules of other methods to load.
+    if method is None:
+        from statefit.fitting.named.default_fit import default_fit
+
+        return default_fit(model, problem)
     from statefit.fitting.named.given_method import fit_by
 
-    return default_fit(model, problem) if method is None else fit_by(model, method, problem)
+    return fit_by(model, method, problem)
 
 
 def _by_kalman(model: GreyBox, method: Kalman, problem: Problem) -> ParametricFit:
@@ -33,6 +36,5 @@ def _by_kalman(model: GreyBox, method: Kalman, problem: Problem) -> ParametricFi
 
     fit, tried = deterministic_fit(model, method, problem), {diffuse_states(model)}
     while not fit.interrupted and (count := diffuse_states(fit.model)) not in tried:
-        before = {name: path[:-1] for name, path in fit.history.items()}
-        fit, tried = deterministic_fit(fit.model, method, problem).after(before), tried | {count}
+        fit, tried = deterministic_fit(fit.model, method, problem).continuing(fit), tried | {count}
     return fit

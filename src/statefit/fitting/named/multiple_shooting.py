@@ -8,7 +8,6 @@ grow until they are the records, and each fit starts the next.
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from statefit.errors import NumericalError
 from statefit.fitting.named.parametrisation import NamedParameters
 from statefit.models.continuous import ContinuousModel
 from statefit.models.distributions import Normal
-from statefit.models.nonlinear import centre_of
+from statefit.models.nonlinear import NonlinearModel, centre_of
 from statefit.models.parameters import Parameters
 from statefit.models.traced import TracedModel
 from statefit.numerics.arrays import Array
@@ -49,7 +48,7 @@ def _with_process_noise(traced: TracedModel) -> TracedModel:
     return replace(traced, transition=step, n_theta=traced.n_theta + n)
 
 
-def _rough_paths(model: Any, data: Data) -> list[list[Array]]:
+def _rough_paths(model: NonlinearModel, data: Data) -> list[list[Array]]:
     """Guesses of each record's states at its samples, from a simulation and from smoothers."""
     traced, theta, found = model.traced_for(data), model.parameters.theta, []
     whole = Segments(model, data, True)
@@ -83,7 +82,7 @@ def _as_starts(segments: Segments, paths: list[Array], firsts: Array) -> Array:
     return v
 
 
-def _paths(segments: Segments, found: Profile, model: Any, data: Data) -> list[Array]:
+def _paths(segments: Segments, found: Profile, model: NonlinearModel, data: Data) -> list[Array]:
     """The states at the samples of each record, as the fitted segments have them."""
     x = segments.path(found.theta, found.starts)
     positions = [model.positions(record) for record in data.records]
@@ -101,7 +100,7 @@ def _is_chaotic(segments: Segments, found: Profile) -> bool:
     return bool(growth > 10 and growth ** (inner.sum() / segments.first.sum()) > _CHAOTIC)
 
 
-def _chaos(model: Any, found: Profile) -> NumericalError:
+def _chaos(model: NonlinearModel, found: Profile) -> NumericalError:
     values = zip(model.parameters.labels, found.theta, strict=True)
     return NumericalError(
         "no simulation follows a whole record. Short segments are fitted far better, by values"
@@ -111,7 +110,9 @@ def _chaos(model: Any, found: Profile) -> NumericalError:
     )
 
 
-def _regridded(model: Any, given: Any, data: Data, paths: list[Array]) -> Any:
+def _regridded(
+    model: NonlinearModel, given: NonlinearModel, data: Data, paths: list[Array]
+) -> NonlinearModel | None:
     """The model on new steps; None if it has strayed to where it is far harder to integrate."""
     model = along(model, data, paths)
     if not isinstance(model, ContinuousModel):
@@ -120,7 +121,9 @@ def _regridded(model: Any, given: Any, data: Data, paths: list[Array]) -> Any:
     return None if model.grid.size > _DEARER * max(given.grid.size, 4 * data.n_samples) else model
 
 
-def _maximised(model: Any, likelihood: Objective, tol: float, steps: int) -> tuple[Array, bool]:
+def _maximised(
+    model: NonlinearModel, likelihood: Objective, tol: float, steps: int
+) -> tuple[Array, bool]:
     """`theta` after at most so many steps, and whether that is the maximum."""
     named = NamedParameters(model)
     found = maximise(
@@ -150,7 +153,7 @@ def _output_density(traced: TracedModel) -> tuple[Compiled, list[bool]]:
 
 
 def _with_best_noise(
-    model: Any, parameters: Parameters, segments: Segments, v: Array, tol: float
+    model: NonlinearModel, parameters: Parameters, segments: Segments, v: Array, tol: float
 ) -> Parameters:
     """With the outputs' noise fitted to these simulations.
 
@@ -170,7 +173,7 @@ def _with_best_noise(
 
 
 def _fit_segments(
-    model: Any, segments: Segments, guesses: list[Array], tol: float, steps: int
+    model: NonlinearModel, segments: Segments, guesses: list[Array], tol: float, steps: int
 ) -> Profile | None:
     """The best point within about so many steps; None if the simulation fails from the start."""
     parameters, settled, best = model.parameters, 0.1 * tol / len(segments.spans), None
@@ -189,7 +192,9 @@ def _fit_segments(
     return best
 
 
-def multiple_shooting(model: Any, data: Data, method: Shooting) -> Iterator[Any]:
+def multiple_shooting(
+    model: NonlinearModel, data: Data, method: Shooting
+) -> Iterator[NonlinearModel]:
     """The model after each length of segment; the last is near the highest maximum found."""
     tol, prior = 0.05 + 1e-5 * data.n_samples, method.prior
     lengths = [max(map(len, data.records))]

@@ -7,7 +7,6 @@ of those makes a maximum that fits almost as well as the right one, with quite o
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from statefit.data.records import Data
 from statefit.errors import StatefitError
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.fitting.starting_values import criterion
+from statefit.models.greybox import GreyBox
 from statefit.numerics.arrays import Array
 from statefit.optimise.multistart import SAME_MAXIMUM
 
@@ -23,10 +23,10 @@ _RINGING = 0.01
 
 
 def below_nyquist(
-    fit: ParametricFit, data: Data, solve: Callable[[Any], ParametricFit] | None
+    fit: ParametricFit, data: Data, solve: Callable[[GreyBox], ParametricFit] | None
 ) -> ParametricFit:
     """The fit, or one at least as likely that `solve` reaches from below the Nyquist frequency."""
-    if not getattr(fit.model, "continuous", False) or data.dt is None:
+    if not (isinstance(fit.model, GreyBox) and fit.model.continuous) or data.dt is None:
         return fit
     dt = data.dt if data.timed else fit.model.dt
     if not (turns := _turns(fit.model.poles * dt)).any():
@@ -52,7 +52,7 @@ def _turns(per_sample: Array) -> Array:
     return np.rint(per_sample.imag / (2 * np.pi)) * (per_sample.real > np.log(_RINGING))
 
 
-def _with_poles(model: Any, per_sample: Array, dt: float) -> Any:
+def _with_poles(model: GreyBox, per_sample: Array, dt: float) -> GreyBox:
     """The model at nearby parameters that give these poles, as far as any do."""
     from scipy.optimize import least_squares, linear_sum_assignment
 

@@ -1,14 +1,16 @@
 """The `Parametrisation` by named parameters: x is their unconstrained coordinates `z`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 
-from statefit.models.parameters import Parameters
+from statefit.models.parameters import Parameters, Parametric
 from statefit.numerics.arrays import Array
 from statefit.optimise.objective import Curvature, Objective, Point
 from statefit.optimise.penalty import penalised
+
+Named = TypeVar("Named", bound=Parametric)
 
 # Where the likelihood is flat, Newton's step is long, and often ends where it is flatter yet. So it
 # changes a coordinate by at most this many times its size, which for a logarithm is a constant.
@@ -16,12 +18,12 @@ _LONGEST_STEP = 8.0
 _SIZE_OF_LOGARITHM = 0.2
 
 
-class NamedParameters:
+class NamedParameters(Generic[Named]):
     """`penalty`, like a method's objective, is over `theta`."""
 
     constraints = None
 
-    def __init__(self, model: Any, penalty: Objective | None = None) -> None:
+    def __init__(self, model: Named, penalty: Objective | None = None) -> None:
         self.starting_model = model
         self.parameters: Parameters = model.parameters
         self.start, self.logarithmic = self.parameters.coordinates(), self.parameters.logarithmic
@@ -34,7 +36,7 @@ class NamedParameters:
     def theta(self, x: Array) -> Array:
         return self.parameters.transform(x)[0]
 
-    def model(self, x: Array) -> Any:
+    def model(self, x: Array) -> Named:
         return self.starting_model.with_parameters(self.parameters.with_theta(self.theta(x)))
 
     def pull_back(self, x: Array, gradient: Array) -> Array:

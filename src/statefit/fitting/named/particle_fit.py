@@ -14,6 +14,7 @@ from statefit.fitting.named.particle_objective import ParticleObjective
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit, history
 from statefit.fitting.uncertainty import Directions, Uncertainty
+from statefit.models.nonlinear import NonlinearModel
 from statefit.numerics.arrays import Array, frozen
 from statefit.optimise.levenberg_marquardt import Stopping
 from statefit.optimise.result import Interruption
@@ -57,7 +58,7 @@ def _steps(problem: Problem) -> tuple[Callable[[int], float] | None, Callable[[A
 
 
 def particle_fit(
-    model: Any, method: ParticleMethod, problem: Problem, budget: float = math.inf
+    model: NonlinearModel, method: ParticleMethod, problem: Problem, budget: float = math.inf
 ) -> ParticleFit:
     """After a `budget` of runs, it begins to accept a larger Monte Carlo error, and says so."""
     (schedule, variance), data, options = _steps(problem), problem.data, problem.particle_options

@@ -56,7 +56,7 @@ class ParticleObjective:
         self.parameters, self.given, self.runs = model.parameters, method, 0
         self.plans = bootstrap_plans(model, data, method.particles)
         self._varied = Varied.of(model.parameters)
-        self.smoother: Any = method
+        self.smoother: ParticleMethod = method
         """The smoother, once `adapt` has chosen it."""
         self._entropy = int(generator_of(rng).integers(2**63))
         self._compiled: set[Any] = set()

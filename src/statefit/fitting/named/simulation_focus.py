@@ -7,7 +7,6 @@ inv(H) V inv(H), with V the covariance of its gradient under the noise of the se
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from statefit.fitting.named.parametrisation import NamedParameters
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.fitting.uncertainty import Directions, Uncertainty
+from statefit.models.parameters import Parametric
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import root
@@ -36,7 +36,7 @@ from statefit.states.shooting.method import Shooting, can_shoot
 _NO_NOISE = "the model has no noise, so the likelihood is that of white errors in its outputs"
 
 
-def fit_simulation(model: Any, method: Method | None, problem: Problem) -> ParametricFit:
+def fit_simulation(model: Parametric, method: Method | None, problem: Problem) -> ParametricFit:
     """`history` follows the first stage, whose own criterion is its "loglik"."""
     data, parameters, size = problem.data, model.parameters, model.parameters.size
     if not is_linear(model) and can_shoot(model, data):
@@ -92,7 +92,9 @@ def _of_first(penalty: Objective, size: int) -> Objective:
     return padded
 
 
-def _sandwich(bare: NoiseFree, first: ParametricFit, fitted: Any, problem: Problem) -> Uncertainty:
+def _sandwich(
+    bare: NoiseFree, first: ParametricFit, fitted: Parametric, problem: Problem
+) -> Uncertainty:
     parameters = fitted.parameters.holding(~bare.shaping)
     named = NamedParameters(fitted.with_parameters(parameters), problem.penalty)
     z, jacobian = named.start, parameters.constrain(named.start)[1]
