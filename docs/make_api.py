@@ -12,7 +12,7 @@ PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
     "data": "Data",
     "io": "Files and other libraries",
-    "models": "Models, parameters and laws",
+    "models": "Models, parameters and distributions",
     "fitting": "Estimation",
     "states": "Filtering, prediction and simulation",
     "analysis": "Validation and uncertainty",
@@ -74,7 +74,7 @@ def entry(name, value):
     is_class, parts = inspect.isclass(value), [f"### {name}"]
     fields = members(value) if is_class else []
     home = value.__module__.split(".")
-    # Results are read and never built; laws and methods are built and never read.
+    # Results are read and never built; distributions and methods are built and never read.
     result = is_class and (home[1] in ("analysis", "fitting") or home[-1] == "results")
     if not result and home[1] != "errors":
         lines = textwrap.wrap(call(f"sf.{name}", value), 96, subsequent_indent="    ")

@@ -5,7 +5,6 @@ independent excitation, and the plant far better known than it is.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -13,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from statefit.analysis.evaluation import Evaluation
 from statefit.data.records import Data
 from statefit.errors import ModelError
-from statefit.models.protocols import is_linear
+from statefit.models.protocols import Model, is_linear
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.factors import root
 from statefit.numerics.recursions import spectral_radius, state_sequence
@@ -55,7 +54,7 @@ class Loop:
     moved the inputs, such as a set point, is replayed.
     """
 
-    def __init__(self, model: Any, data: Data) -> None:
+    def __init__(self, model: Model, data: Data) -> None:
         if not is_linear(model):
             raise ModelError(_REFUSAL.format("around a nonlinear model"))
         matrices = model.matrices(data)

@@ -29,6 +29,7 @@ from statefit.fitting.newton import newton
 from statefit.models.function_model import held
 from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
+from statefit.models.protocols import Model
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.optimise.parallel import Outcomes, run_jobs, seeds
 from statefit.optimise.progress import Progress
@@ -110,7 +111,7 @@ def bootstrap(
     `function` is as for `derived`; without it, the result is for the free parameters. Runs that
     fail or do not converge are left out, and named in `failures`. Under feedback the inputs answer
     the simulated outputs as they did the measured ones; that needs a linear model and even samples.
-    Where coloured residuals widened the fit's standard errors, the samples are stretched alike.
+    Where coloured residuals widened the fit's standard errors, the samples are widened alike.
     """
     quantile(level)
     fit = efficient(fit)
@@ -226,7 +227,7 @@ def _as_data(made: Any) -> Data:
     return made[0].data.with_records([one.data.records[0] for one in made], several=True)
 
 
-def _simulated(model: Any, plan: Data, starts: Any, rng: np.random.Generator) -> Data:
+def _simulated(model: Model, plan: Data, starts: Any, rng: np.random.Generator) -> Data:
     data = _as_data(simulate(model, plan, x0=starts, rng=rng))
     if not all(np.isfinite(record.y).all() for record in data.records):
         raise NumericalError("the simulation overflowed; an unstable model needs its feedback")

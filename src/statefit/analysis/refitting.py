@@ -67,7 +67,7 @@ def at_maximum(fit: Fit) -> Fit:
     return fit
 
 
-def with_delays(fit: Fit, model: Any) -> Any:
+def with_delays(fit: Fit, model: LinearModel) -> LinearModel:
     """A model like the fit's own, from one that takes the inputs already delayed."""
     delays = fit.delays if isinstance(fit, LinearFit) else None
     return with_delay_states(model, delays) if delays and any(delays) else model

@@ -120,7 +120,7 @@ def _run(estimate: Estimate, reading: dict[str, Any], args: Namespace, output: O
     _add_fit(fit, scores.which_samples(fitted, data), args, output)
     try:
         if output.status != Status.INTERRUPTED:
-            how = {"method": first.method, "rng": getattr(args, "seed", 0)}
+            how: dict[str, Any] = {"method": first.method, "rng": getattr(args, "seed", 0)}
             scores.add_scores(scores.comparisons(first, held or data, **how), where, output)
     except KeyboardInterrupt:
         output.status = Status.INTERRUPTED

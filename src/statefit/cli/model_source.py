@@ -24,6 +24,7 @@ from statefit.io.tables.table import NoSuchColumn, Options
 from statefit.models.components.sum import Sum
 from statefit.models.linear import LinearModel
 from statefit.models.parameters import Parametric, unknown_name
+from statefit.states.protocols import MonteCarlo
 
 _TIMING = ("time", "dt", "date_format", "time_unit")
 _LAYOUT = ("by", "names", "values")
@@ -105,7 +106,7 @@ class ModelSource:
         method = getattr(self.fit, "method", None)
         if args.method:
             method = getattr(sf, METHODS[args.method])()
-        elif settings and not hasattr(method, "particles"):
+        elif settings and not isinstance(method, MonteCarlo):
             method = sf.ParticleFilter()
         for name in settings:
             if not hasattr(method, name):

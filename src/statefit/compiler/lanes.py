@@ -114,7 +114,7 @@ class _Function:
         stride = GOLDEN * (len(self.uniforms) + len(self.normals))
         used = emit(f"mul i64 {self.width}, {signed(stride)}")
         code.lines.append(f"store i64 {emit(f'add i64 {counter}, {used}')}, ptr {fields[2]}")
-        counter, last = code.spread(counter, "i64"), code.spread(count, "i64")
+        counter, last = code.broadcast(counter, "i64"), code.broadcast(count, "i64")
 
         starts = [0.0] * len(sums) + [-np.inf] * len(maxima)
         code.lines += ["br label %loop", "loop:", "%at = phi i64 [0, %entry], [%next, %end]"]
@@ -122,7 +122,7 @@ class _Function:
             phi = f"phi {code.real} [{code.constant(start)}, %entry], [%total{k}, %end]"
             code.lines.append(f"%before{k} = {phi}")
         lanes = "<" + ", ".join(f"i64 {lane}" for lane in range(LANES)) + ">"
-        particle = code.words("add", code.spread("%at", "i64"), lanes)
+        particle = code.words("add", code.broadcast("%at", "i64"), lanes)
         state = code.words("add", code.words("mul", particle, signed(stride)), counter)
         self._draw(state)
         self._map(order, outputs, pointers[len(self.shared) :])
@@ -138,7 +138,7 @@ class _Function:
         return "\n".join([*code.declarations.values(), head, *code.lines, "ret void\n}"])
 
     def _hoist(self, order: list[Expr], results: list[Array], pointers: list[str]) -> None:
-        """Compute what all particles share, and spread over the lanes what the loop reads."""
+        """Compute what all particles share, and broadcast to the lanes what the loop reads."""
         known = self.scalar.registers
         self._load_shared(self.scalar, order, pointers)
         read = [value for array in results for value in array]
@@ -154,7 +154,7 @@ class _Function:
                 self.code.tables[expr.key] = self._table(expr.args[0], pointers[: len(self.shared)])
         for value in read:
             if type(value) is Expr and value.key in known and value.key not in self.code.registers:
-                self.code.registers[value.key] = self.code.spread(known[value.key])
+                self.code.registers[value.key] = self.code.broadcast(known[value.key])
 
     def _load_shared(self, code: Emitter, order: list[Expr], pointers: list[str]) -> None:
         needed = {expr.key for expr in order}

@@ -39,7 +39,7 @@ class VectorEmitter(Emitter):
     def _repeated(self, kind: str, text: object) -> str:
         return "<" + ", ".join([f"{kind} {text}"] * self.lanes) + ">"
 
-    def spread(self, register: str, kind: str = "double") -> str:
+    def broadcast(self, register: str, kind: str = "double") -> str:
         """A scalar register in every lane."""
         vector = f"<{self.lanes} x {kind}>"
         first = self.instruction(f"insertelement {vector} poison, {kind} {register}, i32 0")
@@ -161,8 +161,8 @@ class VectorEmitter(Emitter):
         def step(number: str, *state: str) -> tuple[list[str], str]:
             k = self.instruction(f"sitofp i64 {number} to double")
             following = self.instruction(f"fadd double {k}, 1.0")
-            share = self.spread(self.instruction(f"fdiv double 1.0, {following}"))
-            given = [*state, self.spread(k), share, first, fall]
+            share = self.broadcast(self.instruction(f"fdiv double 1.0, {following}"))
+            given = [*state, self.broadcast(k), share, first, fall]
             *ends, walking = self._formula(lane_math.walk, given)
             within = self.instruction(f"icmp ult i64 {number}, {2 * lane_math.LONGEST_WALK}")
             return ends, self.instruction(f"and i1 {within}, {self._in_any_lane(walking)}")
@@ -185,7 +185,7 @@ class VectorEmitter(Emitter):
             row = f"getelementptr [{len(loop.slots)} x double], ptr {table}, i64 {number}"
             row = self.instruction(row)
             for k, slot in enumerate(loop.slots):
-                code.registers[slot.key] = self.spread(self.scalar.load(row, k))
+                code.registers[slot.key] = self.broadcast(self.scalar.load(row, k))
             code.compute(ordered(loop.terms, code.registers))
             pairs = zip(totals, map(code.operand, loop.terms), strict=True)
             sums = [self.instruction(f"fadd contract {self.real} {a}, {b}") for a, b in pairs]

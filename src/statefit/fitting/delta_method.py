@@ -71,11 +71,14 @@ class ParametricDistribution(SamplingDistribution):
     def __init__(self, fit: ParametricFit) -> None:
         self._model, self._parameters = fit.model, fit.model.parameters
         self._known = known = fit.uncertainty
-        self.typical = np.fmax(sizes(self._parameters), known.stderr)
         self.unknown = bool(np.isnan(known.cov).any())
         self.factor = np.zeros((0, len(known.cov))) if self.unknown else _factor(known.cov)
         """Its Gram matrix is the covariance of `theta`."""
         self.size = len(self.factor)
+
+    @cached_property
+    def typical(self) -> Array:
+        return np.fmax(sizes(self._parameters), self._known.stderr)
 
     @cached_property
     def flat(self) -> Array:  # type: ignore[override]

@@ -11,6 +11,7 @@ from statefit.data.records import Data, as_data
 from statefit.data.summary import observed_values
 from statefit.errors import DataError, ModelError, warn
 from statefit.fitting.fit import Fit
+from statefit.fitting.named.likelihood_focus import fit_likelihood
 from statefit.fitting.named.nyquist import below_nyquist
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit
@@ -20,7 +21,7 @@ from statefit.fitting.uncertainty import doubts
 from statefit.models.function_model import FunctionModel, held_anew
 from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
-from statefit.models.parameters import Parametric
+from statefit.models.nonlinear import NonlinearModel
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Seed
 from statefit.optimise.result import Interruption
@@ -87,7 +88,7 @@ def _fit_black_box(
 
 
 def _fit_named(
-    model: Parametric,
+    model: GreyBox | NonlinearModel,
     data: Data,
     method: Method | None,
     rng: Seed,
@@ -99,12 +100,13 @@ def _fit_named(
         raise DataError("every output is missing, so there is nothing to fit")
     method = method or (Kalman() if is_linear(model) else None)
     if focus == "prediction":
-        from statefit.fitting.named.likelihood_focus import fit_likelihood as fit_focus
+        solve = partial(fit_likelihood, method=method, problem=problem)
     elif focus == "simulation":
-        from statefit.fitting.named.simulation_focus import fit_simulation as fit_focus
+        from statefit.fitting.named.simulation_focus import fit_simulation
+
+        solve = partial(fit_simulation, method=method, problem=problem)
     else:
         raise ModelError(f'focus must be "prediction" or "simulation", not {focus!r}')
-    solve = partial(fit_focus, method=method, problem=problem)
     check_compiled(model, data, method, once=True)  # rather than refuse after a long fit
     fit = solve(model)
     with Interruption() as stop:
@@ -116,4 +118,4 @@ def _fit_named(
     warnings = (*failure, *fit.warnings, *doubts(fit.uncertainty, fit.model.parameters))
     for warning in warnings:
         warn(warning)
-    return replace(fit, warnings=warnings)
+    return replace(fit, warnings=warnings) if warnings else fit

@@ -50,7 +50,7 @@ class Sensitivity:
         values = max(size, 1) * data.n_outputs
         if not size or values * min(_FEWEST_SAMPLES, len(data)) > _MOST_VALUES:
             return 0
-        return int(np.clip(_USUAL_VALUES // values, _FEWEST_SAMPLES, _MOST_SAMPLES))
+        return min(max(_USUAL_VALUES // values, _FEWEST_SAMPLES), _MOST_SAMPLES)
 
     @classmethod
     def of(
@@ -65,7 +65,9 @@ class Sensitivity:
         if not (samples := cls.affordable(size, whole)):
             return None
         records = whole.records[:: -(-len(whole.records) // _MOST_RECORDS)]
-        data = whole.with_records(records)[: max(samples // len(records), 100)]
+        length = max(samples // len(records), 100)
+        all_used = len(records) == len(whole.records) and max(map(len, records)) <= length
+        data = whole if all_used else whole.with_records(records)[:length]
         return cls(model_at, size, data, len(data) / len(whole), method, seed)
 
     def _predict(self, z: Array) -> list[Prediction]:

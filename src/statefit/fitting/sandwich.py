@@ -17,6 +17,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.fft import irfft, rfft
+from numpy.typing import ArrayLike
 
 from statefit.errors import StatefitError
 from statefit.fitting.delta_method import ParametricDistribution
@@ -114,16 +115,22 @@ class _Series:
         seen = np.isfinite(sensitivity.residuals.T)
         e = np.where(seen, sensitivity.residuals.T, 0.0)
         self.rotation = _decorrelating(sensitivity, e)
-        both = np.vstack([seen.any(0), self.rotation @ e]).astype(np.float32)
-        pairs, *self.sums = self.lag_sums(self.transform(both)).astype(float)
+        self.sums = self._products(self.rotation @ e)
+        if len(lengths) == 1 and seen.all():
+            pairs = np.arange(self.length, 0.0, -1.0)
+        else:
+            pairs = self._products(seen.any(0, keepdims=True))[0]
         self.pairs = np.where(pairs > 0.5, pairs, np.inf)
         self._count = max(pairs[0], 2.0)
         self._order = int(min(10 * np.log10(self._count), self._count / 4, self.length / 2))
 
+    def _products(self, rows: ArrayLike) -> Array:
+        return self.lag_sums(self.transform(np.asarray(rows, np.float32))).astype(float)
+
     def transform(self, rows: Array) -> Array:
         """(rows, records, frequencies). Padding keeps products from wrapping round."""
         parts = [rfft(rows[:, start:stop], self._padded) for start, stop in self._ends]
-        return np.stack(parts, 1)
+        return parts[0][:, None] if len(parts) == 1 else np.stack(parts, 1)
 
     def lag_sums(self, spectra: Array) -> Array:
         """Over the last axis but one, such as the records."""

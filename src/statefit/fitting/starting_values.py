@@ -21,16 +21,17 @@ from statefit.states.arguments import check_count
 Starts = int | Sequence[Mapping[str, Any]]
 
 
-def starting_models(model: Any, starts: Starts, rng: Seed, fixed: Any) -> list[Any]:
+def starting_models(
+    model: LinearModel | Parametric, starts: Starts, rng: Seed, fixed: Any
+) -> list[LinearModel | Parametric]:
     """The model itself comes first. `fixed` is the option of a `LinearModel`."""
-    black_box = isinstance(model, LinearModel)
     if isinstance(starts, Sequence) and all(isinstance(start, Mapping) for start in starts):
-        changed = model.replace if black_box else model.with_params
+        changed = model.replace if isinstance(model, LinearModel) else model.with_params
         return [model, *(changed(**start) for start in starts)]
     if (count := check_count(starts, "starts (or a list of dicts)")) == 1:
         return [model]
     generator = generator_of(0 if rng is None else rng)
-    if black_box:
+    if isinstance(model, LinearModel):
         return [model, *(_moved_matrices(model, fixed, generator) for _ in range(count - 1))]
     return [model, *(_moved_parameters(model, generator) for _ in range(count - 1))]
 

@@ -133,8 +133,10 @@ class Parameters(Mapping[str, Free]):
         The gradient by a fixed entry may be infinite, as for a variance held at zero.
         """
         entries, positive, others = self._kinds
-        theta, grown, blocks = self.theta.copy(), clipped_exp(z), []
-        theta[entries], slopes = np.where(positive, grown, z), np.where(positive, grown, 1.0)
+        theta, slopes, blocks = self.theta.copy(), np.ones(len(z)), []
+        theta[entries] = z
+        if len(positive):
+            theta[entries[positive]] = slopes[positive] = clipped_exp(z[positive])
         for name in others:
             rows, columns = self.slices[name], self.free_slices[name]
             theta[rows], block = self._declared[name].constrain(z[columns])
@@ -158,7 +160,7 @@ class Parameters(Mapping[str, Free]):
         """`entries`, which of them are Positive, and the parameters that need a turn each."""
         positive = self.pack([type(one) is Positive] * len(one.entries) for one in self.values())
         others = [name for name, one in self.items() if type(one) not in (Free, Positive, Fixed)]
-        return self.entries, positive > 0, others
+        return self.entries, np.flatnonzero(positive), others
 
     def named(self, theta: Array | None = None) -> dict[str, Any]:
         """Split a vector laid out like `theta` (of floats or traced values) by name and shape."""

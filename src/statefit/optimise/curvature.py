@@ -1,8 +1,10 @@
 """Curvature, meaning minus the Hessian, for objectives that give only gradients."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
+from scipy.linalg.lapack import dpotrf
 
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import symmetric
@@ -20,23 +22,24 @@ def differenced(
     so the parameters' scales do not matter. `gradient` gives None where it does not exist.
     """
     aim = 1e-3 if here is None else 1e-4
-    guess = 1e-6 * np.where(x != 0, np.abs(x), 1.0)
     known = np.zeros(len(x)) if previous is None else np.abs(previous.diagonal())
     columns = np.zeros((len(x), len(x)))
-    for i in range(len(x)):
+    for i, (value, diagonal) in enumerate(zip(x.tolist(), known.tolist(), strict=True)):
         # Where the objective is flat, a standard error says nothing about how far it stays smooth.
-        longest = 1e-4 * max(abs(x[i]), 1.0)
-        step = min(aim / np.sqrt(known[i]), longest) if known[i] else guess[i]
+        longest = 1e-4 * max(abs(value), 1.0)
+        step = min(aim / math.sqrt(diagonal), longest) if diagonal else 1e-6 * (abs(value) or 1.0)
         for _ in range(4):
             shift = np.zeros(len(x))
-            shift[i] = step = (x[i] + np.copysign(max(abs(step), 1e-11 * abs(x[i])), step)) - x[i]
+            shift[i] = step = (
+                value + math.copysign(max(abs(step), 1e-11 * abs(value)), step)
+            ) - value
             above = gradient(x + shift)
             below = gradient(x - shift) if here is None else here
             if above is None or below is None:
                 step *= -1 if here is not None and step > 0 else 0.01
                 continue
             columns[i] = (below - above) / (step * (1 if here is not None else 2))
-            ideal = min(aim / np.sqrt(abs(columns[i, i]) or 1e-300), longest)
+            ideal = min(aim / math.sqrt(abs(columns[i, i]) or 1e-300), longest)
             if ideal / 300 < abs(step) < ideal * 30:
                 break
             step = ideal
@@ -53,9 +56,11 @@ def scales(curvature: Array) -> Array:
 
 def made_positive(curvature: Array) -> tuple[Array, Array | None]:
     """With its eigenvalues' signs dropped; and a direction that curves upward, if any does."""
+    if not len(curvature) or not dpotrf(curvature)[1]:
+        return curvature, None
     scale = scales(curvature)
     values, vectors = np.linalg.eigh(curvature * scale * scale[:, None])
-    if not len(values) or values[0] >= 0:
+    if values[0] >= 0:
         return curvature, None
     rows = vectors.T / scale
     upward = vectors[:, 0] * scale / np.sqrt(-values[0]) if values[0] < -1e-5 else None

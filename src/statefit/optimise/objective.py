@@ -4,6 +4,7 @@ Values are log-likelihoods or log-densities, so tolerances are absolute and mean
 problem. "Curvature" always means minus the Hessian.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -88,7 +89,7 @@ def point_at(objective: Objective, x: Array) -> Point | None:
         point = objective(x)
     except (NumericalError, np.linalg.LinAlgError):
         return None
-    return point if np.isfinite(point.value) else None
+    return point if math.isfinite(point.value) else None
 
 
 def gradient_at(objective: Objective, x: Array) -> Array | None:

@@ -6,6 +6,8 @@ In the metric of that matrix this is a least-distance problem, which nonnegative
 solves (Lawson and Hanson 1974, chapter 23).
 """
 
+import math
+
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dpotrs, dtrtrs
 
@@ -27,7 +29,7 @@ class QuadraticModel:
         matrix = curvature.copy()
         matrix.ravel()[:: len(matrix) + 1] += damping * metric
         self._chol, failed = dpotrf(matrix.T, lower=True, overwrite_a=True, clean=False)
-        self.positive = not failed and np.isfinite(self._chol.diagonal()).all()
+        self.positive = not failed and math.isfinite(self._chol.trace())
 
     def solve(self, gradient: Array) -> Array:
         """The unconstrained step."""

@@ -16,6 +16,7 @@ from statefit.fitting.fit import Fit
 from statefit.fitting.markup import Markup, table, tag
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.constraints import Fixed
+from statefit.models.protocols import Linear
 from statefit.report.review import Trial, count
 from statefit.report.time_axis import channel_label
 from statefit.states.protocols import Source
@@ -153,7 +154,7 @@ def estimation(fit: Fit) -> Markup:
     return table((), rows + ([] if fit.method is None else [("Method", repr(fit.method))]))
 
 
-def matrices(model: Any) -> list[Markup]:
+def matrices(model: Linear) -> list[Markup]:
     found = []
     for name in ("A", "B", "C", "D", "Q", "R", "S", "u_offset", "y_offset"):
         matrix = np.atleast_2d(getattr(model, name))

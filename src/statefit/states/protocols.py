@@ -71,6 +71,11 @@ class Lagged(Protocol):
     def lag(self) -> int | None: ...
 
 
+def offers(method: object, protocol: type) -> bool:
+    """`isinstance` for a protocol of functions alone; unlike that, it is cached when it fails."""
+    return issubclass(type(method), protocol)
+
+
 def lag_of(method: object) -> int | None:
     return method.lag if isinstance(method, Lagged) else None
 

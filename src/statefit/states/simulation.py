@@ -15,7 +15,8 @@ from statefit.data.timing import as_dates, is_dated
 from statefit.errors import DataError, ModelError
 from statefit.models.function_model import held
 from statefit.models.matrices import as_matrix
-from statefit.models.protocols import Linear, is_linear
+from statefit.models.nonlinear import NonlinearModel
+from statefit.models.protocols import Linear, Model, is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.seeds import generator_of
 from statefit.states.arguments import check_count
@@ -81,7 +82,7 @@ def _linear_runs(
 
 
 def reproduce(
-    model: Any, data: Data, steps: int | None, x0: Any, method: Method | None, rng: Seed
+    model: Model, data: Data, steps: int | None, x0: Any, method: Method | None, rng: Seed
 ) -> tuple[Callable[[], Iterable[filtering.Piece]], Array]:
     """A function that gives the model's version of the outputs, and the first states behind it."""
     model, deviations = held(model), summarise(data).std[: data.n_outputs]
@@ -98,6 +99,7 @@ def reproduce(
             given = _starts(x0, len(data.records))
             starts = np.array([as_matrix(x, "x0", len(matrices.x0), 1)[:, 0] for x in given])
         return partial(filtering.predicted_pieces, matrices, data, steps or 1, starts), starts
+    assert isinstance(model, NonlinearModel)
     if steps is None:
         from statefit.states.nonlinear_simulation import fit_start
 
@@ -117,7 +119,7 @@ def reproduce(
     return pieces.copy, starts
 
 
-def _schedule(model: Any, u: Any, dt: float | None, time: Any) -> Data:
+def _schedule(model: HasMetadata, u: Any, dt: float | None, time: Any) -> Data:
     """Data with the inputs and the sampling, around outputs that are not used."""
     if dt is None and time is None and not _goes_by_dates(model, u):
         dt = model.metadata.dt
@@ -137,7 +139,7 @@ def _schedule(model: Any, u: Any, dt: float | None, time: Any) -> Data:
     return Data(y, u, dt, time=time, inputs=names if unnamed and fits else None)
 
 
-def _goes_by_dates(model: Any, u: Any) -> bool:
+def _goes_by_dates(model: HasMetadata, u: Any) -> bool:
     """Whether the inputs have dates, and the model no interval in a unit of its own."""
     first = columns.as_records(u, "u")[0]
     in_seconds = model.time_unit == "s" or (model.origin is None and not is_linear(model))

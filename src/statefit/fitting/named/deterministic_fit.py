@@ -1,5 +1,7 @@
 """Maximum likelihood by a method without Monte Carlo error: Kalman, Gaussian or shooting."""
 
+from typing import TYPE_CHECKING, cast
+
 import numpy as np
 
 from statefit.data.records import Data
@@ -10,27 +12,34 @@ from statefit.fitting.named.parametrisation import NamedParameters
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit, history
 from statefit.fitting.uncertainty import Directions, Uncertainty
+from statefit.models.greybox import GreyBox
 from statefit.models.parameters import Parametric
 from statefit.optimise.boundary import maximise_to_bounds
+from statefit.optimise.objective import Objective
 from statefit.optimise.penalty import unpenalised
 from statefit.optimise.result import Interruption, Optimum, Status
-from statefit.states.kalman.method import Kalman
-from statefit.states.protocols import Differentiable, FitsStarts, Method, ScoresBySmoothing
+from statefit.states.protocols import Differentiable, FitsStarts, Method, ScoresBySmoothing, offers
+
+if TYPE_CHECKING:
+    from statefit.states.gaussian.gauss_newton import GaussNewton
 
 _ON_KINK = 0.1  # a predicted gain
 _ROUNDING = 1e-12
 
 
-def deterministic_fit(model: Parametric, method: Differentiable, problem: Problem) -> ParametricFit:
+def deterministic_fit(
+    model: Parametric, method: Differentiable, problem: Problem, likelihood: Objective | None = None
+) -> ParametricFit:
+    """`likelihood` is the method's objective, if the caller has bound it already."""
     data, stopping = problem.data, problem.stopping()
     named = NamedParameters(model, problem.penalty)
-    objective = named.objective(method.objective(model, data))
-    kind, equation = type(method), None  # unlike `isinstance`, tests of the class are cached
+    objective = named.objective(likelihood or method.objective(model, data))
+    filters, equation = cast(Method, method) if offers(method, Method) else None, None
     with stopping.progress:
-        if issubclass(kind, ScoresBySmoothing):
+        if offers(method, ScoresBySmoothing):
             from statefit.fitting.named.score_equation import ScoreEquation
 
-            equation = ScoreEquation(named, method, data)
+            equation = ScoreEquation(named, cast("GaussNewton", method), data)
             found, objective = equation.solve(objective, stopping), equation
         else:
             found = maximise_to_bounds(
@@ -46,18 +55,19 @@ def deterministic_fit(model: Parametric, method: Differentiable, problem: Proble
             if directions is not None:
                 uncertainty = directions.uncertainty(named.parameters, found.x)
     found, fitted = found.as_interrupted() if stop.happened else found, named.model(found.x)
-    if equation:
-        found, loglik = equation.with_likelihoods(found), method.loglik(fitted, data)
-    elif isinstance(method, Kalman) and model.initial_state.is_diffuse:
-        loglik = method.loglik(fitted, data)  # the objective is the marginal likelihood
+    found = equation.with_likelihoods(found) if equation else found
+    if filters and (equation or (isinstance(model, GreyBox) and model.initial_state.is_diffuse)):
+        loglik = filters.loglik(fitted, data)  # the objective was another, such as the marginal one
     else:
         loglik = unpenalised(found.point).value
-    if found.status in (Status.STALLED, Status.NOT_A_MAXIMUM) and issubclass(kind, Method):
-        found = _allowing_for_exact_outputs(found, fitted, data, method)
-    first = method.initial_states(fitted, data) if issubclass(kind, FitsStarts) else None
+    if found.status in (Status.STALLED, Status.NOT_A_MAXIMUM) and filters:
+        found = _allowing_for_exact_outputs(found, fitted, data, filters)
+    first = None
+    if offers(method, FitsStarts):
+        first = cast(FitsStarts, method).initial_states(fitted, data)
     return ParametricFit(
         model=fitted,
-        estimator=f"Newton's method with {kind.__name__}",
+        estimator=f"Newton's method with {type(method).__name__}",
         status=found.status,
         message=found.message,
         n_params=named.parameters.n_free + (0 if first is None else first.size),
@@ -65,7 +75,7 @@ def deterministic_fit(model: Parametric, method: Differentiable, problem: Proble
         n_observed=observed_values(data),
         _loglik=loglik,
         _history=history(model, np.array([named.theta(z) for z in found.path]), found.values),
-        method=method,
+        method=filters,
         initial_states=first,
         uncertainty=uncertainty,
     )

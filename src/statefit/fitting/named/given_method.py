@@ -11,12 +11,12 @@ from statefit.errors import NumericalError
 from statefit.fitting.named.deterministic_fit import deterministic_fit
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit, history
-from statefit.models.continuous import ContinuousModel
+from statefit.models.continuous import ContinuousModel, Grid
 from statefit.models.nonlinear import NonlinearModel
 from statefit.optimise.result import Interruption
 from statefit.states.continuous_discrete import ChoosesSteps, by_steps
 from statefit.states.gaussian.filtered_steps import gridded
-from statefit.states.protocols import Differentiable, FitsStarts, Method, lag_of
+from statefit.states.protocols import Differentiable, FitsStarts, Method, lag_of, offers
 
 if TYPE_CHECKING:
     from statefit.states.particle.particle_method import ParticleMethod
@@ -30,7 +30,7 @@ _MOST_REFITS, _SETTLED = 4, 0.01
 
 def fit_by(model: NonlinearModel, method: Method, problem: Problem) -> ParametricFit:
     """The modules of shooting and of particles are loaded only by the fits that use them."""
-    if issubclass(type(method), FitsStarts):
+    if offers(method, FitsStarts):
         return _shooting_fit(model, cast("Shooting", method), problem)
     if isinstance(method, Differentiable):
         return on_suitable_steps(deterministic_fit, model, method, problem)
@@ -65,6 +65,11 @@ def _loglik(model: NonlinearModel, method: Method, data: Data) -> float:
         return -np.inf
 
 
+def _grid(model: ContinuousModel) -> Grid:
+    assert model.grid is not None
+    return model.grid
+
+
 def on_suitable_steps(
     solve: Callable[[NonlinearModel, Used, Problem], Result],
     model: NonlinearModel,
@@ -78,13 +83,14 @@ def on_suitable_steps(
     regrid = method.gridded if isinstance(method, ChoosesSteps) else gridded
     current = regrid(model, data)
     fit = solve(current, by_steps(method, current), problem)
-    gain, refits = np.inf, 0
+    grid, gain, refits = _grid(current), np.inf, 0
     with Interruption() as stop:
         while not fit.interrupted:
-            used, current = current.grid, regrid(fit.model.on(None), data)
-            close = used.stiff == current.grid.stiff and 1.5 * used.size > current.grid.size
+            current = regrid(fit.model.on(None), data)
+            used, grid = grid, _grid(current)
+            close = used.stiff == grid.stiff and 1.5 * used.size > grid.size
             # The error of particles is far larger than that of somewhat longer steps.
-            if used.matches(current.grid) or (noisy and close):
+            if used.matches(grid) or (noisy and close):
                 gain = 0.0
                 break
             if refits == _MOST_REFITS or (refits and (gain < _SETTLED or not fit.converged)):
@@ -94,14 +100,14 @@ def on_suitable_steps(
             gain, refits = np.ptp(again.history["loglik"]), refits + 1
             fit = again.continuing(fit)
     fit = fit.as_interrupted() if stop.happened else fit
-    doubts = [current.grid.doubt] if current.grid.doubt else []
+    doubts = [grid.doubt] if grid.doubt else []
     if fit.converged and gain > 10 * _SETTLED:
         doubts.append(
             "the estimate still moves with the integration steps; give the model a smaller"
             " tolerance=, or smooth any jump in its drift"
         )
-    steps = current.grid.size / max(data.n_samples - len(data.records), 1)
-    kind = "implicit" if current.grid.stiff else "explicit"
+    steps = grid.size / max(data.n_samples - len(data.records), 1)
+    kind = "implicit" if grid.stiff else "explicit"
     return replace(
         fit,
         model=fit.model.on(None),

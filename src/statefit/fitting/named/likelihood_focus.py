@@ -1,17 +1,20 @@
 """Maximum likelihood by the method that the caller named, or by the one that the model needs."""
 
+from typing import cast
+
 from statefit.fitting.named.deterministic_fit import deterministic_fit
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.greybox import GreyBox
 from statefit.models.nonlinear import NonlinearModel
-from statefit.models.parameters import Parametric
 from statefit.states.kalman.method import Kalman
-from statefit.states.kalman.objective import regressors
+from statefit.states.kalman.objective import diffuse_states
 from statefit.states.protocols import Differentiable, Method
 
 
-def fit_likelihood(model: Parametric, method: Method | None, problem: Problem) -> ParametricFit:
+def fit_likelihood(
+    model: GreyBox | NonlinearModel, method: Method | Differentiable | None, problem: Problem
+) -> ParametricFit:
     if isinstance(model, GreyBox) and isinstance(method, Kalman):
         return _by_kalman(model, method, problem)
     if not isinstance(model, NonlinearModel):
@@ -24,17 +27,13 @@ def fit_likelihood(model: Parametric, method: Method | None, problem: Problem) -
         return default_fit(model, problem)
     from statefit.fitting.named.given_method import fit_by
 
-    return fit_by(model, method, problem)
+    return fit_by(model, cast(Method, method), problem)
 
 
 def _by_kalman(model: GreyBox, method: Kalman, problem: Problem) -> ParametricFit:
     """A search keeps the diffuse states of its start. It goes on if its end would choose others."""
-
-    def diffuse_states(model: GreyBox) -> int:
-        chosen = regressors(model, problem.data)
-        return len(model.initial_state.unknown if chosen is None else chosen)
-
-    fit, tried = deterministic_fit(model, method, problem), {diffuse_states(model)}
-    while not fit.interrupted and (count := diffuse_states(fit.model)) not in tried:
+    likelihood = method.objective(model, problem.data)
+    fit, tried = deterministic_fit(model, method, problem, likelihood), {likelihood.diffuse_states}
+    while not fit.interrupted and (count := diffuse_states(fit.model, problem.data)) not in tried:
         fit, tried = deterministic_fit(fit.model, method, problem).continuing(fit), tried | {count}
     return fit

@@ -117,7 +117,7 @@ def _regridded(
     model = along(model, data, paths)
     if not isinstance(model, ContinuousModel):
         return model
-    assert model.grid is not None
+    assert isinstance(given, ContinuousModel) and given.grid and model.grid
     return None if model.grid.size > _DEARER * max(given.grid.size, 4 * data.n_samples) else model
 
 
@@ -223,8 +223,8 @@ def multiple_shooting(
         if _is_chaotic(segments, found) and (chaotic is None or found.value > chaotic.value):
             chaotic = found
         followed = _paths(segments, found, winner, data)
-        if (winner := winner if whole else _regridded(winner, given, data, followed)) is not None:
-            current, paths, firsts = winner, followed, found.starts[segments.first]
+        if (kept := winner if whole else _regridded(winner, given, data, followed)) is not None:
+            current, paths, firsts = kept, followed, found.starts[segments.first]
             yield model.with_parameters(model.parameters.with_theta(found.theta))
     if chaotic and (found is None or chaotic.value > found.value + data.n_samples):
         raise _chaos(model, chaotic)

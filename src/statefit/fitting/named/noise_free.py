@@ -15,8 +15,8 @@ from statefit.models.differences import differentiate, sizes
 from statefit.models.distributions import Normal
 from statefit.models.greybox import GreyBox
 from statefit.models.matrices import Matrices, apply
-from statefit.models.nonlinear import as_distribution, centre_of, parameter_points
-from statefit.models.parameters import Parameters, Positive
+from statefit.models.nonlinear import NonlinearModel, as_distribution, centre_of, parameter_points
+from statefit.models.parameters import Parameters, Parametric, Positive
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.factors import triangular_roots
 from statefit.numerics.recursions import state_sequence
@@ -24,6 +24,7 @@ from statefit.optimise.objective import Evaluated, Objective, Point
 from statefit.states.kalman import adjoint
 from statefit.states.kalman.simulation import fitted_starts, simulate_record, without_feedback
 from statefit.states.nonlinear_simulation import Simulator, private_rng
+from statefit.states.protocols import Differentiable, Served
 from statefit.states.shooting.method import Shooting
 from statefit.states.shooting.profiled import Profiled, first_starts
 from statefit.states.shooting.segments import Segments
@@ -35,15 +36,19 @@ _FLOOR = 1e-16
 _RUNS = 400
 
 
-class NoiseFree(Protocol):
-    model: Any
-    method: Any
+class NoiseFree(Protocol[Served]):
+    @property
+    def model(self) -> GreyBox | NonlinearModel: ...
+
+    @property
+    def method(self) -> Differentiable: ...
+
     shaping: Array
     """Which entries of the given model's `theta` have a say in the simulation."""
     noisy: bool
     """Whether the given model has any noise."""
 
-    def moments(self, first: ParametricFit, fitted: Any) -> tuple[Array, Array]:
+    def moments(self, first: ParametricFit, fitted: Served) -> tuple[Array, Array]:
         """Over `theta`: the Gauss-Newton matrix, and the gradient's covariance under the noise."""
 
 
@@ -68,7 +73,7 @@ class OutputError:
         bare = without_feedback(matrices, np.sqrt(variances + self.floor))
         return replace(bare, P0=matrices.P0) if self.known_start else bare, pull_back
 
-    def objective(self, model: Any, data: Data) -> Objective:
+    def objective(self, model: Parametric, data: Data) -> Objective:
         def at(both: Array) -> Point:
             try:
                 matrices, pull_back = self.matrices(both)
@@ -82,7 +87,7 @@ class OutputError:
 
         return at
 
-    def initial_states(self, model: Any, data: Data) -> Array | None:
+    def initial_states(self, model: Parametric, data: Data) -> Array | None:
         if self.known_start:
             return None
         return frozen(fitted_starts(self.matrices(model.parameters.theta)[0], data))
@@ -123,7 +128,7 @@ class NoiseFreeGreyBox:
             by_x0 = rng.standard_normal(n) * known_start
             self.shaping |= pull_back(weights, 0 * matrices.noise_cov, by_x0, np.zeros((n, n))) != 0
 
-    def moments(self, first: ParametricFit, fitted: Any) -> tuple[Array, Array]:
+    def moments(self, first: ParametricFit, fitted: GreyBox) -> tuple[Array, Array]:
         method, parameters, variances = self.method, fitted.parameters, first.params[ERRORS]
         slopes = differentiate(
             lambda theta: method.errors(np.append(theta, variances)),
@@ -154,10 +159,10 @@ def _variance_of_sums(matrices: Matrices, data: Data, weights: Array) -> Array:
 
 
 class NoiseFreeNonlinear:
-    method: Any = Shooting("estimated")
+    method = Shooting("estimated")
     noisy = True
 
-    def __init__(self, model: Any, data: Data) -> None:
+    def __init__(self, model: NonlinearModel, data: Data) -> None:
         self._data, observation = data, model.observation
 
         def measured(x: Any, u: Any, p: Any, t: Any) -> Normal:
@@ -172,7 +177,7 @@ class NoiseFreeNonlinear:
         entries = traced.theta[: model.parameters.size]
         self.shaping = np.array([depends_on(centres, entry) for entry in entries], bool)
 
-    def moments(self, first: ParametricFit, fitted: Any) -> tuple[Array, Array]:
+    def moments(self, first: ParametricFit, fitted: NonlinearModel) -> tuple[Array, Array]:
         """The covariance is that over outputs simulated with all their noise."""
         data, size, parameters = self._data, fitted.parameters.size, first.model.parameters
         parameters = parameters.holding(np.arange(parameters.size) >= size)

@@ -8,7 +8,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -26,10 +26,11 @@ from statefit.states.particle.control_variates import with_controls
 from statefit.states.particle.filter import ParticleFilter
 from statefit.states.particle.fixed_lag import FixedLag
 from statefit.states.particle.forward_pass import MOST_BYTES
-from statefit.states.particle.particle_method import Loglik, ParticleMethod
+from statefit.states.particle.particle_method import Loglik, ParticleMethod, Smoother
 from statefit.states.particle.plans import bootstrap_plans
 from statefit.states.particle.proposal_selection import LONGEST_LAG
 from statefit.states.particle.score_terms import Varied
+from statefit.states.protocols import lag_of
 
 _MOST_THREADS = 8
 _WORTHWHILE = 0.5
@@ -56,8 +57,8 @@ class ParticleObjective:
         self.parameters, self.given, self.runs = model.parameters, method, 0
         self.plans = bootstrap_plans(model, data, method.particles)
         self._varied = Varied.of(model.parameters)
-        self.smoother: ParticleMethod = method
-        """The smoother, once `adapt` has chosen it."""
+        self.smoother = cast(Smoother, method)
+        """Until `adapt` has chosen one, the method itself, which is asked for likelihoods only."""
         self._entropy = int(generator_of(rng).integers(2**63))
         self._compiled: set[Any] = set()
         self._plain, self._weights = self._varied, np.zeros(0)
@@ -131,16 +132,16 @@ class ParticleObjective:
             self.smoother, self._varied, self._weights = kept
         return here, noise
 
-    def _forward_smoother(self, z: Array) -> ParticleMethod | None:
+    def _forward_smoother(self, z: Array) -> Smoother | None:
         """A fixed lag in place of backward paths, if it is long enough and fits in memory."""
         given, traced = self.given, self.plans[0].traced
         if not isinstance(given, ParticleFilter) or isinstance(self.smoother, FixedLag):
             return None
         if not traced.program(with_controls, self._plain, True).pathwise:
             return None
-        method: Any = FixedLag(given.particles, None, given.proposal, given.resample_below)
-        method = method.smoother(self.plans, self.parameters.with_theta(self.named.theta(z)), True)
-        lag = min(method.lag, max(plan.longest for plan in self.plans))
+        unset = FixedLag(given.particles, None, given.proposal, given.resample_below)
+        method = unset.smoother(self.plans, self.parameters.with_theta(self.named.theta(z)), True)
+        lag = min(lag_of(method) or 0, max(plan.longest for plan in self.plans))
         size = 8 * lag * given.particles * traced.n_states * (len(z) + 4) * self._threads
         return method if lag < LONGEST_LAG and size < MOST_BYTES / 4 else None
 

@@ -23,8 +23,9 @@ from statefit.fitting.named.parametrisation import NamedParameters
 from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.fitting.uncertainty import Directions, Uncertainty
+from statefit.models.greybox import GreyBox
+from statefit.models.nonlinear import NonlinearModel
 from statefit.models.parameters import Parametric
-from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import root
 from statefit.optimise.objective import Evaluated, Objective, Point
@@ -36,15 +37,21 @@ from statefit.states.shooting.method import Shooting, can_shoot
 _NO_NOISE = "the model has no noise, so the likelihood is that of white errors in its outputs"
 
 
-def fit_simulation(model: Parametric, method: Method | None, problem: Problem) -> ParametricFit:
+def fit_simulation(
+    model: GreyBox | NonlinearModel, method: Method | None, problem: Problem
+) -> ParametricFit:
     """`history` follows the first stage, whose own criterion is its "loglik"."""
     data, parameters, size = problem.data, model.parameters, model.parameters.size
-    if not is_linear(model) and can_shoot(model, data):
+    if isinstance(model, NonlinearModel) and can_shoot(model, data):
         shooting = method if isinstance(method, Shooting) else Shooting("estimated")
         fit = fit_likelihood(model, shooting, problem)
         note = f"the model has no process noise, so {shooting} fits it and {method} was not needed"
         return fit if method in (None, shooting) else fit.noting((note,))
-    bare: NoiseFree = (NoiseFreeGreyBox if is_linear(model) else NoiseFreeNonlinear)(model, data)
+    bare: NoiseFree = (
+        NoiseFreeGreyBox(model, data)
+        if isinstance(model, GreyBox)
+        else NoiseFreeNonlinear(model, data)
+    )
     if not bare.shaping[parameters.entries].any():
         raise ModelError("no free parameter changes the simulation; use the default focus")
     held = bare.model.parameters.holding(np.append(~bare.shaping, [False] * data.n_outputs))

@@ -69,7 +69,7 @@ def to_casadi(
 
 
 def _integrator(model: Any, data: Data | None, dt: float, substeps: Any) -> tuple[bool, int]:
-    """Whether it is the implicit one, and enough steps for the hardest stretch of the data."""
+    """Whether it is the implicit one, and enough steps for the hardest part of the data."""
     stiff = bool(model.stiff)
     if data is not None:
         grid = gridded(model, data).grid
@@ -128,10 +128,10 @@ class _Builder:
         sizes |= {"p": self.model.parameters.size} if self.parameters else {}
         return {name: self.casadi.SX.sym(name, size) for name, size in sizes.items()}
 
-    def _drawn(self, law: Any, name: str) -> Any:
+    def _drawn(self, distribution: Any, name: str) -> Any:
         with np.errstate(all="ignore"):
-            size = law.noise_size
-            return law.from_normal(symbols(name, size) if self.noise else np.zeros(size))
+            size = distribution.noise_size
+            return distribution.from_normal(symbols(name, size) if self.noise else np.zeros(size))
 
     def _translated(self, values: Any, traced: Any, given: Mapping[str, Any], length: float) -> Any:
         casadi = self.casadi

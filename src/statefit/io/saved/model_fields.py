@@ -33,7 +33,7 @@ def as_linear_model(fields: dict[str, Any]) -> LinearModel:
     """Bit for bit, which the constructor does not promise of covariances."""
     check_numbers(fields["x0"], fields["u_offset"], fields["y_offset"])
     (p, n), m = fields["C"].shape, fields["B"].shape[1]
-    # The constructor would spread one number over a matrix of any size.
+    # The constructor would broadcast one number over a matrix of any size.
     shapes = {"A": (n, n), "B": (n, m), "C": (p, n), "D": (p, m), "Q": (n, n), "R": (p, p)}
     shapes |= {"S": (n, p)} | ({"P0": (n, n)} if not isinstance(fields["P0"], str) else {})
     for name, shape in shapes.items():
@@ -124,14 +124,16 @@ def _signature(model: Any, n_inputs: int | None) -> dict[str, Any]:
     return {"hold": model.hold} | {name: _probed(values, theta) for name, values in parts.items()}
 
 
-def _sketch(law: Any) -> list[Any]:
-    """The law's centre, a draw from it and a density, as far as it has them."""
+def _sketch(distribution: Any) -> list[Any]:
+    """The distribution's centre, a draw from it and a density, as far as it has them."""
     values = []
     with np.errstate(all="ignore"):
         for scale in (0.0, 0.5):
-            with contextlib.suppress(ModelError):  # A law of the user's may have no moments.
-                values += values_of(law.from_normal(np.full(law.noise_size, scale)))
-        if (density := law.log_density(np.ones(law.size))) is not None:
+            with contextlib.suppress(ModelError):  # The user's own may have no moments.
+                values += values_of(
+                    distribution.from_normal(np.full(distribution.noise_size, scale))
+                )
+        if (density := distribution.log_density(np.ones(distribution.size))) is not None:
             values.append(density)
     return values
 

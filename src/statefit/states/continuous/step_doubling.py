@@ -63,12 +63,10 @@ class Probe:
         allowed = (moved + 0.01 * largest[0]) * np.maximum(count / _MANY, 1.0)
         if self.size > n:
             rough, variance = (np.diag(z[n : -2 * n].reshape(n, n)) for z in (coarse, fine))
-            spread = np.abs(variance) + 0.01 * largest[1] + (tolerance * allowed) ** 2
+            scale = np.abs(variance) + 0.01 * largest[1] + (tolerance * allowed) ** 2
             errors = np.concatenate([errors, np.abs(rough - variance), np.abs(coarse[-2 * n :])])
-            of_mean = allowed + _OF_NOISE * np.sqrt(spread), _OF_SHAPE * np.sqrt(spread)
-            allowed = np.concatenate(
-                [of_mean[0], _OF_NOISE * spread, of_mean[1], _OF_SHAPE * spread]
-            )
+            of_mean = allowed + _OF_NOISE * np.sqrt(scale), _OF_SHAPE * np.sqrt(scale)
+            allowed = np.concatenate([of_mean[0], _OF_NOISE * scale, of_mean[1], _OF_SHAPE * scale])
         allowed = tolerance * allowed + 1e-300
         allowed[:n] += _ROUNDING * np.sqrt(count) * np.abs(x)
         verdict = [np.max(errors / allowed)], np.maximum(largest, np.array([moved, variance]))

@@ -17,7 +17,7 @@ class Unsafe(Exception):
 
 
 def _checked(values: Array) -> Array:
-    if not np.isfinite(values).all():
+    if np.count_nonzero(np.isfinite(values)) < values.size:  # quicker than `.all()`
         raise Unsafe
     return values
 

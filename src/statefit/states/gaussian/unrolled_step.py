@@ -146,8 +146,8 @@ class UnrolledStep:
         finite = np.isfinite(np.sum(mean) + np.trace(cov))
         total = self._state[-1] + (self._gain + _unless([*safe, *also, finite]))
 
-        first, _, spread, _ = _linearised(traced, INITIAL, linearisation, x, P[:0, :0])
-        self._first = np.append(_packed(first, spread), 0.0)
+        first, _, first_cov, _ = _linearised(traced, INITIAL, linearisation, x, P[:0, :0])
+        self._first = np.append(_packed(first, first_cov), 0.0)
         following = np.append(_packed(*self._following), total)
         shown = {"mean": mean, "cov": cov, "loglik": total, "value": value, "H": H, "R": R, "P": P}
         row = self._tape_row(shown, [e for e in ordered(following) if e.op in ELEMENTARY])

@@ -52,6 +52,11 @@ class Criterion:
             value -= _HIDDEN * (undetermined - self._always_undetermined)
         return Evaluated(value, gradient)
 
+    @property
+    def diffuse_states(self) -> int:
+        """How many it estimates."""
+        return _count(self._model, self._regressors)
+
     def _matrices_at(self, theta: Array) -> tuple[Matrices, PullBack]:
         matrices, pull_back = self._model.matrices_at(theta, self._data)
         if self._regressors is not None:
@@ -89,6 +94,15 @@ def regressors(model: GreyBox, data: Data) -> tuple[int, ...] | None:
                 found, _distinct(model.matrices_at(_neighbour(model), data)[0], data), key=len
             )
     return found if len(found) < len(start.unknown) else None
+
+
+def diffuse_states(model: GreyBox, data: Data) -> int:
+    """How many a `Criterion` of this model would estimate."""
+    return _count(model, regressors(model, data))
+
+
+def _count(model: GreyBox, chosen: tuple[int, ...] | None) -> int:
+    return len(model.initial_state.unknown if chosen is None else chosen)
 
 
 def _neighbour(model: GreyBox) -> Array:

@@ -1,7 +1,7 @@
 """`Shooting`: the method for a model without process noise."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -40,6 +40,8 @@ from statefit.states.shooting.segments import (
     uncertain_states,
 )
 
+Nonlinear = TypeVar("Nonlinear", bound=NonlinearModel)
+
 
 def _obstacle(traced: TracedModel, varied: Varied) -> str | None:
     step = varied.simplified(traced.transition, traced.theta)
@@ -54,7 +56,7 @@ def _obstacle(traced: TracedModel, varied: Varied) -> str | None:
     return None
 
 
-def can_shoot(model: Any, data: Data) -> bool:
+def can_shoot(model: NonlinearModel, data: Data) -> bool:
     return traced_for(model, data).program(_obstacle, Varied.of(model.parameters)) is None
 
 
@@ -77,7 +79,7 @@ class Shooting:
     def prior(self) -> bool:
         return self.initial == "law"
 
-    def gridded(self, model: Any, data: Data) -> Any:
+    def gridded(self, model: Nonlinear, data: Data) -> Nonlinear:
         """A continuous model on steps that suit the simulations from the fitted first states."""
         if reason := traced_for(model, data).program(_obstacle, Varied.of(model.parameters)):
             raise ModelError(f"Shooting does not apply: {reason}")
@@ -90,20 +92,20 @@ class Shooting:
         firsts = zip(data.records, segments.states(model.parameters.theta, v), strict=True)
         return along(model, data, [from_start(model, data.n_inputs, len(r), x) for r, x in firsts])
 
-    def _starts(self, model: Any, data: Data) -> tuple[Segments, Array]:
+    def _starts(self, model: NonlinearModel, data: Data) -> tuple[Segments, Array]:
         model = self.gridded(model, data)
         segments = Segments(model, data, self.prior)
         with np.errstate(all="ignore"):
             return segments, first_starts(segments, model.parameters.theta)
 
-    def initial_states(self, model: Any, data: Data) -> Array | None:
+    def initial_states(self, model: NonlinearModel, data: Data) -> Array | None:
         """The most probable first state of each record; None if the model fixes it."""
         if not traced_for(model, data).program(uncertain_states):
             return None
         segments, v = self._starts(model, data)
         return frozen(segments.states(model.parameters.theta, v).copy())
 
-    def unknown_states(self, model: Any, data: Data) -> int:
+    def unknown_states(self, model: NonlinearModel, data: Data) -> int:
         return traced_for(model, data).program(uncertain_states)
 
     def _logliks(self, segments: Segments, theta: Array, v: Array) -> Array:
@@ -112,11 +114,11 @@ class Shooting:
             raise diverges()
         return shots.value + (log_volumes(shots, segments.size) if self.prior else 0.0)
 
-    def loglik(self, model: Any, data: Data, rng: Seed = None) -> float:
+    def loglik(self, model: NonlinearModel, data: Data, rng: Seed = None) -> float:
         segments, v = self._starts(model, data)
         return Loglik(self._logliks(segments, model.parameters.theta, v).sum(), self)
 
-    def objective(self, model: Any, data: Data) -> Objective:
+    def objective(self, model: NonlinearModel, data: Data) -> Objective:
         """The log-likelihood and the score as a function of `theta`, prepared for many calls."""
         segments, v = self._starts(model, data)
         integrated = self.prior and segments.traced.program(uncertain_states) > 0
@@ -124,24 +126,24 @@ class Shooting:
         kinked = explicit.traced_for(data).program(_has_kinks)
         return likelihood(Profiled(segments, model.parameters, [v]), integrated, kinked)
 
-    def score(self, model: Any, data: Data, rng: Seed = None) -> dict[str, Any]:
+    def score(self, model: NonlinearModel, data: Data, rng: Seed = None) -> dict[str, Any]:
         parameters = model.parameters
         return parameters.named_gradient(self.objective(model, data)(parameters.theta).gradient)
 
-    def _linearised(self, model: Any, data: Data) -> tuple["_Linearised", Array]:
+    def _linearised(self, model: NonlinearModel, data: Data) -> tuple["_Linearised", Array]:
         model = self.gridded(model, data)
         segments, v = self._starts(model, data)
         logliks = self._logliks(segments, model.parameters.theta, v)
         return _Linearised(model, data, segments, v, self.prior), logliks
 
-    def filter(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+    def filter(self, model: NonlinearModel, data: Data, rng: Seed = None) -> list[States]:
         linear, logliks = self._linearised(model, data)
         return [
             replace(states, loglik=float(loglik), diagnostics={"method": self})
             for states, loglik in zip(EKF().filter(linear, data), logliks, strict=True)
         ]
 
-    def smooth(self, model: Any, data: Data, rng: Seed = None) -> list[States]:
+    def smooth(self, model: NonlinearModel, data: Data, rng: Seed = None) -> list[States]:
         linear, logliks = self._linearised(model, data)
         found = zip(EKF().smooth(linear, data), logliks, linear.paths.values(), strict=True)
         return [
@@ -149,7 +151,9 @@ class Shooting:
             for states, loglik, path in found
         ]
 
-    def predict(self, model: Any, data: Data, steps: int, rng: Seed = None) -> list[Prediction]:
+    def predict(
+        self, model: NonlinearModel, data: Data, steps: int, rng: Seed = None
+    ) -> list[Prediction]:
         return EKF().predict(self._linearised(model, data)[0], data, steps)
 
 
@@ -180,7 +184,9 @@ class _Linearised(NonlinearModel):
     _traced: TracedModel
     _rows: dict[Record, tuple[Array, Array]]
 
-    def __init__(self, model: Any, data: Data, segments: Segments, v: Array, prior: bool) -> None:
+    def __init__(
+        self, model: NonlinearModel, data: Data, segments: Segments, v: Array, prior: bool
+    ) -> None:
         traced, theta = segments.traced, model.parameters.theta
         vars(self).update(parameters=model.parameters, paths={}, _rows={})
         vars(self).update(_traced=traced.program(_tangent_model, prior))

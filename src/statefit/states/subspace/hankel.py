@@ -36,7 +36,7 @@ def window_count(data: Data, length: int) -> int:
 
 
 def _segments(record: Record, scaling: Scaling, length: int, size: int) -> Iterator[Array]:
-    """Overlapping stretches that hold each window once."""
+    """Overlapping segments that hold each window once."""
     for start in range(0, len(record) - length + 1, size):
         samples = min(size + length - 1, len(record) - start)
         yield scaling.fill(signal_buffer(samples, len(scaling.scale)), record, start)

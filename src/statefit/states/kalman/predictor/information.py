@@ -95,7 +95,7 @@ class Sensitivity:
     ) -> tuple[Array, Array | None]:
         """The information and, if `exact`, what minus the Hessian adds to it.
 
-        They are by the chart's coordinates and then, with `starts`, by each record's first state.
+        They are by the local coordinates and then, with `starts`, by each record's first state.
         """
         d, (n, _, p) = self.form.theta.shape[1], self.form.sizes
         correlations = self.totals.reshape(len(self.totals), n + 1, -1)[:, :, :d].transpose(1, 0, 2)

@@ -75,7 +75,7 @@ class Segment:
 
     z: Array
     x: Array
-    """Padded, with a last row for the state after the stretch."""
+    """Padded, with a last row for the state after the segment."""
     e: Array
 
 
@@ -113,7 +113,7 @@ class PredictorRun:
         return Segment(z, x, e)
 
     def first_pass(self) -> Iterator[Segment]:
-        """All stretches in order, leaving marks from which `again` repeats them."""
+        """All segments in order, leaving marks from which `again` repeats them."""
         room = _KEPT
         for number, first in enumerate(pad(self.form.starts)):
             self._marks.append([])
@@ -129,7 +129,7 @@ class PredictorRun:
             yield kept or self.segment(self.signals.block(number, start), first)
 
     def adjoints(self, number: int, weight: Array) -> Iterator[tuple[Segment, Array]]:
-        """From the last stretch to the first, with r: the gradient by each row of its x."""
+        """From the last segment to the first, with r: the gradient by each row of its x."""
         drive, backward = weight @ self._C.T, pad(self.F[None])
         last = np.zeros(len(self._C))
         for segment in self.again(number, backwards=True):
@@ -270,7 +270,7 @@ class PredictionErrorPoint(Point):
         return np.concatenate([by_theta[self._objective.free], by_starts.ravel()])
 
     def curvature(self, exact: bool = False, redundant: bool = False) -> Curvature | None:
-        # Scoring needs no chart, and on a small model making one would take longer than it saves.
+        # Scoring needs no local coordinates, and on a small model they cost more than they save.
         pays = exact or self._objective.count > 100
         coordinates = coordinates_for(self.form, self._objective.free, redundant) if pays else None
         information, hessian = self.curvatures(exact, coordinates)
@@ -285,7 +285,7 @@ class PredictionErrorPoint(Point):
         starts: bool = True,
         weight: Array | None = None,
     ) -> tuple[Array | None, Array | None]:
-        """By theta's free entries or the coordinates of `chart`, then by any first states."""
+        """By theta's free entries or the local coordinates, then by any first states."""
         coordinates = coordinates or self._objective.entries
         signals, run = self._objective.signals, self._run
         # The adjoints of a whole record are held at once.
