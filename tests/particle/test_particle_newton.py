@@ -286,3 +286,12 @@ def test_an_interrupted_default_fit_keeps_what_it_had(monkeypatch, runs):
         fit = sf.newton(start, y)
     assert fit.interrupted and "interrupted" in str(caught[0].message)
     assert sf.loglik(fit.model, y, sf.ParticleFilter(), rng=0) > in_hand - 0.5
+
+
+@pytest.mark.parametrize("a", [1.5, 3.0])
+def test_a_weakly_seen_unstable_state_has_its_exact_likelihood(a):
+    model = latent(lambda x, p: sf.Normal(0.04 * x, 0.3), a=a)
+    y = np.random.default_rng(0).standard_normal(150)
+    linear = sf.LinearModel(A=a, C=0.04, Q=0.16, R=0.09, P0=1.0)
+    found = sf.loglik(model, y, sf.ParticleFilter(200), rng=0)
+    assert found == pytest.approx(sf.loglik(linear, y), abs=0.01)

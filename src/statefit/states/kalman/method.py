@@ -15,7 +15,6 @@ from statefit.models.matrices import Matrices
 from statefit.models.protocols import Linear, is_linear
 from statefit.numerics.arrays import Array, Seed, frozen
 from statefit.numerics.lapack import one_blas_thread
-from statefit.optimise.objective import Objective
 from statefit.states.kalman import adjoint, filtering, likelihood, sampling, simulation, smoother
 from statefit.states.kalman.objective import Criterion
 from statefit.states.results import Naming, Prediction, States
@@ -46,7 +45,7 @@ class Kalman:
         point = Criterion(model, data, marginal=False)(model.parameters.theta)
         return point.value, model.parameters.named_gradient(point.gradient)
 
-    def objective(self, model: GreyBox, data: Data) -> Objective:
+    def objective(self, model: GreyBox, data: Data) -> Criterion:
         """Of `theta`: the log-likelihood, and with diffuse states the marginal one."""
         return Criterion(_checked(model), data, marginal=True)
 

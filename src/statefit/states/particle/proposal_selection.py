@@ -25,6 +25,8 @@ PROPOSALS = ("auto", "bootstrap", "guided", "lookahead")
 _PILOT, _MOST_ROUNDS = 96, 8
 _ROUGH_VARIANCE, _LOST_LEVEL = 3.0, 2.0
 _SHORTEST_LAG, _USUAL_LAG, LONGEST_LAG = 5, 50, 200
+_RESOLVED = 1e12
+"""Terms of a log-likelihood up to this size cancel to within 1e-4."""
 
 
 class _Pilot:
@@ -96,8 +98,10 @@ def choose(plan: Plan, theta: Array, proposal: str, enough: float) -> Plan:
         return best.plan
     # With several states, so few particles can lose the track that a Gaussian filter keeps.
     # Looking ahead along their path may then settle far from it, with a small variance.
-    may_be_lost = traced.n_states > 1 and best.is_rough
-    if math.isfinite(best.loglik):
+    # One unstable state can run away too, and far enough for the look-ahead to be all rounding.
+    ran_away = not abs(best.loglik) < _RESOLVED
+    may_be_lost = ran_away or (traced.n_states > 1 and best.is_rough)
+    if not ran_away:
         ahead = _looking_ahead(best.plan, best.path, theta)
         if forced or ahead.beats(best, 1.5):
             best = ahead
