@@ -11,7 +11,7 @@ from benchmarks.workloads import SIZES, record, workload
 
 def well_excited(system, data):
     """Whether the last state earns its place: no model of lower order comes within BIC's margin."""
-    lower = sf.identify(data, system.order - 1, progress=False)
+    lower = sf.identify(data, system.order - 1, initial="estimated", progress=False)
     margin = (system.n_inputs + 2 * system.n_outputs) * np.log(len(data))
     return sf.loglik(system, data) - lower.loglik > margin / 2
 
@@ -20,7 +20,7 @@ def maxima(size, seeds):
     above = near = right = clear = 0
     for seed in seeds:
         system, data = workload(size, seed)
-        fit = sf.identify(data, system.order, progress=False)
+        fit = sf.identify(data, system.order, initial="estimated", progress=False)
         best = sf.newton(system, data, tol=1e-8, progress=False)
         above += fit.loglik > sf.loglik(system, data)
         near += fit.loglik > best.loglik - 0.1
@@ -68,7 +68,10 @@ def em_and_gaps(seeds):
                 (sf.newton(start, data).loglik - fit.loglik, "stalled" in fit.summary())
             )
         system, data = workload("M", seed, missing=0.2)
-        above.append(sf.identify(data, 8, progress=False).loglik - sf.loglik(system, data))
+        above.append(
+            sf.identify(data, 8, initial="estimated", progress=False).loglik
+            - sf.loglik(system, data)
+        )
     for name, found in short.items():
         worst, finished = np.max(found, axis=0)[0], int(np.sum(found, axis=0)[1])
         print(

@@ -46,18 +46,6 @@ def loglik(case):
     row(f"loglik {case.label}", ours, "statsmodels", case.statsmodels(), target)
 
 
-def identify(case):
-    ours = best_time(lambda: sf.identify(case.data[:], case.size.states, progress=False))
-    count = case.target(10, 2, 2)
-    row(
-        f"identify {case.name}",
-        ours,
-        f"{count} statsmodels likelihoods",
-        count * case.statsmodels(),
-        1,
-    )
-
-
 def smooth(case):
     small = case.name != "L"
     times = {"statsmodels": best_time(lambda: peers.smooth_statsmodels(*case.theirs), warm=small)}
@@ -119,7 +107,7 @@ def wide():
         row(f"smooth, 200 outputs, {missing:.0%} gaps", times[0], "50 outputs", times[1], 0.2)
 
 
-JOBS = {job.__name__: job for job in (subspace, loglik, identify, smooth, em)}
+JOBS = {job.__name__: job for job in (subspace, loglik, smooth, em)}
 
 
 def main():

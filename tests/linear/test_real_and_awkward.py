@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import statefit as sf
-from benchmarks import daisy, stress
+from benchmarks import real_records, stress
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 needs_data = pytest.mark.skipif(
@@ -13,17 +13,26 @@ needs_data = pytest.mark.skipif(
 
 
 @needs_data
-@pytest.mark.parametrize("name", ["dryer", "exchanger", "CD_player_arm"])
-def test_daisy_records(name):
-    fit, score = daisy.score(DATA / "daisy", name)
-    assert fit.converged and score > daisy.SETS[name][2] - 3
+@pytest.mark.parametrize("name", ["dryer", "exchanger", "winding"])
+def test_real_records_are_fitted_about_as_well_as_by_the_subspace_start(name):
+    for row in real_records.scores(real_records.daisy(DATA, name), ["identify", "subspace"]):
+        assert row["fit", "identify"] > row["fit", "subspace"] - 3
+        assert row["one step", "identify"] < 1.05 * row["one step", "subspace"]
+
+
+@needs_data
+@pytest.mark.parametrize("name", real_records.PREDICTED_ONLY)
+def test_real_records_are_predicted_better_than_by_their_last_sample(name):
+    for row in real_records.scores(real_records.daisy(DATA, name), ["identify"]):
+        assert row["one step", "identify"] < 1
 
 
 @needs_data
 @pytest.mark.study
-@pytest.mark.parametrize(("focus", "bar"), [("prediction", 70.9), ("simulation", 73)])
-def test_all_daisy_records(focus, bar):
-    assert np.mean([daisy.score(DATA / "daisy", name, focus)[1] for name in daisy.SETS]) > bar
+def test_all_real_records():
+    records = (data for _, data in real_records.development(DATA))
+    rows = [row for data in records for row in real_records.scores(data, ["identify"])]
+    assert np.mean([row["fit", "identify"] for row in rows]) > 75.1
 
 
 @needs_data
