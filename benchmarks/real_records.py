@@ -1,8 +1,8 @@
 """The default `identify` on real records, beside `subspace` and SIPPY.
 
 Each record is fitted on one half and scored on the other, both ways round. A simulation gets a
-fitted first state and output level. The defaults were developed with the first group in view, and
-never with the second.
+fitted first state and output level. The defaults were developed on the first group. The second was
+kept aside, and then showed two faults, which were mended.
 """
 
 import argparse

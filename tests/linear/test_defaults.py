@@ -273,3 +273,12 @@ def test_bad_options(options, message):
 @pytest.mark.parametrize("trial", decisions.TRIALS)
 def test_false_alarms_are_rare(trial):
     assert max(decisions.rates(trial, range(5000, 5200)).values()) < 0.06
+
+
+def test_a_bounded_record_in_open_loop_never_gives_an_exploding_model():
+    """A response that begins before its cause is best predicted by an unstable pole."""
+    rng = np.random.default_rng(0)
+    u = rng.standard_normal(2000)
+    y = scipy.signal.lfilter([1], [1, -0.8], u[::-1])[::-1] + 0.01 * rng.standard_normal(2000)
+    assert abs(sf.identify(sf.Data(y, u), 1, feedback=False).poles[0]) <= 1
+    assert abs(sf.identify(sf.Data(y, u), 1, stable=False).poles[0]) > 1.2

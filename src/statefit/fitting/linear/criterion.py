@@ -96,6 +96,8 @@ class Criterion:
     initial: str
     feedthrough: bool
     offsets: bool = True
+    open_loop: bool = False
+    """Whether it is known that no controller could have held an unstable plant."""
     stopping: Stopping = field(default_factory=Stopping)
     early: bool = False
     """Whether to stop once the steps gain less than noise alone would."""
@@ -109,7 +111,8 @@ class Criterion:
     def of(cls, data: Data, analysis: SubspaceAnalysis, initial: str) -> Self:
         """With the analysis's choices, on data whose gaps are still open."""
         signals, inputs = ScaledSignals(data, analysis.scaling), analysis.channels.inputs
-        return cls(signals, inputs, initial, analysis.feedthrough, analysis.request.offsets)
+        choices = analysis.feedthrough, analysis.request.offsets, analysis.open_loop
+        return cls(signals, inputs, initial, *choices)
 
     @property
     def may_drift(self) -> bool:
@@ -243,13 +246,18 @@ class Criterion:
 
     def solve(self, form: Innovations, stable: bool | None) -> LocalMaximum:
         """The same, but unstable only as `stable` allows: by default, if that is much likelier."""
-        if stable or (self.integrated and not form.unstable):
+
+        def is_rival(one: Innovations) -> bool:
+            impossible = one.explodes_within(self.signals.longest) and self.open_loop
+            return one.unstable and not (stable is None and impossible)
+
+        if stable or (self.integrated and not is_rival(form)):
             held = self.maximise(form, stable=True)
             pressed = spectral_radius(held.form.plant) > _NEAR_CIRCLE
             if stable or self.rough or held.interrupted or not pressed:
                 return held
             free = self.roughly(2, 0.5).maximise(held.form)
-            if not free.form.unstable:
+            if not is_rival(free.form):
                 return held.as_interrupted() if free.interrupted else held
             free = free if free.interrupted else self.maximise(free.form).after(free)
         else:
@@ -262,7 +270,7 @@ class Criterion:
                 return free
             if held.interrupted:
                 return free.as_interrupted()
-        if not free.form.unstable:
+        if not is_rival(free.form):
             return held
         gain = free.loglik - held.loglik
         # With few samples to a parameter, a growing mode can fit the last of them by chance.

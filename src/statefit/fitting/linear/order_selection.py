@@ -143,6 +143,10 @@ class _Search:
         if rough is self._final and criterion is self.criterion:
             return rough
         rest = replace(criterion, spent=len(rough.values) - 1)
+        if criterion.signals is not self.criterion.signals and not criterion.signals.complete:
+            # A few gaps move the maximum little, and each exact step costs as much as the search.
+            tol = max(criterion.stopping.tol, criterion.negligible(rough.form) / 8)
+            rest = replace(rest, stopping=rest.stopping._replace(tol=tol))
         return rest.solve(criterion.restarted(rough.form), self.stable).after(rough)
 
     @property
@@ -179,6 +183,7 @@ class _Search:
 
     def subspace_start(self, order: int, like: Innovations | None) -> Innovations:
         start = self.criterion.restarted(self.analysis.start(order))
+        start = start.transformed(start.output_normal_basis())
         return start.with_disturbances_of(like) if like else self.analysis.with_season(start)
 
     def may_lack_fit(self) -> bool:
@@ -190,7 +195,8 @@ class _Search:
 
     def walk(self) -> None:
         tried, parameters = {self.best}, self.criterion.n_dynamic(self.found[self.best].form)
-        left = self.steps * float(np.clip(_PARAMETERS / parameters, 1.5, 12))
+        trials = _PARAMETERS / parameters
+        left = self.steps * min(max(trials, min(2 * trials, 1.5)), 12)
         while left > 0:
             before = self.best
             for start in self.moves(tried):

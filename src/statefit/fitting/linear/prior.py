@@ -33,8 +33,6 @@ from statefit.optimise.objective import Curvature, Evaluated, Point
 from statefit.states.kalman.predictor.innovations import Innovations
 from statefit.states.kalman.predictor.likelihood import ScaledSignals
 
-_ROUNDING = 1e-13
-
 
 class Regressors(NamedTuple):
     """The first states, and the responses to a signal pole^t at any entry of B and D."""
@@ -74,11 +72,16 @@ class LogPrior:
     """An objective over an x that begins with the free entries of `form.theta`."""
 
     def __init__(self, form: Innovations, free: Array, regressors: list[Regressors]) -> None:
-        self._form, self._free, self._regressors = form, free, regressors
+        self._form, self._free, self._stable = form, free, bool(regressors)
         self._count = np.count_nonzero(free)
         self._driven = any(group.bounded for group in regressors)
         # The start's covariance weighs the outputs. Its level cancels, and its shape hardly moves.
         self._weight = np.linalg.inv(form.cov + 1e-6 * form.cov.trace() * np.eye(len(form.cov)))
+        # Nearly free of noise, a predictor can be so far from normal that its Gramians have no
+        # digits left. Such data outweigh these terms anyway.
+        with np.errstate(all="ignore"):
+            terms = (_add_term(0 * form.theta, form, one, self._weight, 1) for one in regressors)
+            self._regressors = regressors if math.isfinite(sum(terms)) else []
 
     def __call__(self, x: Array) -> Point:
         form, rows = self._form.with_entries(self._free, x[: self._count]), np.zeros((2, len(x)))
@@ -86,7 +89,7 @@ class LogPrior:
         value, by_F = _inside_circle(form.moving_F)
         form.add_slope_by_F(barrier, by_F)
         # Without inputs or drifts, a pole at 1 is how the model holds a trend.
-        if self._regressors and (self._driven or form.drifts):
+        if self._stable and (self._driven or form.drifts):
             term, by_A = _inside_circle(form.plant)
             value += term
             barrier[: form.order, : form.order] += by_A
@@ -136,7 +139,9 @@ def _inside_circle(F: Array) -> tuple[float, Array]:
     return -0.5 * math.log(total), slope.real.reshape(F.shape) / -total
 
 
-def _add_term(by_theta: Array, form: Innovations, group: Regressors, weight: Array) -> float:
+def _add_term(
+    by_theta: Array, form: Innovations, group: Regressors, weight: Array, tries: int = 4
+) -> float:
     """Add the gradient of one group's term to `by_theta`, and return its value."""
     if not group.whole and not group.first_states:
         return 0.0
@@ -150,7 +155,7 @@ def _add_term(by_theta: Array, form: Innovations, group: Regressors, weight: Arr
     value, slopes = 0.0, np.zeros_like(pair)
     for size, share in ((len(A), group.whole), (n, group.first_states)):
         for G, slope, sign in zip(pair, slopes, (share, -share), strict=True) if share else ():
-            half_logdet, inverse = _factorised(G[:size, :size])
+            half_logdet, inverse = _factorised(G[:size, :size], tries)
             value += sign * half_logdet
             slope[:size, :size] += 0.5 * sign * inverse
     if group.bounded:
@@ -197,10 +202,13 @@ def _with_regressors(form: Innovations, pole: float) -> tuple[Array, Array]:
     return A, np.concatenate([form.C, entries[order:]], axis=1)
 
 
-def _factorised(G: Array) -> tuple[float, Array]:
+def _factorised(G: Array, tries: int = 4) -> tuple[float, Array]:
     """log|G| / 2 and the inverse. States that no output shows add the same to G_A and G_F."""
-    U, failed = lapack.dpotrf(G + np.diag(_ROUNDING * G.diagonal() + 1e-100))
-    if failed:
+    for rounding in (1e-13, 1e-10, 1e-7, 1e-4)[:tries]:
+        U, failed = lapack.dpotrf(G + np.diag(rounding * G.diagonal() + 1e-100))
+        if not failed:
+            break
+    else:
         return math.nan, G
     Z = lapack.dtrtri(U)[0]
     return float(np.log(U.diagonal()).sum()), Z @ Z.T

@@ -34,6 +34,7 @@ from statefit.states.subspace.excitation import (
 )
 from statefit.states.subspace.feedback import (
     controller_acts_at_once,
+    granger_p_value,
     outputs_predict_inputs,
     same_sample_p_value,
 )
@@ -152,6 +153,16 @@ class SubspaceAnalysis:
             return self.request.same_sample
         windows = self.windows(self.past + self.future)
         return controller_acts_at_once(windows, self.channels, self.past)
+
+    @cached_property
+    def open_loop(self) -> bool:
+        """Whether there is evidence of that, and not merely too little of feedback."""
+        if self.request.feedback is not None or self.feedback or not len(self.channels.inputs):
+            return not self.feedback
+        windows = self.windows(self.past + self.future)
+        return granger_p_value(windows, self.channels, self.past) > 0.01 or is_predictable(
+            windows, self.channels
+        )
 
     @property
     def plain_feedthrough(self) -> bool:
@@ -286,7 +297,10 @@ class SubspaceAnalysis:
         per_state += 2 * (len(self.data.records) - 1)
         scores: dict[int, float] = {}
         for order in range(1, self.highest_order + 1):
-            scores[order] = order * per_state - 2 * self._loglik(self.start(order))
+            form = self.start(order)
+            if form.explodes_within(self.sample.longest) and self.open_loop:
+                form = form.stabilised()
+            scores[order] = order * per_state - 2 * self._loglik(form)
             if order >= max(min(scores, key=scores.__getitem__) + 5, self._evident_states):
                 break
         return scores
@@ -299,7 +313,7 @@ class SubspaceAnalysis:
             return 0
         sizes = math.sqrt(self.future * p) + math.sqrt(self.past * len(self.channels.both))
         noise = sizes / math.sqrt(projection.windows.count)
-        return int((projection.singular_values > 2 * noise).sum())
+        return int((projection.singular_values > min(2 * noise, (1 + noise) / 2)).sum())
 
     @property
     def likely_order(self) -> int:

@@ -35,7 +35,7 @@ _EARLY = 3
 def outputs_predict_inputs(windows: HankelMoments, channels: Channels, past: int) -> bool:
     """Whether past outputs help the inputs' own past to predict them."""
     m, p = len(channels.inputs), len(channels.outputs)
-    if _granger_p_value(windows, channels, past) > _FALSE_ALARM:
+    if granger_p_value(windows, channels, past) > _FALSE_ALARM:
         return False
     # Outputs also carry news of older inputs, which predicts a periodic input without any loop. So
     # ask again of the outputs' own innovations.
@@ -56,7 +56,7 @@ def outputs_predict_inputs(windows: HankelMoments, channels: Channels, past: int
 
 def controller_acts_at_once(windows: HankelMoments, channels: Channels, depth: int) -> bool:
     """Whether a loop, and not a feedthrough, is what ties the inputs to the present outputs."""
-    if _granger_p_value(windows, channels, depth) > _SUPPORTING:
+    if granger_p_value(windows, channels, depth) > _SUPPORTING:
         return False
     m, p, skip = len(channels.inputs), len(channels.outputs), len(channels.constant)
     if same_sample_p_value(windows, channels, depth) > _SUPPORTING:
@@ -95,7 +95,7 @@ def _factor(windows: HankelMoments, channels: Channels, depth: int, order: Array
     return windows.factor(np.append(channels.constant, windows.columns(range(depth + 1), order)))
 
 
-def _granger_p_value(windows: HankelMoments, channels: Channels, past: int) -> float:
+def granger_p_value(windows: HankelMoments, channels: Channels, past: int) -> float:
     m, p, lags = len(channels.inputs), len(channels.outputs), min(past, _LAGS)
     if not m:
         return 1.0

@@ -7,6 +7,7 @@ The states are the plant's, then drifts (random walks that only noise moves), th
 seasonal pattern (which nothing moves).
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -108,6 +109,14 @@ class Innovations:
     def noise_cov(self) -> Array:
         lift = np.concatenate([self.K, np.eye(len(self.cov))])
         return symmetric(lift @ self.cov @ lift.T)
+
+    def explodes_within(self, samples: int) -> bool:
+        """Whether, without a controller, noise alone would drive it far beyond the outputs' range.
+
+        The predictor stays bounded all the same, so the likelihood does not object.
+        """
+        growth = samples * math.log(max(spectral_radius(self.plant), 1.0))
+        return growth > 0 and growth > math.log(1e3) - 0.5 * math.log(self.cov.diagonal().min())
 
     def with_entries(self, free: Array, values: Array) -> Self:
         theta = self.theta.copy()

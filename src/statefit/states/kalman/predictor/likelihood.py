@@ -155,8 +155,17 @@ def with_fitted_starts(signals: ScaledSignals, form: Innovations) -> Innovations
         if not signals.complete:
             rows = rows * ~np.isnan(z[:, signals.scaling.m : -1, None])
         rows = (whiten @ rows).reshape(-1, n)
-        Z = inverse_root(rows.T @ rows)
-        starts[number] += (run.segment(z, first).e @ whiten.T).ravel() @ rows @ Z.T @ Z
+        gram = rows.T @ rows
+        Z = inverse_root(gram)
+        # The normal equations square the condition number, which precise data make large.
+        plain = len(Z) == n and (Z * Z).dot(gram.diagonal()).sum() < 1e8
+        for _ in range(1 if plain else 2):
+            errors = (run.segment(z, first).e @ whiten.T).ravel()
+            if plain or not np.isfinite(errors + gram.sum()).all():
+                first[:n] += errors @ rows @ Z.T @ Z
+            else:
+                first[:n] += np.linalg.lstsq(rows, errors, 1e-11)[0]
+        starts[number] = first[:n]
     return replace(form, starts=starts)
 
 
