@@ -219,13 +219,11 @@ class Criterion:
         with np.errstate(all="ignore"):
             likelihood = self.likelihood(form, free, simulation, marginal)
         groups = self._regressors[isinstance(likelihood, PredictionError)] if marginal else []
-        parameters = FreeForm(
-            form,
-            free,
-            likelihood.start,
-            pole_constraints(form, free, predictor=not (simulation or prior), plant=stable),
-            LogPrior(form, free, groups) if prior else None,
-        )
+        log_prior = LogPrior(form, free, groups) if prior else None
+        # Where the prior keeps poles inside the circle, they need no constraints.
+        plant = stable and not (log_prior and log_prior.holds_plant)
+        constraints = pole_constraints(form, free, predictor=not (simulation or prior), plant=plant)
+        parameters = FreeForm(form, free, likelihood.start, constraints, log_prior)
         optimum = maximise(
             penalised(penalised(likelihood, parameters.log_prior), self.penalty),
             parameters.start,

@@ -25,13 +25,13 @@ from statefit.optimise.result import Interruption
 from statefit.states.kalman.predictor.innovations import Innovations
 from statefit.states.kalman.predictor.likelihood import ScaledSignals
 
-_PARAMETERS = 150
+_PARAMETERS = 100
 """The search may take as many steps as fits with about this many parameters in all."""
 EXCERPT = 1_000_000
 """Samples on which structures are compared, where there are many more."""
 _WORK = 4e8
 """About the arithmetic, per iteration and summed over starts, that further starts may cost."""
-_STEPS, _PLAIN_STEPS = 5, 40
+_STEPS, _PLAIN_STEPS = 4, 40
 """Of each trial: where the search may stop early, and for plain maximum likelihood."""
 
 
@@ -196,7 +196,7 @@ class _Search:
     def walk(self) -> None:
         tried, parameters = {self.best}, self.criterion.n_dynamic(self.found[self.best].form)
         trials = _PARAMETERS / parameters
-        left = self.steps * min(max(trials, min(2 * trials, 1.5)), 12)
+        left = self.steps * min(max(trials, min(3 * trials, 1.5)), 12)
         while left > 0:
             before = self.best
             for start in self.moves(tried):

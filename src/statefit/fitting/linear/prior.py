@@ -72,9 +72,11 @@ class LogPrior:
     """An objective over an x that begins with the free entries of `form.theta`."""
 
     def __init__(self, form: Innovations, free: Array, regressors: list[Regressors]) -> None:
-        self._form, self._free, self._stable = form, free, bool(regressors)
+        self._form, self._free = form, free
         self._count = np.count_nonzero(free)
         self._driven = any(group.bounded for group in regressors)
+        # Without inputs or drifts, a pole at 1 is how a stable model holds a trend.
+        self.holds_plant = bool(regressors) and (self._driven or form.drifts > 0)
         # The start's covariance weighs the outputs. Its level cancels, and its shape hardly moves.
         self._weight = np.linalg.inv(form.cov + 1e-6 * form.cov.trace() * np.eye(len(form.cov)))
         # Nearly free of noise, a predictor can be so far from normal that its Gramians have no
@@ -88,8 +90,7 @@ class LogPrior:
         barrier = np.zeros_like(form.theta)
         value, by_F = _inside_circle(form.moving_F)
         form.add_slope_by_F(barrier, by_F)
-        # Without inputs or drifts, a pole at 1 is how the model holds a trend.
-        if self._stable and (self._driven or form.drifts):
+        if self.holds_plant:
             term, by_A = _inside_circle(form.plant)
             value += term
             barrier[: form.order, : form.order] += by_A
