@@ -436,7 +436,7 @@ def test_noise_is_seen_under_an_exploding_output(samples):
 @ESTIMATORS
 def test_a_given_choice_on_stability_holds_for_refits(estimate):
     data = noisy(sf.LinearModel(A=1.01, B=1.0, C=1.0, Q=0.01, R=0.1, P0=1.0), 300)
-    fit = estimate(data, 1, stable=True)
+    fit = estimate(data, 1, stable=True, **({"drifts": False} if estimate is sf.identify else {}))
     again = sf.newton(fit.model, data, **fit.options)
     assert abs(again.poles[0]) <= 1 < abs(sf.newton(fit.model, data).poles[0])
     assert again.options["stable"] and "stable" not in estimate(data, 1).options

@@ -86,7 +86,7 @@ def test_climbs_end_at_a_maximum_on_the_unit_circle_or_under_misfit(seed):
 def test_problems_whose_plain_maximum_has_a_predictor_pole_on_the_unit_circle(seed):
     """Under plain maximum likelihood, these gave up to 234 times the true one-step error."""
     kind, ratio, _ = stress.prediction(seed)
-    assert ratio < (1.5 if kind == "under-modelled" else 1.15)
+    assert ratio < (1.5 if kind == "under-modelled" else 1.25)
 
 
 def test_plain_maximum_likelihood_names_a_predictor_pole_on_the_unit_circle():

@@ -84,6 +84,8 @@ def identify(
             stopping=Stopping(max_iter, TOLERANCE if tol is None else tol, bar),
             early=tol is None and initial in ("integrated", "shared"),
         )
+        # Plain maximum likelihood at a given order fits just that model.
+        drifts = 0 if drifts is None and request.order and not criterion.integrated else drifts
         drifts = check_drifts(drifts, data.n_outputs, criterion.may_drift)
         if simulation or is_affordable(order, data):
             chosen = select(criterion, analysis, stable, drifts)

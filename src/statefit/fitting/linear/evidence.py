@@ -16,7 +16,7 @@ from statefit.states.kalman.predictor.innovations import Innovations
 
 _SLOW = 30
 """A mode is slow if the record lasts fewer of its time constants."""
-_DRIFT, _PER_OUTPUT, _PRESUMED = 3.0, 6.5, -8.0
+_DRIFT, _PLAIN_DRIFT, _PER_OUTPUT, _PRESUMED = 3.0, 4.5, 6.5, -8.0
 """Critical values of twice the gain in log-likelihood. A drift's variance lies on a boundary and
 has a prior, so they come from simulations: about 1% of records without a drift pass."""
 _FEEDTHROUGH_ALARM = 0.01
@@ -32,9 +32,9 @@ def penalty_of(criterion: Criterion, form: Innovations, presumed: int) -> float:
     counted, starts = criterion.n_params(form.output_error()) - form.order * further, n * further
     # The correction of Hurvich and Tsai (1989), for few values to a parameter.
     crowding = 2 * (counted + starts) ** 2 / max(total - counted - starts - 1, 1)
+    first = _DRIFT if criterion.integrated else _PLAIN_DRIFT
     drifts = sum(
-        _PRESUMED if r < presumed else _DRIFT + _PER_OUTPUT * (p - 1 - r)
-        for r in range(form.drifts)
+        _PRESUMED if r < presumed else first + _PER_OUTPUT * (p - 1 - r) for r in range(form.drifts)
     )
     return counted * math.log(len(criterion.data)) + 2 * starts + crowding + drifts
 

@@ -64,7 +64,7 @@ def as_fit(
         notes=notes,
         **fields,
     )
-    return at_neutral_scale(fit, form) if criterion.integrated else fit
+    return at_neutral_scale(fit, form, maximum.point.at_floor) if criterion.integrated else fit
 
 
 def _with_unbiased_noise(criterion: Criterion, maximum: LocalMaximum) -> tuple[Innovations, float]:

@@ -26,14 +26,14 @@ from statefit.states.kalman.predictor.innovations import Innovations
 _LARGEST_LOG_SCALE = 50
 
 
-def at_neutral_scale(fit: LinearFit, form: Innovations) -> LinearFit:
+def at_neutral_scale(fit: LinearFit, form: Innovations, exact: bool) -> LinearFit:
     """Where `loglik` is the likelihood with fitted first states, at which the history ends.
 
-    `form` is the model's, on scaled signals.
+    `form` is the model's, on scaled signals. With `exact` data, rounding has a say in the filter.
     """
     data, n = fit.data, len(form.A)
     assert data is not None
-    if observed_values(data) == data.n_samples * data.n_outputs:
+    if not exact and observed_values(data) == data.n_samples * data.n_outputs:
         # The two differ by log det(S) / 2, for the information S on each first state.
         lengths = Counter(map(len, data.records))
         shown = form.C.T @ np.linalg.solve(form.cov, form.C)
