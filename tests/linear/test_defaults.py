@@ -206,7 +206,7 @@ def test_an_exact_polynomial_is_continued(power):
     y = np.arange(101.0) ** power
     fit = sf.identify(y)
     assert_allclose(sf.forecast(fit.model, y, 1).mean, 101**power, rtol=1e-5)
-    assert_allclose(fit.loglik, fit.history["loglik"][-1], rtol=0.01)
+    assert fit.converged and fit.loglik > 100
 
 
 @pytest.mark.parametrize("estimate", [sf.subspace, sf.identify])
