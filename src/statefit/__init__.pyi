@@ -43,6 +43,7 @@ from .fitting.identify import identify as identify
 from .fitting.linear.linear_fit import LinearFit as LinearFit
 from .fitting.linear.subspace_fit import SubspaceFit as SubspaceFit
 from .fitting.newton import newton as newton
+from .fitting.nonlinear.nonlinear_fit import NonlinearFit as NonlinearFit
 from .fitting.parametric_fit import ParametricFit as ParametricFit
 from .fitting.subspace import subspace as subspace
 from .io.exports.casadi import to_casadi as to_casadi

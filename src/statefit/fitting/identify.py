@@ -11,7 +11,6 @@ from statefit.fitting.linear.criterion import Criterion, is_affordable
 from statefit.fitting.linear.delayed_fit import with_delays
 from statefit.fitting.linear.initial import choose_initial
 from statefit.fitting.linear.large_models import select_by_em
-from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.masked_objective import with_any_noise
 from statefit.fitting.linear.order_selection import select
 from statefit.fitting.linear.preparation import prepare
@@ -19,7 +18,9 @@ from statefit.fitting.linear.reporting import as_fit
 from statefit.fitting.linear.request import Request, check_choice, check_drifts, check_focus
 from statefit.fitting.linear.simulation_focus import select_by_simulation
 from statefit.fitting.linear.state_scale import at_scale_of
+from statefit.numerics.arrays import Seed
 from statefit.numerics.lapack import one_blas_thread
+from statefit.numerics.seeds import generator_of
 from statefit.optimise.levenberg_marquardt import TOLERANCE, Stopping, check_stopping
 from statefit.optimise.progress import Progress
 from statefit.states.kalman.predictor.long_records import condensed
@@ -29,6 +30,7 @@ def identify(
     data: Any,
     order: int | None = None,
     *,
+    nonlinear: bool | str = False,
     focus: str = "prediction",
     feedthrough: bool | None = None,
     feedback: bool | None = None,
@@ -44,12 +46,15 @@ def identify(
     tol: float | None = None,
     progress: bool | None = None,
     executor: Executor | None = None,
-) -> LinearFit:
+    rng: Seed = 0,
+) -> Any:
     """Fit a linear model: a subspace start, then Newton's method on the likelihood.
 
     Wherever an option is None, the data decide, and the summary says how.
 
     order        of the plant; by default, the one with the lowest BIC
+    nonlinear    True adds a small network to the linear model, and gives a `NonlinearFit`; or
+                 "polynomial", "hammerstein", "wiener" or "wiener-hammerstein"
     focus        "prediction" is the likelihood; "simulation" minimises the simulation error
     feedthrough  whether D is estimated; by default if a test finds it, and no loop mimics it
     feedback     whether the inputs answer the outputs within the same sample
@@ -68,8 +73,14 @@ def identify(
                  integrated fit also stops where steps gain far less than fitting noise would
     progress     by default a progress line appears after a few seconds
     executor     reads long records in parts, in other processes or on a cluster
+    rng          draws a nonlinear model's first weights
     """
     data = as_data(data)
+    if nonlinear:
+        from statefit.fitting.nonlinear.black_box import check_structure, fit_black_box
+
+        structure = check_structure(nonlinear, data, drifts=drifts, season=season)
+        drifts, season, generator = False, False, generator_of(rng)
     request = Request.of(order, horizon, None, feedthrough, offsets, feedback)
     simulation, stable = check_focus(focus), check_choice(stable, "stable")
     check_stopping(max_iter, tol or 0.0)
@@ -111,6 +122,11 @@ def identify(
     fit = replace(fit, outliers=ready.outliers, warnings=(*ready.warnings, *fit.warnings))
     for warning in fit.warnings:
         warn(warning)
+    if nonlinear:
+        with one_blas_thread(), Progress("nonlinear", progress) as bar:
+            stopping = Stopping(max_iter, 0.01 if tol is None else tol, bar)
+            direct = not feedback if feedthrough is None else feedthrough
+            return fit_black_box(fit, structure, direct, stopping, generator)
     return fit
 
 

@@ -29,6 +29,7 @@ from statefit.optimise.quadratic_model import ACTIVE, QuadraticModel
 from statefit.optimise.result import INTERRUPTED, Interruption, Optimum, Status
 
 TOLERANCE = 1e-4
+FIRST_DAMPING = 1e-6
 _LEAST_DAMPING = 1e-10
 _MOST_DAMPING = 1e12
 _CORRECTIONS = 3
@@ -62,19 +63,21 @@ def maximise(
     check_saddle: bool = False,
     negligible: float = 0.0,
     spent: int = 0,
+    damping: float = FIRST_DAMPING,
     progress: Progress = SILENT,
 ) -> Optimum:
     """Step from `start`, which must meet the `constraints`, until a full step predicts under `tol`.
 
     `step_bound(x)` limits the change of each entry in one step from x. `check_saddle` asks for the
     exact curvature at the end. It also ends when three steps together gain less than `negligible`.
-    `spent` iterations of an earlier stage count towards `max_iter`.
+    `spent` iterations of an earlier stage count towards `max_iter`, and its `damping` may go on.
     Ctrl-C returns the best point so far.
     """
     check_stopping(max_iter, tol)
     status, message = Status.INTERRUPTED, INTERRUPTED
     with np.errstate(all="ignore"):
         run = _Run(objective, np.array(start, float), constraints, step_bound, tol)
+        run.damping = damping
         with Interruption():
             status, message = run.iterate(max_iter, spent, check_saddle, negligible, progress)
     path, values = zip(*run.accepted, strict=True)
@@ -85,6 +88,7 @@ def maximise(
         path=list(path),
         values=list(values),
         curvature=run.information,
+        damping=run.damping,
     )
 
 
@@ -109,7 +113,7 @@ class _Run:
                 " closer to the data, or with more noise"
             )
         self.accepted: list[tuple[Array, float]] = []
-        self.damping, self.age, self.gain = 1e-6, 0, np.inf
+        self.damping, self.age, self.gain = FIRST_DAMPING, 0, np.inf
         self.information: Array | None = None
         self.exact: Array | None = None
         self.upward: Array | None = None
@@ -208,10 +212,11 @@ class _Run:
             gradient = partial(gradient_at, self.objective)
             found = differenced(gradient, self.x, self.point.gradient, previous)
             information, self.upward = made_positive(found)
-            self.coordinates, self.exact = ENTRIES, None
+            self.coordinates, self.exact, metric = ENTRIES, None, None
         else:
-            information, self.exact, self.coordinates = given
-        self.information, self.metric = information, scales(information) ** -2
+            information, self.exact, self.coordinates, metric = given
+        self.information = information
+        self.metric = scales(information) ** -2 if metric is None else metric
         if self.exact is not None and self.linearised[0].max(initial=-1) > -ACTIVE:
             self.exact = self.exact + self.augmentation(information)
 

@@ -43,6 +43,8 @@ class Curvature(NamedTuple):
     """Positive semidefinite: Fisher's information, or the Gauss-Newton matrix."""
     exact: Array | None = None
     coordinates: Coordinates = ENTRIES
+    metric: Array | None = None
+    """The diagonal that damping adds a multiple of; by default, that of `information`."""
 
 
 class Point:

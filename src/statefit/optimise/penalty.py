@@ -41,6 +41,7 @@ class PenalisedPoint(Point):
             base.information + rows.T @ added.information @ rows,
             None if base.exact is None else base.exact + rows.T @ hessian @ rows,
             base.coordinates,
+            base.metric,
         )
 
     @cached_property

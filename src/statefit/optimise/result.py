@@ -59,6 +59,7 @@ class Optimum(Stopped):
     values: list[float]
     curvature: Array | None = None
     """The last curvature used, made positive. Pass it to `differenced` for standard errors."""
+    damping: float = 0.0
     on_bound: Array | None = None
     """Where bounds were looked for, the entries of x that ended on one."""
 

@@ -88,7 +88,7 @@ def _inverse_information(criterion: Criterion, form: Innovations) -> Array:
     objective = criterion.likelihood(form, free)
     point = objective(objective.start)
     redundant = n * n + form.drifts**2 + (n + form.drifts) * bool(free[0, -form.sizes[2] - 1])
-    information, _, coordinates = point.curvature() or (None, None, ENTRIES)
+    information, _, coordinates, _ = point.curvature() or (None, None, ENTRIES, None)
     directions = coordinates.local(np.eye(len(objective.start)))
     redundant -= directions.shape[0] - directions.shape[1]
     if information is None or (
