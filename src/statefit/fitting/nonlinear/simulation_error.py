@@ -55,6 +55,9 @@ class Segments:
             recurrent.simulate(*graph, weights, z[part], n, self.y.shape[1])
         return z
 
+    def outputs(self, graph: Graph, x: Array) -> Array:
+        return self.simulate(graph, x)[:, -self.y.shape[1] :]
+
     def errors(self, z: Array, scored: Array) -> Array:
         return np.where(scored, self.y - z[:, -self.y.shape[1] :], 0.0)
 
@@ -130,8 +133,7 @@ class Simulated(Point):
         self._weights = x[: len(objective.graph.source)].copy()
         self.nodes = objective.segments.simulate(objective.graph, x)
         self.errors = objective.segments.errors(self.nodes, objective.scored)
-        self.variances = np.einsum("ti,ti->i", self.errors, self.errors)
-        self.variances = self.variances / np.maximum(objective.counts, 1) + _FLOOR
+        self.variances = mean_squares(self.errors, objective.scored)
         fit = objective.worth * objective.counts @ np.log(self.variances)
         self.value = -0.5 * float(fit + objective.precision @ (x - objective.centre) ** 2)
         objective.work.done += objective.pass_cost

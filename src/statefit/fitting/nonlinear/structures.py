@@ -22,9 +22,11 @@ class Group(IntEnum):
     """Weights that share a prior."""
 
     LINEAR = 0
-    HIDDEN = 1
-    TO_STATES = 2
-    TO_OUTPUTS = 3
+    POLES = 1
+    """The linear weights from states to states."""
+    HIDDEN = 2
+    TO_STATES = 3
+    TO_OUTPUTS = 4
 
 
 class Plant(NamedTuple):
@@ -77,7 +79,7 @@ class Wiring:
         sources = [*states, *inputs, "1"]
         return [
             [
-                (source, weight, Group.LINEAR)
+                (source, weight, Group(i < plant.order and source in states))
                 for source, weight in zip(sources, row, strict=True)
                 if self.direct or i < plant.order or source not in inputs or weight
             ]

@@ -1,14 +1,15 @@
 """Size, shrinkage and stopping of a nonlinear black box, from its training data alone.
 
-A fifth of the outputs is held out, in blocks that the simulation runs through. Steps come in
-rounds. After each, the precision of each group of weights is set by the evidence (MacKay 1992),
-and the held-out error says whether to go on. When it stops falling the model grows, until that
-fails too.
+Each member of a committee holds out a fifth of the outputs, which its simulation runs through. A
+long record has one member. Steps come in rounds. After each, the precision of each group of weights
+is set by the evidence (MacKay 1992), and the committee's held-out error says whether to go on.
+When that falls slowly the model grows, until growing fails too.
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
@@ -16,7 +17,6 @@ from scipy.linalg import lapack
 from statefit.fitting.nonlinear.linear_start import Start
 from statefit.fitting.nonlinear.simulation_error import (
     Segments,
-    Simulated,
     SimulationError,
     Work,
     mean_squares,
@@ -28,27 +28,22 @@ from statefit.optimise.levenberg_marquardt import FIRST_DAMPING, Stopping, maxim
 from statefit.optimise.result import Status
 
 MOST_WEIGHTS = 4000
-MOST_WORK = 2.5e11
-"""A few minutes of one core."""
-CHEAP = 1.5e10
-"""Further random starts are tried while the work is below this."""
-_BLOCKS, _ROUND = 25, 15
+FOLDS, _ROUND = 5, 15
 _GROW, _GO_ON = 0.03, 0.003
 """Falls of the held-out RMS error in a round: below one the model grows, below the other it ends."""
-_MOST_PRECISION = np.array([1.0, 1.0, 1e8, 1e8])
+_MOST_PRECISION = np.array([1.0, 1.0, 1.0, 1e8, 1e8])
 """By `Group`. Scaled signals make weights of order one."""
+_HELD = 1e16
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class Member:
     wiring: Wiring
     size: int
     x: Array
     """The weights, and then the first states."""
     centre: Array
-    precisions: Array = field(default_factory=lambda: np.ones(len(Group)))
-    error: float = math.inf
-    """The geometric mean of the outputs' held-out RMS errors."""
+    precisions: Array
     worth: float = 1.0
     damping: float = FIRST_DAMPING
     values: tuple[float, ...] = ()
@@ -72,16 +67,45 @@ class Candidate:
         return np.array(groups + [Group.LINEAR] * self.states.size)
 
 
-def held_out(segments: Segments) -> Array:
-    """(samples, 1). The start of a segment is never held out, since it sets the first state."""
-    held = np.arange(len(segments.y)) * _BLOCKS // len(segments.y) % 5 == 3
+class Committee(NamedTuple):
+    members: list[Member]
+    squares: Array
+    """Each output's mean square error, from the median of the members that held a sample out."""
+    worth: float
+    """Of each of those errors, in independent values."""
+
+    @property
+    def error(self) -> float:
+        """The geometric mean of the RMS errors."""
+        return float(np.nan_to_num(np.exp(np.log(self.squares).mean() / 2), nan=np.inf, posinf=np.inf))
+
+    @property
+    def size(self) -> int:
+        return self.members[0].size
+
+    @property
+    def steps(self) -> int:
+        return max(len(one.values) for one in self.members)
+
+
+def held_out(segments: Segments, fold: int) -> Array:
+    """Of the outputs that were measured, a fifth in up to five blocks.
+
+    A model would interpolate across blocks that are not long beside its memory. The start of a
+    segment is never held out, since it sets the first state.
+    """
+    seen = ~np.isnan(segments.y)
+    blocks = FOLDS * int(np.clip(len(seen) // (10 * FOLDS * segments.memory), 1, 5))
+    held = (seen.cumsum(0) - 1) * blocks // np.maximum(seen.sum(0), 1) % FOLDS == fold
     for part in segments.slices:
-        held[part][: min(segments.memory, (part.stop - part.start) // 4)] = False
-    return held[:, None]
+        held[part][: min(segments.memory // 5 + segments.order, len(held[part]) // 4)] = False
+    return held & seen
 
 
 def correlation_time(errors: Array) -> float:
     """Samples for each independent one: the sum of squared autocorrelations (Bartlett 1935)."""
+    if len(errors) < 2:
+        return 1.0
     spectrum = np.abs(np.fft.rfft(errors[: 2**15], axis=0)) ** 2
     r = np.fft.irfft(spectrum, axis=0)
     lags = max(len(r) // 10, 1)
@@ -91,113 +115,133 @@ def correlation_time(errors: Array) -> float:
 
 
 class Training:
-    """One search. `best` is always usable, so Ctrl-C may end it anywhere."""
+    """One search, within `most_work`. `best` is always usable, so Ctrl-C may end it anywhere."""
 
-    best: Candidate
+    best: Committee
+    holds_poles = False
+    """Bounded units then keep a stable model's outputs bounded, wherever the data are silent."""
 
     def __init__(
-        self, segments: Segments, direct: bool, stopping: Stopping, rng: np.random.Generator
+        self,
+        segments: Segments,
+        members: int,
+        most_work: float,
+        direct: bool,
+        stopping: Stopping,
+        rng: np.random.Generator,
     ) -> None:
-        self.segments, self._direct, self._stopping, self.rng = segments, direct, stopping, rng
-        self.seen, held = ~np.isnan(segments.y), held_out(segments)
-        self.fitted, self.held = self.seen & ~held, self.seen & held
+        self.segments, self.most_work = segments, most_work
+        self.direct, self.stopping, self.rng = direct, stopping, rng
+        self.seen = ~np.isnan(segments.y)
+        self.folds = [held_out(segments, (k + 3) % FOLDS) for k in range(members)]
         self.work, self.status = Work(), Status.CONVERGED
 
-    def wired(self, structure: Structure, start: Start, size: int) -> Candidate:
-        wiring = Wiring(start.plants, self._direct, self.rng)
+    def wired(self, structure: Structure, start: Start, size: int) -> Member:
+        wiring = Wiring(start.plants, self.direct, self.rng)
         structure.wire(wiring, size)
         weights, groups = np.array(list(wiring.edges.values())).T
-        x = np.append(weights, start.states)
-        return Candidate(wiring, size, x, np.append(weights * (groups == Group.LINEAR), start.states))
+        centre = np.append(weights * (groups <= Group.POLES), start.states)
+        precisions = np.ones(len(Group))
+        precisions[Group.POLES] = _HELD if self.holds_poles else 1.0
+        return Member(wiring, size, np.append(weights, start.states), centre, precisions)
 
-    def errors(self, one: Candidate, scored: Array) -> Array:
-        return self.segments.errors(self.segments.simulate(one.graph, one.x), scored)
+    def linear(self, structure: Structure, start: Start) -> Committee:
+        return self._judged([self.wired(structure, start, 0)] * len(self.folds))
 
-    def judged(self, one: Candidate) -> Candidate:
-        errors = self.errors(one, self.seen)
-        return self._judged(one, errors)
+    def _judged(self, members: list[Member]) -> Committee:
+        segments, held = self.segments, np.any(self.folds, axis=0)
+        errors = [segments.errors(segments.simulate(m.graph, m.x), self.seen) for m in members]
+        members = [
+            replace(one, worth=1 / correlation_time(np.where(fold, 0.0, own)))
+            for one, own, fold in zip(members, errors, self.folds, strict=True)
+        ]
+        pooled = np.zeros(held.shape)
+        for k, fold in enumerate(self.folds[:FOLDS]):
+            pooled[fold] = np.median(errors[k::FOLDS], axis=0)[fold]
+        worth = 1 / correlation_time(pooled[held.any(1)])
+        return Committee(members, mean_squares(pooled, held), worth)
 
-    def _judged(self, one: Candidate, errors: Array) -> Candidate:
-        squares = mean_squares(np.where(self.held, errors, 0.0), self.held)[self.held.any(0)]
-        error = float(np.exp(np.log(squares).mean() / 2))
-        worth = 1 / correlation_time(errors / np.sqrt(mean_squares(errors, self.seen)))
-        return replace(one, error=error if error < math.inf else math.inf, worth=worth)
-
-    def stepped(self, one: Candidate, scored: Array, steps: int) -> Candidate:
+    def _stepped(self, one: Member, scored: Array, steps: int) -> Member:
         """After one round."""
-        groups = one.groups
-        objective = SimulationError(
-            self.segments, one.graph, scored, one.centre, one.precisions[groups], one.worth, self.work
-        )
+        groups, (_, tol, progress) = one.groups, self.stopping
+        prior = one.centre, one.precisions[groups]
+        objective = SimulationError(self.segments, one.graph, scored, *prior, one.worth, self.work)
         cost = objective.sample_cost * len(scored) / objective.stride + 8 * objective.pass_cost
-        steps = min(steps, max(int(MOST_WORK / 8 / cost), 3))
-        _, tol, progress = self._stopping
+        steps = min(steps, max(int(self.most_work / (8 * cost * len(self.folds))), 3))
         found = maximise(
             objective, one.x, max_iter=steps, tol=tol, damping=one.damping, progress=progress
         )
         if found.interrupted:
             raise KeyboardInterrupt
-        assert isinstance(found.point, Simulated) and found.curvature is not None
-        one = replace(
+        assert found.curvature is not None
+        return replace(
             one,
             x=found.x,
             precisions=_by_evidence(found.curvature, found.x, groups, one.precisions),
             damping=min(found.damping, 1e-3),
             values=(*one.values, *found.values[1:]),
         )
-        return self._judged(one, self.segments.errors(found.point.nodes, self.seen))
 
     def _may_step(self, spent: int = 0) -> int:
-        steps = min(self._stopping.max_iter - spent, _ROUND)
-        return max(steps, 0) if self.work.done < MOST_WORK else 0
+        steps = min(self.stopping.max_iter - spent, _ROUND)
+        return max(steps, 0) if self.work.done < self.most_work else 0
 
-    def trained(self, one: Candidate, fall: float = _GROW, patience: int = 2) -> Candidate:
+    def trained(self, now: Committee, fall: float = _GROW) -> Committee:
         """At the round with the least held-out error."""
-        best, idle, before = one, 0, len(one.values)
-        while idle < patience and (steps := self._may_step(len(one.values) - before)):
-            one = self.stepped(one, self.fitted, steps)
-            idle = 0 if one.error < (1 - fall) * best.error else idle + 1
-            best = one if one.error < best.error else best
-            self.best = one if one.error < self.best.error else self.best
-            import os, time
-            if os.environ.get("NET"): print(one.size, len(one.values), f"{one.error:.5g} worth {one.worth:.2g} damp {one.damping:.1g} work {self.work.done:.3g} cpu {time.process_time():.1f}", one.precisions.round(2).tolist(), flush=True)
+        best, idle, before = now, 0, now.steps
+        while idle < 2 and (steps := self._may_step(now.steps - before)):
+            now = self._round(now, steps)
+            idle = 0 if now.error < (1 - fall) * best.error else idle + 1
+            best = now if now.error < best.error else best
+            if now.error < self.best.error:
+                self.best = now
+            import os
+            import time
         if self.best is best:
             self.status = Status.CONVERGED if idle else Status.MAX_ITER
         return best
 
-    def finished(self, one: Candidate) -> Candidate:
-        """With the held-out blocks fitted too, under the shrinkage that was found without them."""
-        return self.stepped(one, self.seen, min(self._stopping.max_iter, _ROUND))
+    def refitted(self, now: Committee) -> Committee:
+        """After one round, whatever becomes of the held-out error."""
+        return self._round(now, self._may_step())
 
-    def grown(self, structure: Structure, start: Start) -> Candidate:
+    def _round(self, now: Committee, steps: int) -> Committee:
+        pairs = zip(now.members, self.folds, strict=True)
+        return self._judged([self._stepped(one, self.seen & ~held, steps) for one, held in pairs])
+
+    def finished(self, members: list[Member]) -> list[Member]:
+        """With the held-out blocks fitted too, under the shrinkage that was found without them."""
+        steps = min(self.stopping.max_iter, _ROUND)
+        return [self._stepped(one, self.seen, steps) for one in members]
+
+    def grown(self, structure: Structure, start: Start) -> None:
         """Through the structure's sizes."""
-        best = self.judged(self.wired(structure, start, 0))
-        most = min(MOST_WEIGHTS, self.fitted.sum() // 2)
-        variables = len(best.wiring.states + best.wiring.inputs)
+        # The start has met the held-out blocks, so its error there is no measure for others.
+        best = self.linear(structure, start)
+        best = best._replace(squares=np.full_like(best.squares, np.inf))
+        variables = self.segments.order + self.segments.u.shape[1]
         for size in structure.sizes:
             if not structure.random and math.comb(variables + size, size) > MOST_WEIGHTS:
                 break
-            larger = self.wired(structure, start, size)
-            if len(larger.weights) > (most if best.size else MOST_WEIGHTS):
+            larger = [_taking_over(self.wired(structure, start, size), old) for old in best.members]
+            most = min(MOST_WEIGHTS, self.seen.sum() // 2) if best.size else MOST_WEIGHTS
+            if len(larger[0].weights) > most or not self._may_step():
                 break
-            if not self._may_step():
-                break
-            learned = dict(zip(best.wiring.edges, best.weights, strict=True))
-            weights = map(learned.get, larger.wiring.edges, larger.weights)
-            larger = replace(
-                best,
-                wiring=larger.wiring,
-                size=size,
-                x=np.append(list(weights), best.states),
-                centre=larger.centre,
-            )
-            before, found = best, self.trained(larger)
+            before, found = best, self.trained(best._replace(members=larger))
             best = found if found.error < best.error else best
             # An odd nonlinearity gains nothing from terms of even degree.
-            idle = found.error > (1 - _GROW) * before.error
-            if idle and (structure.random or size % 2):
+            if found.error > (1 - _GROW) * before.error and (structure.random or size % 2):
                 break
-        return self.trained(best, _GO_ON) if best.size else best
+        if best.size and self._may_step():
+            self.trained(best, _GO_ON)
+
+
+def _taking_over(new: Member, old: Member) -> Member:
+    """The larger graph, with what the smaller has learned."""
+    learned = dict(zip(old.wiring.edges, old.weights, strict=True))
+    weights = list(map(learned.get, new.wiring.edges, new.weights))
+    x = np.append(weights, old.states)
+    return replace(old, wiring=new.wiring, size=new.size, x=x, centre=new.centre)
 
 
 def _by_evidence(information: Array, x: Array, groups: Array, precisions: Array) -> Array:
@@ -208,4 +252,4 @@ def _by_evidence(information: Array, x: Array, groups: Array, precisions: Array)
     determined = 1 - precisions[groups] * lapack.dpotri(root, lower=True)[0].diagonal()
     counts, squares = (np.bincount(groups, one, len(Group)) for one in (determined, x**2))
     found = np.clip(counts / np.maximum(squares, 1e-300), 1e-2, _MOST_PRECISION)
-    return np.where((squares > 0) & (np.arange(len(Group)) != Group.LINEAR), found, precisions)
+    return np.where((squares > 0) & (np.arange(len(Group)) > Group.POLES), found, precisions)
