@@ -79,6 +79,7 @@ OWN_PART = sf.GreyBox(
 STRUCTURAL = OWN_PART + Level(evolving=False) + Seasonal(3, evolving=False)
 REGRESSION = OWN_PART + Regression()
 NONLINEAR, NOISE_FREE = nonlinear(), nonlinear(noise=0.0)
+BENT = nonlinear(0.01, lambda x, u, p, t: sf.Normal(x + 0.3 * x**2, 0.1 * p.s))
 COUNTS = nonlinear(observation=lambda x, u, p, t: sf.Poisson(10 * p.s * np.exp(x / 2)))
 SDE = sf.ContinuousModel(PARAMETERS, first, drift, sensor, lambda x, u, p, t: 0.2)
 ODE = sf.ContinuousModel(PARAMETERS, first, drift, sensor)
@@ -107,6 +108,11 @@ KINDS = {
     "identify, no inputs": Kind(SERIES, black_box(sf.identify), "black undriven"),
     "identify, delayed": Kind(LINEAR, black_box(sf.identify, delays=1), "black"),
     "identify, simulation": Kind(LINEAR, black_box(sf.identify, focus="simulation"), "black focus"),
+    "identify, nonlinear": Kind(
+        BENT,
+        lambda _, data: sf.identify(data, 1, nonlinear="wiener", max_iter=10),
+        "nonlinear weights",
+    ),
     "subspace": Kind(LINEAR, black_box(sf.subspace), "black"),
     "em": Kind(LINEAR, partial(sf.em, max_iter=200), "black started"),
     "newton, linear": Kind(LINEAR, by(starts=2), "black started"),
@@ -283,6 +289,7 @@ CALLS = TAKE_EITHER | {
     "plot.components": lambda c, fit: drawn(sf.plot.components, fit),
     "compare_fits": lambda c, fit: sf.compare_fits([fit, fit], c.other),
     "write_report": lambda c, fit: sf.write_report(fit, c.folder / "report.html", c.other),
+    "plot.curves": lambda c, fit: drawn(sf.plot.curves, fit),
     "plot.order": lambda c, fit: drawn(sf.plot.order, fit),
     "plot.convergence": lambda c, fit: drawn(sf.plot.convergence, fit),
     "plot.profile": lambda c, fit: drawn(sf.plot.profile, fit, "s", 0.3),
@@ -318,6 +325,10 @@ EXPORTS = "(to|from)_(control|scipy|mat)"
 # The calls, the tags that the case has (or with "-", lacks), and the message. The first line wins.
 REFUSALS = [
     ("fit", "uneven -continuous -nonlinear", "unevenly sampled|uneven"),
+    ("fit", "uneven weights", "uneven"),
+    (r"confint|derived|(plot\.)?profile|bootstrap|study", "weights", "no standard errors"),
+    ("likelihood_ratio", "weights", "no standard errors"),
+    ("plot.curves", "-weights", "no static curves"),
     (r"identify|subspace|(plot\.)?stabilisation|decimate", "uneven", "even"),
     (f"{LINEAR_ONLY}|{EXPORTS}", "nonlinear", "linear"),
     (f"{LINEAR_ONLY}|{EXPORTS}|to_casadi", "varying", "varies with the inputs"),

@@ -76,6 +76,7 @@ from .models.distributions import Transformed as Transformed
 from .models.greybox import GreyBox as GreyBox
 from .models.linear import InnovationsForm as InnovationsForm
 from .models.linear import LinearModel as LinearModel
+from .models.network import Network as Network
 from .models.nonlinear import NonlinearModel as NonlinearModel
 from .report import plot as plot
 from .report.page import write_report as write_report

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from statefit.analysis.estimates import Estimate, Shapes, quantile
-from statefit.analysis.refitting import check_fit, efficient
+from statefit.analysis.refitting import check_fit, check_has_errors, efficient
 from statefit.analysis.sampling_distribution import BlackBoxDistribution, distribution_of
 from statefit.errors import ModelError, warn
 from statefit.fitting.fit import Fit
@@ -50,6 +50,7 @@ def confint(fit: Fit, level: float = 0.95) -> Estimate:
     Each is symmetric on the scale that removes its bounds, such as the logarithm for `Positive`.
     """
     check_fit(fit)
+    check_has_errors(fit)
     if not isinstance(fit, ParametricFit):
         raise ModelError(_NO_NAMES)
     quantile(level)

@@ -17,7 +17,7 @@ import numpy as np
 from statefit.analysis.constrained_fits import FixedParameter, PenalisedFunction, ProfiledQuantity
 from statefit.analysis.estimates import Shapes, quantile
 from statefit.analysis.intervals import Function, evaluate
-from statefit.analysis.refitting import at_maximum, check_fit, data_of
+from statefit.analysis.refitting import at_maximum, check_fit, check_has_errors, data_of
 from statefit.analysis.tabular import Tabular
 from statefit.errors import ModelError, StatefitError, warn
 from statefit.fitting.fit import Fit
@@ -111,6 +111,7 @@ def profile(
     `Profiles`.
     """
     check_fit(fit)
+    check_has_errors(fit)
     if not isinstance(fit, ParametricFit):
         raise ModelError("profiles need named parameters; for a black-box fit, use bootstrap")
     data_of(at_maximum(fit))

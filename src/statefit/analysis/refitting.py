@@ -10,6 +10,7 @@ from statefit.fitting.linear.delays import core_model, with_delay_states
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.subspace_fit import SubspaceFit
 from statefit.fitting.newton import newton
+from statefit.fitting.nonlinear.nonlinear_fit import NonlinearFit
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.function_model import held
 from statefit.models.linear import LinearModel
@@ -22,6 +23,14 @@ _refined: WeakKeyDictionary[Fit, Fit] = WeakKeyDictionary()
 def check_fit(fit: object) -> None:
     if not isinstance(fit, Fit):
         raise ModelError(f"expected a fit, such as newton returns, not {type(fit).__name__}")
+
+
+def check_has_errors(fit: Fit) -> None:
+    if isinstance(fit, NonlinearFit):
+        raise ModelError(
+            "the weights of a nonlinear black box have no standard errors; judge it by compare"
+            " on other data"
+        )
 
 
 def data_of(fit: Fit) -> Data:
@@ -49,6 +58,7 @@ def efficient(fit: Fit) -> Fit:
     Curvature gives the errors of maximum likelihood. A subspace estimate can be much further off.
     """
     check_fit(fit)
+    check_has_errors(fit)
     if not isinstance(fit, SubspaceFit):
         return fit
     if fit not in _refined:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from statefit.analysis.predictor_sensitivity import PredictorSensitivity
-from statefit.analysis.refitting import data_of, with_delays, without_delays
+from statefit.analysis.refitting import check_has_errors, data_of, with_delays, without_delays
 from statefit.data.records import Data
 from statefit.data.summary import summarise
 from statefit.errors import StatefitError
@@ -208,6 +208,7 @@ _black_boxes: WeakKeyDictionary[Fit, BlackBoxDistribution] = WeakKeyDictionary()
 def distribution_of(fit: Fit) -> ParametricDistribution | BlackBoxDistribution:
     if isinstance(fit, ParametricFit):
         return ParametricDistribution(fit)
+    check_has_errors(fit)
     assert isinstance(fit, LinearFit)
     if fit not in _black_boxes:
         _black_boxes[fit] = BlackBoxDistribution(fit)

@@ -32,6 +32,8 @@ Estimate = Callable[[Data, Any], Fit]
 
 def identify(args: Namespace, output: Output) -> None:
     keywords = stated(args, STRUCTURE + SEARCH)
+    if args.nonlinear and args.mat:
+        raise UsageError("--mat is for a linear model; use --save with --nonlinear")
 
     def estimate(data: Data, _: Any) -> Fit:
         with workers(args.workers) as pool:
@@ -163,7 +165,8 @@ def _add_fit(fit: Any, samples: str, args: Namespace, output: Output) -> None:
     names = (
         *("estimator", "converged", "interrupted", "message", "iterations", "loglik", "aic", "bic"),
         *("n_params", "order", "order_reason", "order_scores", "delays", "drifts", "poles"),
-        *("params", "stderr", "mc_error", "notes", "warnings"),
+        *("params", "stderr", "mc_error", "structure", "held_out_rmse", "linear_rmse"),
+        *("notes", "warnings"),
     )
     facts = {name: getattr(fit, name) for name in names if hasattr(fit, name)}
     if hasattr(fit.model, "matrices"):

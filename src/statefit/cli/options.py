@@ -12,7 +12,7 @@ READING = (
 )
 STRUCTURE = (
     *("order", "feedthrough", "feedback", "stable", "drifts", "season", "outliers", "initial"),
-    *("offsets", "horizon", "delays"),
+    *("offsets", "horizon", "delays", "nonlinear"),
 )
 COUNTED = {
     "--drifts": "N offsets drift as random walks; without N, one for each output",
@@ -141,6 +141,14 @@ def add_reading(parser: ArgumentParser) -> None:
 def add_structure(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("linear model").add_argument
     add("--order", type=_order, metavar="N", help="the number of states (default: lowest BIC)")
+    add(
+        "--nonlinear",
+        nargs="?",
+        const=True,
+        choices=["network", "polynomial", "hammerstein", "wiener", "wiener-hammerstein"],
+        metavar="KIND",
+        help="add a network, or a polynomial, hammerstein, wiener or wiener-hammerstein structure",
+    )
     add("--delays", type=_delays, metavar="N,...", help="of the inputs in samples, or auto")
     for flag, meaning in {
         "--feedthrough": "estimate D (default: if a test finds it)",

@@ -15,6 +15,7 @@ import numpy as np
 from statefit.data.metadata import HasMetadata
 from statefit.errors import ModelError
 from statefit.models.constraints import Bounded, Covariance, Fixed, Free, Positive, clipped_exp
+from statefit.models.network import Network
 from statefit.numerics.arrays import Array, frozen
 
 
@@ -159,7 +160,8 @@ class Parameters(Mapping[str, Free]):
     def _kinds(self) -> tuple[Array, Array, list[str]]:
         """`entries`, which of them are Positive, and the parameters that need a turn each."""
         positive = self.pack([type(one) is Positive] * len(one.entries) for one in self.values())
-        others = [name for name, one in self.items() if type(one) not in (Free, Positive, Fixed)]
+        plain = Free, Positive, Fixed, Network
+        others = [name for name, one in self.items() if type(one) not in plain]
         return self.entries, np.flatnonzero(positive), others
 
     def named(self, theta: Array | None = None) -> dict[str, Any]:
@@ -173,7 +175,14 @@ class Parameters(Mapping[str, Free]):
         }
 
     def namespace(self, theta: Array | None = None) -> Namespace:
-        return Namespace(self.named(theta))
+        values = self.named(theta)
+        for name, network in self.networks.items():
+            values[name] = functools.partial(network.evaluate, values[name])
+        return Namespace(values)
+
+    @functools.cached_property
+    def networks(self) -> dict[str, Network]:
+        return {name: one for name, one in self.items() if isinstance(one, Network)}
 
     def named_gradient(self, gradient: Array) -> dict[str, Any]:
         """A gradient in `theta` by name, without fixed parameters; symmetric for a covariance."""
@@ -192,6 +201,8 @@ class Parameters(Mapping[str, Free]):
             try:
                 kind = Free(declared[name].value) if isinstance(given, Free) else declared[name]
                 checked = kind.with_value(given.value if isinstance(given, Free) else given)
+                if name in self.networks and isinstance(given, Free):
+                    given = self.networks[name].declared_as(given)
             except ValueError as error:
                 raise ModelError(f"parameter {name!r}: {error}") from None
             declared[name] = given if isinstance(given, Free) else checked

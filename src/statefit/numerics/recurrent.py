@@ -22,7 +22,14 @@ SUM, TANH, PRODUCT = range(3)
 
 @kernel
 def simulate(
-    kind: Array, first: Array, source: Array, factors: Array, weights: Array, z: Array, n: int, p: int
+    kind: Array,
+    first: Array,
+    source: Array,
+    factors: Array,
+    weights: Array,
+    z: Array,
+    n: int,
+    p: int,
 ) -> None:
     """Fill `z`, which comes with the first state, the inputs and the ones."""
     given, following = z.shape[1] - len(kind), z.shape[1] - n - p

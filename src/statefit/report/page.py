@@ -18,6 +18,7 @@ from statefit.errors import ModelError, ignoring, silenced
 from statefit.extras import require
 from statefit.fitting.fit import Fit
 from statefit.fitting.markup import Markup, tag
+from statefit.fitting.nonlinear.nonlinear_fit import NonlinearFit
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.io.writing import replacing
 from statefit.models.components.sum import Sum
@@ -191,6 +192,8 @@ def _forecast(review: Review) -> Parts:
 
 
 def _dynamics(review: Review) -> Parts:
+    if isinstance(review.fit, NonlinearFit) and review.fit.curves:
+        yield _picture(review, "the static curves", plot.curves, review.fit)
     found, source, unit = review.poles, review.source, review.unit
     if found is None:
         return

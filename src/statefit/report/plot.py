@@ -5,6 +5,7 @@ draw on. `outputs=`, `inputs=` and `states=` choose channels by name or position
 responses, `unit=("minute", 60)` names a unit of time and gives its size in the model's own.
 """
 
+from statefit.report.curve_plot import curves
 from statefit.report.estimation_plots import convergence, order, profile
 from statefit.report.residual_plot import residuals
 from statefit.report.response_plots import bode, impulse, poles, stabilisation, step
@@ -15,6 +16,7 @@ __all__ = [
     "compare",
     "components",
     "convergence",
+    "curves",
     "data",
     "forecast",
     "impulse",

@@ -17,6 +17,7 @@ from statefit.errors import StatefitError
 from statefit.fitting.fit import Fit
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.subspace_fit import SubspaceFit
+from statefit.fitting.nonlinear.nonlinear_fit import NonlinearFit
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.greybox import GreyBox
 from statefit.models.protocols import is_linear
@@ -199,6 +200,8 @@ class Review:
 
 
 def _structure(fit: Fit) -> list[str]:
+    if isinstance(fit, NonlinearFit):
+        return [f"A black box of order {fit.order}, with {fit.structure}", *fit.gains()]
     if not isinstance(fit, LinearFit):
         kind = "linear" if is_linear(fit.model) else "nonlinear"
         size = count(fit.n_params, "free parameter")

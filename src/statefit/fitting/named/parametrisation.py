@@ -1,13 +1,14 @@
 """The `Parametrisation` by named parameters: x is their unconstrained coordinates `z`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from statefit.models.parameters import Parameters, Parametric
 from statefit.numerics.arrays import Array
-from statefit.optimise.objective import Curvature, Objective, Point
+from statefit.optimise.objective import Curvature, Evaluated, Objective, Point
 from statefit.optimise.penalty import penalised
 
 Named = TypeVar("Named", bound=Parametric)
@@ -27,6 +28,8 @@ class NamedParameters(Generic[Named]):
         self.starting_model = model
         self.parameters: Parameters = model.parameters
         self.start, self.logarithmic = self.parameters.coordinates(), self.parameters.logarithmic
+        if self.parameters.networks:
+            penalty = penalised(partial(_weight_prior, self.parameters), penalty)
         self.log_prior = None if penalty is None else self._over_coordinates(penalty)
         # A start at zero says nothing of a parameter's size.
         sizes = np.where(self.start != 0, np.abs(self.start), np.inf)
@@ -55,6 +58,16 @@ class NamedParameters(Generic[Named]):
             return _PulledBack(objective(theta), pull_back)
 
         return at
+
+
+def _weight_prior(parameters: Parameters, theta: Array) -> Point:
+    """Cauchy's, whose tails forgive a network's scales for being far off."""
+    free = np.zeros(len(theta))
+    for name in parameters.networks:
+        free[parameters.slices[name]] = ~parameters[name].held
+    weights = free * theta
+    curvature = 2 * free / (1 + weights**2)
+    return Evaluated(-float(np.log1p(weights**2).sum()), -curvature * weights, np.diag(curvature))
 
 
 class _PulledBack(Point):

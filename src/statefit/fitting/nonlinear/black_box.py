@@ -86,7 +86,9 @@ def fit_black_box(
         message=_ENDINGS[status],
         notes=_notes(chosen, used, data),
         warnings=linear.warnings,
-        structure=STRUCTURES[name].wording.format(chosen.size) if chosen.size else "linear",
+        structure=STRUCTURES[name].wording.format(chosen.size)
+        if chosen.size
+        else "no nonlinearity",
         size=chosen.size,
         order=model.order,
         held_out_rmse=frozen(std[:p] * np.sqrt(outcome.committee.squares)),
@@ -132,7 +134,9 @@ def _curves(one: Member, z: Array, data: Data, mean: Array, std: Array) -> tuple
     for argument, value in wiring.curves:
         node, zeros = wiring.nodes[argument], [0.0] * len(wiring.states + wiring.inputs)
         grid = np.linspace(z[:, node].min(), z[:, node].max(), 201)
-        curve = np.array([grid, one.graph.nodes(one.weights, zeros, {node: grid})[wiring.nodes[value]]])
+        curve = np.array(
+            [grid, one.graph.nodes(one.weights, zeros, {node: grid})[wiring.nodes[value]]]
+        )
         name = argument
         if (k := places.get(argument)) is not None:
             name, curve = (data.output_names + data.input_names)[k], mean[k] + std[k] * curve

@@ -28,7 +28,9 @@ def distilled(training: Training, members: list[Member], start: Start) -> Member
     ]
     # The real record comes first, and so do its first states.
     edges = np.cumsum([0, *np.tile(np.diff(real.edges), copies + 1)])
-    both = replace(real, y=np.vstack([real.y, *outputs]), u=np.vstack([real.u, *inputs]), edges=edges)
+    both = replace(
+        real, y=np.vstack([real.y, *outputs]), u=np.vstack([real.u, *inputs]), edges=edges
+    )
     work = min(_WORK_PER_SAMPLE * len(both.y) * real.order, training.most_work)
     student = Training(both, 1, work, training.direct, training.stopping, rng)
     start = start._replace(states=np.tile(start.states, (copies + 1, 1)))

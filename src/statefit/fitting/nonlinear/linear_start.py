@@ -73,15 +73,19 @@ def whitened(plant: Plant, starts: Array, segments: Segments, u: Array) -> tuple
     standard = (x - mean) / size
     values, vectors = np.linalg.eigh(standard.T @ standard / len(x))
     T = size[:, None] * vectors * np.sqrt(np.maximum(values, 1e-12))
-    new = np.column_stack([system[:, :n] @ T, system[:, n:-1], system[:, -1] + system[:, :n] @ mean])
+    new = np.column_stack(
+        [system[:, :n] @ T, system[:, n:-1], system[:, -1] + system[:, :n] @ mean]
+    )
     new[:n, -1] -= mean
     new[:n] = np.linalg.solve(T, new[:n])
     start = Start((Plant(new, n),), np.linalg.solve(T, (starts - mean).T).T)
     return start, x @ system[n:, :n].T + drive[:, n:]
 
 
-def splits(plant: Plant, segments: Segments, scored: Array, rng: np.random.Generator) -> list[Start]:
-    """The best few ways to share the poles and zeros between the parts of a Wiener-Hammerstein model.
+def splits(
+    plant: Plant, segments: Segments, scored: Array, rng: np.random.Generator
+) -> list[Start]:
+    """The best few ways to share the poles and zeros between two linear parts.
 
     Each is judged by a regression on powers of its inner signal (Sjöberg and Schoukens 2012).
     """

@@ -26,7 +26,8 @@ _STEP = 1e-6
 def mean_slopes(graph: Graph, weights: Array, z: Array, n: int, p: int) -> Array:
     """[A; C], over an even spread of the nodes' rows."""
     given = z[:: max(len(z) // 500, 1), : z.shape[1] - len(graph.kind) - 1].T
-    moved = given[:, None] + _STEP * np.eye(len(given), n + 1)[:, :, None]
+    steps = np.pad(_STEP * np.eye(len(given), n), ((0, 0), (0, 1)))
+    moved = given[:, None] + steps[:, :, None]
     results = np.mean(graph.nodes(weights, list(moved))[-n - p :], axis=2)
     return (results[:, :n] - results[:, n:]) / _STEP
 

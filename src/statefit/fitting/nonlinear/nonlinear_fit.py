@@ -34,6 +34,8 @@ class NonlinearFit(Fit):
     def gains(self) -> list[str]:
         """For each output, in words, what the nonlinearity gains over the linear model."""
         names = self.model.output_names or default_names("y", len(self.linear_rmse))
+        if not self.size:
+            return []
         return [
             f"{name}: RMS simulation error {ours:.4g} on held-out blocks, against {linear:.4g} for"
             f" the linear model ({1 - ours / linear:.1%} less)"
@@ -41,4 +43,4 @@ class NonlinearFit(Fit):
         ]
 
     def _details(self) -> list[str]:
-        return [f"Order {self.order}, {self.structure}", *self.gains()]
+        return [f"Order {self.order}, with {self.structure}", *self.gains()]

@@ -62,7 +62,8 @@ def select(
         starts = [start]
         if name == "wiener-hammerstein":
             starts = splits(start.plants[0], segments, training.seen & ~training.folds[0], rng)
-        for attempt in range(_MOST_STARTS if STRUCTURES[name].random and not short else 1):
+        restarts = _MOST_STARTS if STRUCTURES[name].random and not short else 1
+        for attempt in range(max(len(starts), restarts)):
             if attempt < len(starts) or training.work.done < _CHEAP:
                 training.grown(STRUCTURES[name], starts[attempt % len(starts)])
     status = Status.INTERRUPTED if search.happened else training.status

@@ -30,7 +30,7 @@ from statefit.optimise.result import Status
 MOST_WEIGHTS = 4000
 FOLDS, _ROUND = 5, 15
 _GROW, _GO_ON = 0.03, 0.003
-"""Falls of the held-out RMS error in a round: below one the model grows, below the other it ends."""
+"""A round's fall in held-out RMS error below which the model grows, and below which it ends."""
 _MOST_PRECISION = np.array([1.0, 1.0, 1.0, 1e8, 1e8])
 """By `Group`. Scaled signals make weights of order one."""
 _HELD = 1e16
@@ -77,7 +77,9 @@ class Committee(NamedTuple):
     @property
     def error(self) -> float:
         """The geometric mean of the RMS errors."""
-        return float(np.nan_to_num(np.exp(np.log(self.squares).mean() / 2), nan=np.inf, posinf=np.inf))
+        return float(
+            np.nan_to_num(np.exp(np.log(self.squares).mean() / 2), nan=np.inf, posinf=np.inf)
+        )
 
     @property
     def size(self) -> int:
@@ -195,8 +197,6 @@ class Training:
             best = now if now.error < best.error else best
             if now.error < self.best.error:
                 self.best = now
-            import os
-            import time
         if self.best is best:
             self.status = Status.CONVERGED if idle else Status.MAX_ITER
         return best

@@ -16,13 +16,12 @@ from statefit.fitting.fit import Fit
 from statefit.io.saved import migrations, model_fields
 from statefit.io.saved.archive import Archive, check_numbers
 from statefit.io.saved.classes import saved_class, saved_fields
-from statefit.models.black_box import BlackBoxModel
 from statefit.models.linear import LinearModel
 from statefit.models.parameters import Parametric
 from statefit.numerics.arrays import Array
 
 _DATA = ("records", "dt", "timed", "several", "time_unit", "units")
-_OWN_FORMS = ("LinearModel", "BlackBox", "Parametric", "Data", "Date")
+_OWN_FORMS = ("LinearModel", "Parametric", "Data", "Date")
 _UNKNOWN = "it holds {}, which this statefit does not know; upgrade statefit"
 
 
@@ -60,8 +59,6 @@ class Encoder:
         kind = type(value)
         if kind is LinearModel:
             return "LinearModel", value.fields()
-        if kind is BlackBoxModel:
-            return "BlackBox", model_fields.black_box_fields(value)
         if isinstance(value, Parametric):
             return "Parametric", model_fields.parametric_fields(value)
         if kind is Data:
@@ -141,8 +138,6 @@ class Decoder:
     def _build(self, kind: str, fields: dict[str, Any]) -> Any:
         if kind == "LinearModel":
             return model_fields.as_linear_model(fields)
-        if kind == "BlackBox":
-            return model_fields.as_black_box(fields, self.archive.size)
         if kind == "Parametric":
             if (fields["n_inputs"] or 0) > self.archive.size:
                 raise ValueError("a model has more inputs than the file has bytes")

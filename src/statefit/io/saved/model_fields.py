@@ -16,10 +16,12 @@ from statefit.data.metadata import KEYWORDS
 from statefit.errors import ModelError
 from statefit.io.saved.archive import check_numbers
 from statefit.models import constraints
+from statefit.models.black_box import BlackBoxModel, Equations, Graph
 from statefit.models.components import catalogue
 from statefit.models.components.sum import Sum
 from statefit.models.continuous import ContinuousModel
 from statefit.models.linear import LinearModel
+from statefit.models.network import Network
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array
 
@@ -46,24 +48,46 @@ def as_linear_model(fields: dict[str, Any]) -> LinearModel:
 
 def parametric_fields(model: Any) -> dict[str, Any]:
     declared = {
-        name: {"constraint": type(one).__name__, "value": one.value}
+        name: {"constraint": _constraint_name(one), "value": one.value}
         | ({"low": one.low, "high": one.high} if isinstance(one, constraints.Bounded) else {})
         for name, one in model.parameters.items()
     }
     n_inputs = None if is_linear(model) else model.likely_inputs()
-    return {
+    fields = {
         "kind": type(model).__name__,
         "parameters": declared,
         "metadata": model.metadata.keywords(),
         "n_inputs": n_inputs,
         "signature": _signature(model, n_inputs),
-    } | ({"components": catalogue.described(model)} if isinstance(model, Sum) else {})
+    }
+    if isinstance(model, BlackBoxModel):
+        fields["equations"] = vars(model.equations) | {"graph": model.equations.graph._asdict()}
+    return fields | ({"components": catalogue.described(model)} if isinstance(model, Sum) else {})
+
+
+def _constraint_name(declared: constraints.Free) -> str:
+    """A network's shape, like a function, comes from the model that `load` is handed."""
+    if isinstance(declared, Network):
+        return "Fixed" if isinstance(declared, constraints.Fixed) else "Free"
+    return type(declared).__name__
+
+
+def _as_black_box(equations: dict[str, Any], parameters: dict[str, Any]) -> BlackBoxModel:
+    graph, values = Graph(**equations["graph"]), {k: v["value"] for k, v in parameters.items()}
+    found = Equations(**equations | {"graph": graph})
+    check_numbers(found.mean, found.std, found.input_range, *values.values())
+    states_agree = found.order + sum(found.delays) == len(values["state_mean"])
+    if not states_agree or min(found.delays) < 0 or (np.diff(graph.first.astype(int)) < 0).any():
+        raise ValueError("the parts of a black box do not suit each other")
+    return BlackBoxModel(found, values)
 
 
 def as_parametric(fields: dict[str, Any], model: Any) -> Any:
     kind, names = fields["kind"], list(fields["parameters"])
     if "components" in fields:
         model = catalogue.rebuilt(fields["components"], model)
+    if "equations" in fields:
+        model = _as_black_box(fields["equations"], fields["parameters"])
     if model is None:
         raise ModelError(
             f"it holds the parameters {names} of a {kind}, whose functions are never saved; pass"
