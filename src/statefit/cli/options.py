@@ -12,7 +12,7 @@ READING = (
 )
 STRUCTURE = (
     *("order", "feedthrough", "feedback", "stable", "drifts", "season", "outliers", "initial"),
-    *("offsets", "horizon", "delays", "nonlinear"),
+    *("offsets", "horizon", "delays", "nonlinear", "rng"),
 )
 COUNTED = {
     "--drifts": "N offsets drift as random walks; without N, one for each output",
@@ -149,6 +149,7 @@ def add_structure(parser: ArgumentParser) -> None:
         metavar="KIND",
         help="add a network, or a polynomial, hammerstein, wiener or wiener-hammerstein structure",
     )
+    add("--rng", type=whole, metavar="N", help="the seed of --nonlinear (default: 0)")
     add("--delays", type=_delays, metavar="N,...", help="of the inputs in samples, or auto")
     for flag, meaning in {
         "--feedthrough": "estimate D (default: if a test finds it)",

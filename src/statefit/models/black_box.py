@@ -67,8 +67,8 @@ class Equations:
         inputs, waiting = [], list[Any]()
         for i, delay in enumerate(self.delays):
             scaled = (u[i] - self.mean[outputs + i]) / self.std[outputs + i]
-            *line, oldest = scaled, *x[n + len(waiting) :][:delay]
-            inputs.append(oldest)
+            line = [scaled, *x[n + len(waiting) :][:delay]]
+            inputs.append(line.pop())
             waiting += line
         z = self.graph.nodes(p.weights, [*x[:n], *inputs])
         return [*z[-n - outputs : -outputs], *waiting], z[-outputs:]

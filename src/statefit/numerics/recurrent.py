@@ -125,13 +125,13 @@ def sensitivities(
                     slope = fma(slope, 1 - row[given + j] ** 2, 0.0)
                 elif kind[j] == PRODUCT:
                     for side in range(2):
-                        node, other = np.int64(factors[j, side]), row[factors[j, 1 - side]]
+                        node, other = int(factors[j, side]), row[factors[j, 1 - side]]
                         store(slopes, node, c, fma(slope, other, load(slopes, node, c)))
                 for edge in range(first[j], first[j + 1]):
                     e = np.uint64(edge)
-                    node = np.int64(source[e])
+                    node = int(source[e])
                     store(slopes, node, c, fma(slope, weights[e], load(slopes, node, c)))
-                    store(later, np.int64(edge), c, fma(slope, row[source[e]], 0.0))
+                    store(later, int(edge), c, fma(slope, row[source[e]], 0.0))
             for k in range(edges, len(later)):
                 store(later, k, c, spread(0.0))
             for i in range(0, n - 1, 2):

@@ -35,7 +35,7 @@ def in_segments(model: LinearModel, data: Data) -> Data:
     rate, longest = math.log(max(spectral_radius(model.A), 1e-9)), max(map(len, data.records))
     length = longest if len(data) <= MOST_SAMPLES else min(longest, MOST_SAMPLES // 16)
     if rate * longest > -1:
-        length = min(length, max(int(3 / max(rate, 3 / _LONGEST_UNSTABLE)), 8 * model.order))
+        length = min(length, max(int(1 / max(rate, 1 / _LONGEST_UNSTABLE)), 8 * model.order))
     cuts = [
         (record, slice(*ends))
         for record in data.records

@@ -239,7 +239,7 @@ class Training:
 def _taking_over(new: Member, old: Member) -> Member:
     """The larger graph, with what the smaller has learned."""
     learned = dict(zip(old.wiring.edges, old.weights, strict=True))
-    weights = list(map(learned.get, new.wiring.edges, new.weights))
+    weights = [learned.get(*pair) for pair in zip(new.wiring.edges, new.weights, strict=True)]
     x = np.append(weights, old.states)
     return replace(old, wiring=new.wiring, size=new.size, x=x, centre=new.centre)
 

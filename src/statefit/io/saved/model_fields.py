@@ -73,8 +73,8 @@ def _constraint_name(declared: constraints.Free) -> str:
 
 
 def _as_black_box(equations: dict[str, Any], parameters: dict[str, Any]) -> BlackBoxModel:
-    graph, values = Graph(**equations["graph"]), {k: v["value"] for k, v in parameters.items()}
-    found = Equations(**equations | {"graph": graph})
+    graph, values = Graph(**equations.pop("graph")), {k: v["value"] for k, v in parameters.items()}
+    found = Equations(graph, **equations)
     check_numbers(found.mean, found.std, found.input_range, *values.values())
     states_agree = found.order + sum(found.delays) == len(values["state_mean"])
     if not states_agree or min(found.delays) < 0 or (np.diff(graph.first.astype(int)) < 0).any():
