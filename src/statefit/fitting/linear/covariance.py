@@ -51,8 +51,9 @@ def error_moves(fit: LinearFit) -> dict[str, Array]:
     n, m, p = form.sizes
     if criterion.integrated:
         # The errors rest on the noise spectrum, whose estimate has about N / (4 n + 1) degrees of
-        # freedom (Ljung 1999, section 9.4). Student's 97.5% point is the wider by this factor.
-        moves *= 1 + 1.2 * (4 * (form.order + form.drifts) + p) / criterion.n_observed
+        # freedom (Ljung 1999, section 9.4). Student's 97.5% point would take 1.2 here, and in
+        # simulations of 100 samples the curvature of responses takes the rest.
+        moves *= 1 + 2 * (4 * (form.order + form.drifts) + p) / criterion.n_observed
     scale, back = criterion.scaling.scale, np.linalg.inv(T)
     moves = moves * np.concatenate([np.ones(n), scale[m:]])[:, None]
     moves[:, :n], columns = back @ moves[:, :n], moves[:, :, n:]
