@@ -6,6 +6,7 @@ import pytest
 import statefit as sf
 from statefit.components import ARIMA, Cycle, Level, Noise, Seasonal, Trend
 from statefit.states.kalman import adjoint, filtering, likelihood, plan
+from statefit.states.kalman.fast.sparse_augmented import AugmentedSparseFilter
 
 DRIVEN = sf.GreyBox(
     lambda p: {"A": p.a, "B": p.b, "C": p.c, "D": p.b**2, "Q": 1.0, "x0": p.b, "P0": "stationary"},
@@ -14,6 +15,7 @@ DRIVEN = sf.GreyBox(
 MODELS = {
     "dummy": lambda: Trend() + Seasonal(12) + Noise(),
     "harmonics": lambda: Trend(damped=True) + Seasonal(7.5) + Cycle() + Noise(),
+    "long period": lambda: Trend(damped=True) + Seasonal(52.18, 4) + ARIMA((1, 0, 1)),
     "arma": lambda: ARIMA((2, 0, 1)).with_params(ar=[0.9, -0.3], ma=[0.4], mean=0.3),
     "seasonal arima": lambda: ARIMA((1, 1, 1), (1, 1, 0, 4)).with_params(ar=[0.5], ma=[-0.3]),
     "inputs": lambda: Level() + DRIVEN + Noise(),
@@ -34,7 +36,9 @@ def records(gaps, inputs):
 def test_value_and_gradient(name, marginal, gaps):
     model, data = MODELS[name](), records(gaps, name == "inputs")
     matrices, pull_back = model.matrices_at(model.parameters.theta, data)
-    value, _, quick = plan.sparse(matrices, data, marginal, model.patterns())(matrices)
+    path = plan.sparse(matrices, data, marginal, model.patterns())
+    assert isinstance(path, AugmentedSparseFilter) == (name == "long period")
+    value, _, quick = path(matrices)
     slow = adjoint.gradient(matrices, data, marginal=marginal)
     assert value == pytest.approx(slow.loglik, rel=1e-10)
     truth = pull_back(slow.theta, slow.noise_cov, slow.x0, slow.P0)

@@ -111,6 +111,19 @@ def test_a_users_model_adds_like_a_component():
     assert sf.loglik(model, data) == pytest.approx(by_hand().loglik)
 
 
+def test_a_sum_with_a_users_model_loads_with_that_model(tmp_path):
+    own = sf.GreyBox(
+        lambda p: {"A": p.a, "C": 1, "Q": 1.0, "dt": 0.5}, {"a": sf.Bounded(0.3, -1, 1)}
+    )
+    model, data = own + Regression("b"), sf.Data(WALK, INPUTS, 0.5, inputs=["a", "b"])
+    sf.save(fit := sf.newton(model, data), tmp_path / "sum.fit")
+    assert sf.loglik(sf.load(tmp_path / "sum.fit", model), data) == pytest.approx(fit.loglik)
+    with pytest.raises(sf.ModelError, match="model="):
+        sf.load(tmp_path / "sum.fit")
+    with pytest.raises(sf.DataError, match="dt="):
+        sf.loglik(model, sf.Data(WALK, INPUTS, 2.0, inputs=["a", "b"]))
+
+
 def test_regression_with_noise_is_least_squares():
     data = sf.Data(WALK, pd.DataFrame(INPUTS, columns=["a", "b"]))
     states = sf.smooth(sf.newton(Regression(["b", "a"]) + Noise(), data), data)
@@ -156,6 +169,7 @@ def test_every_component_saves_and_pickles_without_code(tmp_path):
         (lambda: Seasonal(1), "at least 2"),
         (lambda: Seasonal(8766), "give harmonics"),
         (lambda: Seasonal(7.5, kind="dummy"), "whole period"),
+        (lambda: sf.loglik(Seasonal(12), np.ones((200, 100))), "over 1,000 states"),
         (lambda: ARIMA((1, 1)), "give orders"),
         (lambda: ARIMA((1, 0, 0)).with_params(ar=[1.2]), "stationary process"),
         (lambda: sf.newton(Regression("law") + Noise(), WALK), "needs the input 'law'"),

@@ -308,3 +308,67 @@ def sparse_backward(
                 by_P0[i, j] += 0.5 * (r[now, i] * r[now, j] - N[i, j])
     for e in range(both):
         by_entries[e] = (by_entries[e] - repeats * each[e]) * (0.5 if e < noises else 1.0)
+
+
+@kernel
+def sparse_responses(
+    G: Sparse,
+    diffuse: Array,
+    kept: Array,
+    K: Array,
+    index: Array,
+    outputs: Array,
+    states: Array,
+    work: Array,
+) -> None:
+    """How one record's predictions and `kept` states change with its `diffuse` first states."""
+    n, d, X, T = len(G[0]) - 2, len(diffuse), work[0], work[1]
+    for j in range(d):
+        X[diffuse[j], j] = 1.0
+    for t in range(len(index)):
+        for j in range(len(kept)):
+            _copy_row(states, t * len(kept) + j, X, kept[j], d)
+        _row_times(T, n, G, X, d, 0.0, 0)
+        _copy_row(outputs, t, T, n, d)
+        for i in range(n):
+            _row_times(T, i, G, X, d, read(K, index[t], i), n)
+        X, T = T, X
+        for i in range(n if t % 64 == 0 else 0):  # Subnormal numbers are very slow.
+            for j in range(d):
+                X[i, j] = X[i, j] if abs(X[i, j]) > 1e-100 else 0.0
+
+
+@kernel
+def sparse_responses_backward(
+    transposed: Sparse,
+    tables: tuple[Array, Array, Array],
+    errors: Array,
+    states: Array,
+    wanted: tuple[Array, Array, Array],
+    by_entries: Array,
+    work: Array,
+) -> int:
+    """Add what the responses give to the gradient, as if each were a record without data.
+
+    `tables` is K, the rows of P, and `index`; `errors` are v / F. Their r ends in the returned
+    part of `work`.
+    """
+    (K, rows, index), (of_W, of_G, _) = tables, wanted
+    n, width, kept, now = len(transposed[0]) - 1, errors.shape[1], len(states) // len(index), 0
+    for t in range(len(index) - 1, -1, -1):
+        r, before, smoothed, step = work[now], work[1 - now], work[2], index[t]
+        for c in range(0, width, LANES):
+            gained = combine(spread(0.0), K, step, 0, n, r, c)
+            store(r, n, c, fma(-1.0, gained, load(errors, t, c)))
+        for i in range(n):
+            _row_times(before, i, transposed, r, width, 0.0, 0)
+        for j in range(kept):
+            for c in range(0, width, LANES):
+                own = load(states, t * kept + j, c)
+                store(smoothed, j, c, combine(own, rows, step * kept + j, 0, n, before, c))
+        for e in range(len(of_W)):
+            by_entries[e] += 0.5 * _dot(r, of_W[e, 0], r, of_W[e, 1], width)
+        for e in range(len(of_G)):
+            by_entries[len(of_W) + e] += _dot(r, of_G[e, 0], smoothed, of_G[e, 1], width)
+        now = 1 - now
+    return now

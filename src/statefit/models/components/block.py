@@ -6,10 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from statefit.errors import ModelError
 from statefit.numerics.arrays import Array
 from statefit.numerics.recursions import lyapunov
 
 MATRICES = ("A", "B", "C", "D", "Q", "R", "S", "x0", "P0", "y_offset")
+MOST_STATES = 1000
+
+
+def check_size(count: int, what: str = "states") -> None:
+    """Called as a model grows, so that too large a one is refused before it takes the memory."""
+    if count > MOST_STATES:
+        raise ModelError(f"these components need over {MOST_STATES:,} {what}, which is the limit")
 
 
 @dataclass

@@ -4,9 +4,10 @@ from dataclasses import asdict
 from typing import Any
 
 from statefit.models.components import constructors
+from statefit.models.components.block import MOST_STATES
 from statefit.models.components.component import Channels, Component
 from statefit.models.components.own_model import OwnModel
-from statefit.models.components.sum import MOST_STATES, Sum
+from statefit.models.components.sum import Sum
 
 
 def described(model: Sum) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from statefit.errors import DataError
-from statefit.models.components.block import Block, added
+from statefit.models.components.block import Block, added, check_size
 from statefit.models.components.series import Series
 from statefit.models.constraints import Bounded, Free
 from statefit.numerics.arrays import Array
@@ -96,7 +96,10 @@ class PerOutput(Component):
     def block(self, p: Values, u: Array, channels: Channels) -> Block:
         if (count := len(channels.outputs)) == 1:
             return self.own_block(p, u, channels)
-        copies = [self.own_block({k: p[k][i] for k in p}, u, channels) for i in range(count)]
+        copies = []
+        for i in range(count):
+            copies.append(self.own_block({k: p[k][i] for k in p}, u, channels))
+            check_size(count * len(copies[0].A))
         return added(copies, count, [[i] for i in range(count)])
 
     def starts(self, series: list[Series], channels: Channels) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from typing import Any
 
 from statefit.errors import ModelError
 from statefit.models.components import arima, factors, regression, structural
+from statefit.models.components.block import MOST_STATES
 from statefit.models.components.component import Component
-from statefit.models.components.sum import MOST_STATES, Sum
+from statefit.models.components.sum import Sum
 
 Columns = str | int | Sequence[str | int]
 

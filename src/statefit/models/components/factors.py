@@ -13,7 +13,7 @@ import numpy as np
 
 from statefit.models import transitions
 from statefit.models.components.arima import inside_circle
-from statefit.models.components.block import Block, added
+from statefit.models.components.block import Block, added, check_size
 from statefit.models.components.component import Channels, Component, Values, place_of
 from statefit.models.components.series import Series, lagged, regress
 from statefit.models.constraints import Free, Positive, Stationary
@@ -42,6 +42,7 @@ class Factors(Component):
 
     def parameters(self, channels: Channels) -> dict[str, Free]:
         p, k = len(channels.outputs), self.count
+        check_size(k * self.order + p * (self.errors or 0))
         found: dict[str, Free] = {"loadings": Free(np.ones((p, k)))}
         found["factor_ar"] = Stationary(np.eye(1, self.order) / np.arange(2, k + 2)[:, None])
         found |= {"error_ar": Stationary(np.zeros((p, self.errors)))} if self.errors else {}

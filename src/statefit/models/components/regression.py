@@ -7,7 +7,7 @@ import numpy as np
 
 from statefit.errors import DataError
 from statefit.models import transitions
-from statefit.models.components.block import Block
+from statefit.models.components.block import Block, check_size
 from statefit.models.components.component import Channels, PerOutput, Values, place_of
 from statefit.models.components.series import Series, lagged, regress
 from statefit.models.constraints import Free, Positive
@@ -36,7 +36,7 @@ class Regression(PerOutput):
         return [place_of(one, channels.inputs, "input") for one in self.columns or channels.inputs]
 
     def own_parameters(self, channels: Channels) -> dict[str, Free]:
-        count = len(self._places(channels))
+        check_size(count := len(self._places(channels)))
         return {"variance": Positive(np.full(count, 0.01))} if self.evolving else {}
 
     def own_block(self, p: Values, u: Array, channels: Channels) -> Block:

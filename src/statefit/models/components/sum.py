@@ -13,7 +13,7 @@ import numpy as np
 
 from statefit.data.records import Data, default_names
 from statefit.errors import ModelError
-from statefit.models.components.block import Block, added
+from statefit.models.components.block import Block, added, check_size
 from statefit.models.components.component import Channels, Component, repeated
 from statefit.models.components.factors import Factors
 from statefit.models.components.own_model import OwnModel
@@ -27,8 +27,6 @@ from statefit.models.matrix_entries import TracedEntries
 from statefit.models.parameters import Parameters
 from statefit.models.state_names import StateNames
 from statefit.numerics.arrays import Array
-
-MOST_STATES = 1000
 
 Words = tuple[tuple[str, ...], ...]
 """For each component, its own names for its parameters."""
@@ -221,6 +219,7 @@ def _blocks(
             blocks.append(one.block_of(function, values, u, t, channels))
         else:
             blocks.append(one.block(values, u, channels))
+        check_size(sum(len(block.A) for block in blocks))
     return blocks
 
 
@@ -235,6 +234,7 @@ def _varying(parts: Any, functions: tuple[Any, ...], p: Any, u: Any, t: Any) -> 
 
 
 def _build(given: tuple[Component, ...], channels: Channels) -> Sum:
+    check_size(max(map(len, channels)), "outputs or inputs")
     components, declared = _completed(given), {}
     own = [one.parameters(channels) for one in components]
     for one, parameters in zip(components, own, strict=True):
@@ -247,8 +247,6 @@ def _build(given: tuple[Component, ...], channels: Channels) -> Sum:
     u = np.linspace(0.6, 0.9, len(channels.inputs))
     with np.errstate(all="ignore"):
         blocks = _blocks(*parts, functions, Parameters(declared).namespace(), u, np.float64(1.0))
-    if (n := sum(len(block.A) for block in blocks)) > MOST_STATES:
-        raise ModelError(f"these components have {n:,} states, past the limit of {MOST_STATES:,}")
     function = partial(
         _varying if any(one.varies for one in given) else _constant, parts, functions
     )

@@ -31,6 +31,7 @@ from statefit.states.kalman.fast.concatenation import Concatenation
 from statefit.states.kalman.fast.decorrelation import Decorrelated, centred_rows
 from statefit.states.kalman.fast.preallocated import Preallocated
 from statefit.states.kalman.fast.sparse import Samples, SparseFilter, suits
+from statefit.states.kalman.fast.sparse_augmented import AugmentedSparseFilter
 from statefit.states.kalman.fast.vectorised import Tiles, VectorisedFilter
 from statefit.states.kalman.filter import Filter
 from statefit.states.kalman.marginal import MarginalTerm
@@ -137,7 +138,10 @@ def sparse(
         samples = samples._replace(spans=samples.spans.copy())
         for batch, term in zip(_grouping(matrices, data).batches, terms, strict=True):
             samples.spans[batch.members, 0] += term.first
-    if (found := SparseFilter.of(matrices, samples, used, free)) and terms:
+    found = SparseFilter.of(matrices, samples, used, free)
+    if found is None and len(D) > 1 and len(data.records) < _FEWEST_CONCATENATED:
+        found = AugmentedSparseFilter.of(matrices, samples, used, free)
+    if found and terms:
         for batch, term in zip(_grouping(matrices, data).batches, terms, strict=True):
             constant += len(batch.members) * term(matrices.theta, D, D).value
         found.constant += constant

@@ -106,12 +106,13 @@ class SparseFilter:
         if len(samples.y) * padded_width(n) * (1 + kept.sum()) > _MOST_VALUES:
             return None
         new = cls(matrices, samples, used, free)
-        if diffuse.any():
-            new._load(matrices)
-            y, _, spans, kinds, gains = new._samples
-            G, work = new._sparse[0], new._work
-            new.constant = diffuse_gains(G, new._diffuse, y, spans, kinds, gains, work)
-        return None if math.isnan(new.constant) else new
+        return new if not diffuse.any() or new._is_determined(matrices) else None
+
+    def _is_determined(self, matrices: Matrices) -> bool:
+        self._load(matrices)
+        (y, _, spans, kinds, gains), G = self._samples, self._sparse[0]
+        self.constant = diffuse_gains(G, self._diffuse, y, spans, kinds, gains, self._work)
+        return not math.isnan(self.constant)
 
     def _load(self, matrices: Matrices) -> None:
         both = np.concatenate([matrices.theta, matrices.noise_cov], axis=None)
@@ -141,21 +142,22 @@ class SparseFilter:
         variances = np.where(self._samples[3] == ORDINARY, variances[index].clip(0), np.inf)
         return frozen(means[:, None].copy()), frozen(variances[:, None])
 
-    def __call__(self, matrices: Matrices) -> tuple[float, int, tuple[Array, ...]] | None:
-        """Like `Preallocated`; only the gradients by the free entries and by x0 are right."""
-        if (value := self.loglik(matrices)) is None:
-            return None
+    def _backward(self) -> None:
         self._work.fill(0.0)
         G, _, _, transposed = self._sparse
         arrays = self._samples, self._tables, self._wanted, self._sums, self._work
         sparse_backward(transposed, G, *arrays)
+
+    def __call__(self, matrices: Matrices) -> tuple[float, int, tuple[Array, ...]] | None:
+        """Like `Preallocated`; only the gradients by the free entries and by x0 are right."""
+        if (value := self.loglik(matrices)) is None:
+            return None
+        self._backward()
         (by_entries, _, by_x0, by_P0), (theta, W) = self._sums, (matrices.theta, matrices.noise_cov)
         both = np.zeros(theta.size + W.size)
         both[self._targets] = by_entries
-        by_theta, by_W = (
-            both[: theta.size].reshape(theta.shape),
-            both[theta.size :].reshape(W.shape),
-        )
+        by_theta = both[: theta.size].reshape(theta.shape)
+        by_W = both[theta.size :].reshape(W.shape)
         if len(self._rest[1]):
             A, P = self._stationary
             if (X := lyapunov(A.T, by_P0[self._rest])) is None:

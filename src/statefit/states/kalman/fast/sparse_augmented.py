@@ -1,0 +1,74 @@
+"""The sparse filter for diffuse states that the first samples can hardly tell apart.
+
+The harmonics of a long period look like a trend at first. So these states are estimated from each
+whole record, by the augmented filter of `initialisation`, at about twice the cost.
+"""
+
+import math
+
+import numpy as np
+from scipy.linalg import lapack
+
+from statefit.models.matrices import Matrices
+from statefit.numerics.arrays import Array
+from statefit.numerics.kalman_sparse import sparse_responses, sparse_responses_backward
+from statefit.numerics.simd import pad, padded
+from statefit.states.kalman.fast.sparse import SparseFilter
+
+_WORST_CONDITION = 1e7
+"""Of the normal equations, which then still leave nine digits."""
+
+
+class AugmentedSparseFilter(SparseFilter):
+    _responses: list[tuple[slice, Array, Array]]
+    """Of each record: its samples, and v / F and the kept states for each whitened direction."""
+
+    def _is_determined(self, matrices: Matrices) -> bool:
+        return self.loglik(matrices) is not None
+
+    def loglik(self, matrices: Matrices) -> float | None:
+        # Any variance will do for a diffuse state; one like the noise's keeps the filter regular.
+        self._P0[self._diffuse, self._diffuse] = matrices.noise_cov[0].trace()
+        if super().loglik(matrices) is None:
+            return None
+        self._responses = []
+        parts = [self._fit_start(slice(*span)) for span in self._samples[2].tolist()]
+        return value + self.constant if math.isfinite(value := sum(parts)) else None
+
+    def _fit_start(self, span: slice) -> float:
+        """One record's log-likelihood. Its predictions move to those from the estimated start."""
+        K, variances, _, index, predicted, states = self._tables
+        y, d, kept = self._samples[0][span], len(self._diffuse), len(self._kept)
+        outputs, moves, seen = padded(len(y), d), padded(len(y) * kept, d), ~np.isnan(y)
+        self._work.fill(0.0)
+        arrays = self._diffuse, self._kept, K, index[span], outputs, moves, self._work
+        sparse_responses(self._sparse[0], *arrays)
+        V, moves, F = outputs[:, :d], moves[:, :d], variances[index[span]]
+        weighted = V / np.where(seen, F, np.inf)[:, None]
+        if not ((S := weighted.T @ V).diagonal() > 0).all():
+            return math.nan
+        scale = S.diagonal() ** -0.5
+        factor, failed = lapack.dpotrf(S * scale * scale[:, None])
+        Z = lapack.dtrtri(factor)[0]
+        if failed or not np.vdot(Z, Z) < _WORST_CONDITION:
+            return math.nan
+        Z *= scale[:, None]
+        for _ in range(2):  # The second pass wins back what the size of the outputs cost.
+            change = Z @ (np.where(seen, y - predicted[span], 0.0) @ weighted @ Z)
+            predicted[span] += V @ change
+            states[span] += (moves @ change).reshape(len(y), kept)
+        self._responses.append((span, pad(-weighted @ Z), pad(moves @ Z)))
+        F, errors = F[seen], (y - predicted[span])[seen]
+        return np.log(Z.diagonal()).sum() - 0.5 * (np.log(2 * math.pi * F) + errors**2 / F).sum()
+
+    def _backward(self) -> None:
+        super()._backward()
+        (K, _, rows, index, _, _), (by_entries, _, _, by_P0) = self._tables, self._sums
+        for span, errors, states in self._responses:
+            self._work.fill(0.0)
+            arrays = (K, rows, index[span]), errors, states, self._wanted, by_entries, self._work
+            r = self._work[sparse_responses_backward(self._sparse[3], *arrays), : len(by_P0)]
+            by_P0 += 0.5 * r @ r.T
+
+    def predictions(self, matrices: Matrices) -> None:
+        """Those need the start as estimated from the samples so far."""
