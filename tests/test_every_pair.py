@@ -113,6 +113,11 @@ KINDS = {
         lambda _, data: sf.identify(data, 1, nonlinear="wiener", max_iter=10),
         "nonlinear weights",
     ),
+    "process": Kind(LINEAR, lambda _, data: sf.process(data), "process"),
+    "band": Kind(LINEAR, black_box(sf.identify, band=(0, 0.4)), "black spectral"),
+    "continuous black box": Kind(
+        LINEAR, black_box(sf.subspace, continuous=True), "black spectral s"
+    ),
     "subspace": Kind(LINEAR, black_box(sf.subspace), "black"),
     "em": Kind(LINEAR, partial(sf.em, max_iter=200), "black started"),
     "newton, linear": Kind(LINEAR, by(starts=2), "black started"),
@@ -197,13 +202,23 @@ class Case:
         return self.data[10:]
 
     def quantity(self, source):
+        if "process" in self.kind.tags:
+            return source.gain * source.noise
         return abs(source.poles[0]) if "black" in self.kind.tags else source.a * source.s
 
     def saved(self, source, **options):
         sf.save(source, self.folder / "saved.fit", about={"rig": 3}, **options)
         return self.folder / "saved.fit"
 
+    @property
+    def scale(self):
+        return "noise" if "process" in self.kind.tags else "s"
+
     def restricted(self):
+        if "spectral" in self.kind.tags:
+            return self.fit
+        if "process" in self.kind.tags:
+            return sf.newton(self.fit.model.with_params(time_constant=sf.Fixed(9.0)), self.data)
         if "black" in self.kind.tags:
             held = ("A", "C", "D", "Q", "S")
             return sf.newton(
@@ -217,7 +232,8 @@ class Case:
         return sf.OnlineFilter(source).update(y, u if u.size else None, **time)
 
     def exported(self, export, source, **options):
-        return export(source, **options, **({"dt": 1.0} if "continuous" in self.kind.tags else {}))
+        continuous = {"continuous", "process", "s"} & set(self.kind.tags.split())
+        return export(source, **options, **({"dt": 1.0} if continuous else {}))
 
     def through_mat(self, source):
         self.exported(sf.to_mat, source, path=self.folder / "model.mat")
@@ -244,6 +260,7 @@ TAKE_EITHER = {
     "OnlineFilter": Case.online,
     "compare": lambda c, m: [sf.compare(m, c.other, steps, rng=0) for steps in (None, 2)],
     "validate": lambda c, m: [sf.validate(m, data) for data in (c.data, c.other)],
+    "linearise": lambda c, m: sf.linearise(m, [0.0], [0.0]),
     "poles": lambda c, m: sf.poles(m),
     "zeros": lambda c, m: sf.zeros(m),
     "modes": lambda c, m: sf.modes(m),
@@ -279,7 +296,7 @@ CALLS = TAKE_EITHER | {
     "Fit": lambda c, fit: (fit, fit.summary()),
     "confint": lambda c, fit: sf.confint(fit),
     "derived": lambda c, fit: sf.derived(fit, c.quantity),
-    "profile": lambda c, fit: [sf.profile(fit, of, 0.3) for of in ("s", c.quantity)],
+    "profile": lambda c, fit: [sf.profile(fit, of, 0.3) for of in (c.scale, c.quantity)],
     "bootstrap": lambda c, fit: sf.bootstrap(fit, c.quantity, runs=3, rng=0, progress=False),
     "likelihood_ratio": lambda c, fit: sf.likelihood_ratio(c.restricted(), fit),
     "disturbances": lambda c, fit: [sf.disturbances(fit), sf.disturbances(fit.model, c.other)],
@@ -292,7 +309,7 @@ CALLS = TAKE_EITHER | {
     "plot.curves": lambda c, fit: drawn(sf.plot.curves, fit),
     "plot.order": lambda c, fit: drawn(sf.plot.order, fit),
     "plot.convergence": lambda c, fit: drawn(sf.plot.convergence, fit),
-    "plot.profile": lambda c, fit: drawn(sf.plot.profile, fit, "s", 0.3),
+    "plot.profile": lambda c, fit: drawn(sf.plot.profile, fit, c.scale, 0.3),
 }
 SLOW = r"cross_validate|plot\..*|write_report|profile|bootstrap|likelihood_ratio"
 
@@ -309,6 +326,13 @@ def through_a_file(data, folder):
 TAKE_DATA = {
     "identify": lambda data, _: sf.identify(data, progress=False),
     "subspace": lambda data, _: sf.subspace(data),
+    "process": lambda data, _: sf.process(data),
+    "frf": lambda data, _: drawn(sf.plot.bode, sf.frf(data)),
+    "read_frf": lambda data, _: sf.read_frf(
+        pd.DataFrame(data.records[0].u ** 2 * [1, 2, 3], columns=[*"fri"]), real=2, imag=3
+    ),
+    "prbs": lambda data, _: sf.prbs(len(data)),
+    "multisine": lambda data, _: sf.multisine(len(data)),
     "stabilisation": lambda data, _: sf.stabilisation(data, 4).modes(),
     "split": lambda data, _: sf.split(data),
     "detrend": lambda data, _: sf.detrend(data),
@@ -329,13 +353,16 @@ REFUSALS = [
     (r"confint|derived|(plot\.)?profile|bootstrap|study", "weights", "no standard errors"),
     ("likelihood_ratio", "weights", "no standard errors"),
     ("plot.curves", "-weights", "no static curves"),
-    (r"identify|subspace|(plot\.)?stabilisation|decimate", "uneven", "even"),
+    (r"identify|subspace|process|frf|(plot\.)?stabilisation|decimate", "uneven", "even"),
     (f"{LINEAR_ONLY}|{EXPORTS}", "nonlinear", "linear"),
     (f"{LINEAR_ONLY}|{EXPORTS}|to_casadi", "varying", "varies with the inputs"),
     ("disturbances", "nonlinear", "need a linear model"),
     ("plot.components", "-components", "no sum of components"),
     (r"(plot\.)?(gain|bode|step|impulse|.*_response)", "undriven", "no inputs"),
     ("to_casadi", "nonlinear continuous bare", "give substeps="),
+    ("bootstrap|likelihood_ratio", "spectral", "in the time domain"),
+    ("plot.order", "spectral", "identify and subspace"),
+    ("em", "s", "LinearModel|newton"),
     ("em", "-black", "LinearModel|newton"),
     (r"confint|(plot\.)?profile", "black", "named parameters"),
     (r"(plot\.)?profile|likelihood_ratio", "focus", "not at the maximum"),

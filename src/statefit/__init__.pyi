@@ -10,6 +10,7 @@ from .analysis.forecast import forecast as forecast
 from .analysis.intervals import confint as confint
 from .analysis.intervals import derived as derived
 from .analysis.likelihood_ratio import likelihood_ratio as likelihood_ratio
+from .analysis.linearisation import linearise as linearise
 from .analysis.modes import Modes as Modes
 from .analysis.modes import modes as modes
 from .analysis.modes import poles as poles
@@ -26,6 +27,9 @@ from .analysis.stabilisation import stabilisation as stabilisation
 from .analysis.validation import Validation as Validation
 from .analysis.validation import validate as validate
 from .analysis.zeros import zeros as zeros
+from .data.excitation import multisine as multisine
+from .data.excitation import prbs as prbs
+from .data.frequency_data import FrequencyData as FrequencyData
 from .data.preparation import decimate as decimate
 from .data.preparation import detrend as detrend
 from .data.preparation import fill_inputs as fill_inputs
@@ -39,12 +43,16 @@ from .errors import StatefitError as StatefitError
 from .errors import StatefitWarning as StatefitWarning
 from .fitting.em import em as em
 from .fitting.fit import Fit as Fit
+from .fitting.frequency.frequency_fit import FrequencyFit as FrequencyFit
+from .fitting.frequency.measurement import frf as frf
 from .fitting.identify import identify as identify
 from .fitting.linear.linear_fit import LinearFit as LinearFit
 from .fitting.linear.subspace_fit import SubspaceFit as SubspaceFit
 from .fitting.newton import newton as newton
 from .fitting.nonlinear.nonlinear_fit import NonlinearFit as NonlinearFit
 from .fitting.parametric_fit import ParametricFit as ParametricFit
+from .fitting.process.estimator import process as process
+from .fitting.process.process_fit import ProcessFit as ProcessFit
 from .fitting.subspace import subspace as subspace
 from .io.exports.casadi import to_casadi as to_casadi
 from .io.exports.libraries import from_control as from_control
@@ -54,6 +62,7 @@ from .io.exports.libraries import to_scipy as to_scipy
 from .io.exports.matlab import from_mat as from_mat
 from .io.exports.matlab import to_mat as to_mat
 from .io.read import read as read
+from .io.read_frf import read_frf as read_frf
 from .io.saving import load as load
 from .io.saving import load_about as load_about
 from .io.saving import save as save

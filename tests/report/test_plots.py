@@ -177,8 +177,9 @@ def test_stated_units_and_channel_names_reach_tables_plots_and_the_report(plant,
         step = drawn(sf.plot.step, source).axes[0]
         assert step.get_xlabel() == "Time (seconds)" and step.get_title("left").endswith("(K/W)")
         assert drawn(sf.plot.bode, source).axes[1].get_xlabel() == "Frequency (Hz)"
-    ax = drawn(sf.plot.compare, fit).axes[0]
-    assert ax.get_xlabel() == "Time (seconds)" and ax.get_title("left").startswith("temp (K)")
+    top, below = drawn(sf.plot.compare, fit).axes
+    assert below.get_xlabel() == "Time (seconds)" and top.get_title("left").startswith("temp (K)")
+    assert "(W)" in below.get_title("left")
     page = sf.write_report(fit, tmp_path / "fit.html").read_text("utf-8")
     assert "Frequency (Hz)" in page and " K/W" in page and "time unit" not in page
 

@@ -8,11 +8,16 @@ import numpy as np
 
 from statefit.analysis.estimates import Estimate, Shapes, quantile
 from statefit.analysis.refitting import check_fit, check_has_errors, efficient
-from statefit.analysis.sampling_distribution import BlackBoxDistribution, distribution_of
+from statefit.analysis.sampling_distribution import (
+    BlackBoxDistribution,
+    FrequencyDistribution,
+    distribution_of,
+)
 from statefit.errors import ModelError, warn
 from statefit.fitting.fit import Fit
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.constraints import Fixed
+from statefit.models.continuous_linear import ContinuousLinearModel
 from statefit.models.linear import LinearModel
 from statefit.models.parameters import Parametric
 from statefit.numerics.arrays import Array
@@ -35,7 +40,7 @@ def evaluate(model: Parametric | LinearModel, function: Function | None) -> Any:
     """The quantity for one model; without a function, its free parameters."""
     if function is not None:
         _check_function(function)
-    if isinstance(model, LinearModel):
+    if isinstance(model, LinearModel | ContinuousLinearModel):
         if function is None:
             raise ModelError(_NO_NAMES)
         return function(model)
@@ -78,6 +83,13 @@ def derived(fit: Fit, function: Function, level: float = 0.95) -> Estimate:
         namespace = fit.model.parameters.namespace
         changes = around.derivatives(lambda theta: shapes.flatten(function(namespace(theta))))
         stderr = around.stderr(changes, value)
+    elif isinstance(around, FrequencyDistribution):
+        stderr = around.stderr(around.derivatives(lambda one: shapes.flatten(function(one))), value)
+        check_basis_free(
+            fit.model,
+            lambda one: shapes.flatten(function(one)),
+            1e-3 * stderr + 1e-9 * np.abs(value),
+        )
     else:
         stderr = _black_box_stderr(fit, around, lambda model: shapes.flatten(function(model)))
     if (missing := np.isnan(stderr) & np.isfinite(value)).any():

@@ -7,7 +7,11 @@ from typing import Any
 import numpy as np
 
 from statefit.analysis.refitting import efficient, without_delays
-from statefit.analysis.sampling_distribution import BlackBoxDistribution, distribution_of
+from statefit.analysis.sampling_distribution import (
+    BlackBoxDistribution,
+    FrequencyDistribution,
+    distribution_of,
+)
 from statefit.data.records import Data, default_names
 from statefit.data.steps import distinct_steps
 from statefit.data.time_unit import TimeUnit
@@ -15,10 +19,12 @@ from statefit.data.timing import checked_dt
 from statefit.errors import ModelError
 from statefit.fitting.delta_method import ParametricDistribution, SamplingDistribution
 from statefit.fitting.fit import Fit
+from statefit.fitting.frequency.frequency_fit import SpectralFit
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.models.dead_time import DeadTimes
 from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
+from statefit.models.process import ProcessModel
 from statefit.numerics.arrays import Array
 from statefit.states.protocols import Source
 
@@ -95,6 +101,8 @@ def system_of(
         )
     continuous = isinstance(model, GreyBox) and model.continuous
     step = _interval(model, data, dt)
+    if sampled and np.isnan(step) and isinstance(fit, SpectralFit):
+        step = 0.25 / fit.response.frequencies[-1]
     if sampled and np.isnan(step):
         raise ModelError("give the time between the response's samples, as in dt=0.1")
     stated, distribution = model, distribution_of(fit) if fit and uncertain else None
@@ -106,7 +114,9 @@ def system_of(
 
     if isinstance(fit, LinearFit):
         model = without_delays(fit)
-    if isinstance(distribution, BlackBoxDistribution):
+    if isinstance(distribution, FrequencyDistribution) and continuous and sampled:
+        moves = system_matrix(distribution.sampled_moves(step))
+    elif isinstance(distribution, BlackBoxDistribution):
         moves = system_matrix(distribution.moves)
     elif distribution is not None:
         moves = distribution.derivatives(whole)
@@ -115,6 +125,7 @@ def system_of(
     outputs = model.output_names or default_names("y", model.n_outputs)
     inputs = model.input_names or default_names("u", model.n_inputs)
     order, delays = (fit.order, fit.delays) if isinstance(fit, LinearFit) else (model.order, None)
+    order = model.plant_order if isinstance(model, ProcessModel) else order
     return System(
         stated,
         **_partitioned(whole(), model.order, order),

@@ -19,7 +19,7 @@ from statefit.analysis.intervals import (
     evaluate,
     widening,
 )
-from statefit.analysis.refitting import data_of, efficient, refit, with_delays
+from statefit.analysis.refitting import check_time_domain, data_of, efficient, refit, with_delays
 from statefit.analysis.tabular import Tabular
 from statefit.data.records import Data
 from statefit.errors import ModelError, NumericalError, warn
@@ -114,6 +114,7 @@ def bootstrap(
     Where coloured residuals widened the fit's standard errors, the samples are widened alike.
     """
     quantile(level)
+    check_time_domain(fit)
     fit = efficient(fit)
     model, data, starts = fit.model, data_of(fit), fit.initial_states
     value = evaluate(model, function)

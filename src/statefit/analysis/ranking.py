@@ -15,6 +15,7 @@ from statefit.analysis.validation import validate
 from statefit.data.records import as_data
 from statefit.errors import ModelError, NumericalError
 from statefit.fitting.fit import Fit
+from statefit.fitting.frequency.frequency_fit import SpectralFit
 from statefit.numerics.arrays import Seed
 from statefit.states.arguments import check_count
 
@@ -120,6 +121,8 @@ def _score(evaluation: Evaluation, steps: int | None, rng: Seed) -> float:
 
 def _incomparable(fits: list[Fit]) -> str | None:
     first = fits[0]
+    if len({isinstance(fit, SpectralFit) for fit in fits}) > 1:
+        return "some are of spectra and some of records in time"
     if any(f.n_observed != first.n_observed or not same_outputs(f.data, first.data) for f in fits):
         return "the fits are of different outputs"
     return None

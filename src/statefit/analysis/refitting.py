@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError
 from statefit.fitting.fit import Fit
+from statefit.fitting.frequency.frequency_fit import SUBSPACE, FrequencyFit, SpectralFit
 from statefit.fitting.linear.delays import core_model, with_delay_states
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.subspace_fit import SubspaceFit
@@ -33,7 +34,18 @@ def check_has_errors(fit: Fit) -> None:
         )
 
 
+def check_time_domain(fit: Fit) -> None:
+    """For what simulates a fit's noise, or climbs its likelihood again."""
+    if isinstance(fit, SpectralFit):
+        raise ModelError(
+            "this is for fits in the time domain; for one to spectra, use derived, or run"
+            " newton(fit.model, data) first"
+        )
+
+
 def data_of(fit: Fit) -> Data:
+    if fit.data is None and isinstance(fit, SpectralFit):
+        raise DataError("this fit holds only a frequency response; pass records in time as well")
     if fit.data is None:
         raise DataError("this fit was saved without its data; run newton(fit.model, data) first")
     return fit.data
@@ -59,6 +71,8 @@ def efficient(fit: Fit) -> Fit:
     """
     check_fit(fit)
     check_has_errors(fit)
+    if isinstance(fit, FrequencyFit) and fit.estimator == SUBSPACE:
+        return _refined.get(fit) or _refined.setdefault(fit, newton(fit, fit.data or fit.response))
     if not isinstance(fit, SubspaceFit):
         return fit
     if fit not in _refined:
@@ -68,6 +82,7 @@ def efficient(fit: Fit) -> Fit:
 
 def at_maximum(fit: Fit) -> Fit:
     """Like `efficient`, for what compares values of the likelihood."""
+    check_time_domain(fit)
     fit = efficient(fit)
     if fit.options.get("focus") == "simulation":
         raise ModelError(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,11 +16,13 @@ from statefit.data.summary import summarise
 from statefit.errors import StatefitError
 from statefit.fitting.delta_method import ParametricDistribution, SamplingDistribution
 from statefit.fitting.fit import Fit
+from statefit.fitting.frequency.frequency_fit import FrequencyFit
 from statefit.fitting.linear.covariance import error_moves
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.fitting.residual_sensitivity import Sensitivity
 from statefit.fitting.sandwich import sandwich_factor
+from statefit.models.dead_time import held_input
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import Matrices
 from statefit.models.protocols import Linear, Model
@@ -202,6 +205,35 @@ class _WithConstant:
         return replace(matrices, theta=theta)
 
 
+class FrequencyDistribution(BlackBoxDistribution):
+    """Of a fit to spectra, which brings its moves. Its model may be in continuous time."""
+
+    def __init__(self, fit: FrequencyFit) -> None:
+        self.model, self.moves, self._sandwich = fit.model, dict(fit.error_moves or {}), None
+        self.size = len(self.moves["A"])
+        self.flat, self.level_and_scale = np.zeros((0, self.size)), []
+
+    def moved(self, move: Move, length: float = 1.0, delayed: bool = True) -> LinearModel:
+        fields = self.model.fields()
+        return self.model.replace(**{k: fields[k] + length * change for k, change in move.items()})
+
+    def on_delayed_inputs(self) -> "BlackBoxDistribution":
+        return self
+
+    def relative_size(self, move: Move) -> float:
+        return 0.0
+
+    def sampled_moves(self, dt: float) -> dict[str, Array]:
+        """Of a continuous model's matrices, sampled with the inputs held."""
+        A, B, moves = self.model.A, self.model.B, self.moves
+        above, below = (
+            zip(*map(held_input, A + h * moves["A"], B + h * moves["B"], repeat(dt)), strict=True)
+            for h in (_STEP, -_STEP)
+        )
+        slopes = (np.subtract(*pair) / (2 * _STEP) for pair in zip(above, below, strict=True))
+        return moves | dict(zip("AB", slopes, strict=True))
+
+
 _black_boxes: WeakKeyDictionary[Fit, BlackBoxDistribution] = WeakKeyDictionary()
 
 
@@ -209,6 +241,8 @@ def distribution_of(fit: Fit) -> ParametricDistribution | BlackBoxDistribution:
     if isinstance(fit, ParametricFit):
         return ParametricDistribution(fit)
     check_has_errors(fit)
+    if isinstance(fit, FrequencyFit):
+        return FrequencyDistribution(fit)
     assert isinstance(fit, LinearFit)
     if fit not in _black_boxes:
         _black_boxes[fit] = BlackBoxDistribution(fit)

@@ -21,6 +21,7 @@ from statefit.analysis.sampling_distribution import BlackBoxDistribution, distri
 from statefit.analysis.tabular import Tabular
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError, StatefitError
+from statefit.fitting.frequency.frequency_fit import SpectralFit
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.subspace_fit import SubspaceFit
 from statefit.fitting.residual_sensitivity import Sensitivity
@@ -190,7 +191,11 @@ def validate(
 def _estimation_effect(evaluation: Evaluation, lags: int, seed: int) -> EstimationEffect | None:
     """None unless the model maximises the likelihood of these data, and has standard errors."""
     fit = evaluation.fit
-    if fit is None or isinstance(fit, SubspaceFit) or fit.options.get("focus") == "simulation":
+    if (
+        fit is None
+        or isinstance(fit, SubspaceFit | SpectralFit)
+        or fit.options.get("focus") == "simulation"
+    ):
         return None
     if not Sensitivity.affordable(fit.n_params, evaluation.data):
         return None

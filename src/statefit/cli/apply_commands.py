@@ -43,7 +43,7 @@ def compare(args: Namespace, output: Output) -> None:
     if args.out:
         kinds = {"": [record.read()[0] for record in data.records]}
         kinds |= {f"_{kind}": _each(data, comparison.y) for kind, comparison in found.items()}
-        _emit(_interleaved(data.output_names, _times(data), kinds), args, output)
+        emit(_interleaved(data.output_names, _times(data), kinds), args, output)
 
 
 def _rank(source: ModelSource, data: Data, args: Namespace, output: Output) -> None:
@@ -80,7 +80,7 @@ def simulate(args: Namespace, output: Output) -> None:
     names = [*first.input_names, *outputs, *default_names("x", count)]
     values = [np.hstack([run.data.records[0].read()[1], run.y, run.x[:, :count]]) for run in runs]
     output.add("", time_unit=first.time_unit, units=first.units)
-    _emit(Table(names, [_times(run.data)[0] for run in runs], values), args, output)
+    emit(Table(names, [_times(run.data)[0] for run in runs], values), args, output)
 
 
 def forecast(args: Namespace, output: Output) -> None:
@@ -105,7 +105,7 @@ def forecast(args: Namespace, output: Output) -> None:
     lower, upper = zip(*(part.interval(args.level) for part in found), strict=True)
     kinds = {"": found.mean, "_std": found.std, "_lower": lower, "_upper": upper}
     output.add("", level=args.level, time_unit=data.time_unit, units=data.units)
-    _emit(_interleaved(data.output_names, time, kinds), args, output)
+    emit(_interleaved(data.output_names, time, kinds), args, output)
 
 
 def _structural(args: Namespace, output: Output) -> tuple[ModelSource, Data]:
@@ -133,7 +133,7 @@ def smooth(args: Namespace, output: Output) -> None:
     found = _each(data, (sf.filter if args.filter else sf.smooth)(source.fit_or_model, data, **how))
     names = found[0].names or default_names("x", found[0].mean.shape[1])
     output.add(f"Log-likelihood {found.loglik:.4f}" if args.out else "", loglik=found.loglik)
-    _emit(_interleaved(names, _times(data), {"": found.mean, "_std": found.std}), args, output)
+    emit(_interleaved(names, _times(data), {"": found.mean, "_std": found.std}), args, output)
 
 
 def _prepared(args: Namespace) -> tuple[ModelSource, Data, dict[str, Any]]:
@@ -195,7 +195,7 @@ def _interleaved(names: Any, times: list[Any], kinds: dict[str, Any]) -> Table:
     return Table([name + ending for name in names for ending in kinds], times, values)
 
 
-def _emit(table: Table, args: Namespace, output: Output) -> None:
+def emit(table: Table, args: Namespace, output: Output) -> None:
     if args.out:
         with replacing(args.out, None if args.overwrite else is_earlier_table) as file:
             table.write(file.write, for_excel=True)

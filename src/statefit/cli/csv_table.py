@@ -27,11 +27,12 @@ class Table:
     times: Sequence[Any]
     """For each record, numbers or a pandas index of dates."""
     values: Sequence[Array]
+    axis: str = "time"
 
     @property
     def header(self) -> list[str]:
         """Each name once, also where a channel is itself called "time"."""
-        names = [*["record"][: len(self.values) > 1], "time", *self.names]
+        names = [*["record"][: len(self.values) > 1], self.axis, *self.names]
         for place, name in enumerate(names):
             while name in names[:place]:
                 name += "_"

@@ -14,7 +14,7 @@ from statefit.cli.model_source import (
     read_files,
     with_time_by_name,
 )
-from statefit.cli.options import PARTICLES, READING, SEARCH, STRUCTURE, stated
+from statefit.cli.options import PARTICLES, PROCESS, READING, SEARCH, STRUCTURE, stated
 from statefit.cli.output import Output, Status
 from statefit.cli.parser import UsageError
 from statefit.cli.terminal import with_flags
@@ -40,6 +40,12 @@ def identify(args: Namespace, output: Output) -> None:
             return sf.identify(data, **keywords, **pool)
 
     _run(estimate, stated(args, READING), args, output)
+
+
+def process(args: Namespace, output: Output) -> None:
+    _refuse(args, ("focus", "workers"), "does not apply to a process model")
+    keywords = stated(args, PROCESS + SEARCH)
+    _run(lambda data, _: sf.process(data, **keywords), stated(args, READING), args, output)
 
 
 def fit(args: Namespace, output: Output) -> None:

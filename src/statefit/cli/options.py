@@ -12,8 +12,9 @@ READING = (
 )
 STRUCTURE = (
     *("order", "feedthrough", "feedback", "stable", "drifts", "season", "outliers", "initial"),
-    *("offsets", "horizon", "delays", "nonlinear", "rng"),
+    *("offsets", "horizon", "delays", "nonlinear", "rng", "band", "continuous", "hold"),
 )
+PROCESS = ("poles", "zeros", "delay", "integrator", "underdamped", "drift", "coloured")
 COUNTED = {
     "--drifts": "N offsets drift as random walks; without N, one for each output",
     "--season": "fit a seasonal pattern, with a period of N samples if N is given",
@@ -170,6 +171,23 @@ def add_structure(parser: ArgumentParser) -> None:
         " likelihood",
     )
     add("--horizon", type=_lengths, metavar="N[,N]", help="of the subspace start: past, future")
+    add("--band", type=numbers, metavar="LOW,HIGH", help="fit the spectra at these frequencies")
+    add("--continuous", action="store_const", const=True, help="a model in continuous time")
+    add("--hold", choices=["zero", "band-limited"], help="of its inputs (default: the data decide)")
+
+
+def add_process(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("process model").add_argument
+    add("--poles", type=whole, metavar="N", help="time constants, up to 3 (default: 1)")
+    add("--zeros", type=whole, metavar="N", help="0 (default) or 1")
+    for flag, meaning in {
+        "--delay": "a dead time (default: yes)",
+        "--integrator": "a factor 1/s (default: no)",
+        "--underdamped": "two of the poles oscillate (default: by a test)",
+        "--drift": "the level wanders (default: if the data show it)",
+        "--coloured": "a stationary disturbance (default: if the data show it)",
+    }.items():
+        add(flag, action=BooleanOptionalAction, help=meaning)
 
 
 def add_search(parser: ArgumentParser, holdout: float) -> None:

@@ -55,7 +55,18 @@ def parse(words: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for add in (_identify, _fit, _compare, _simulate, _forecast, _smooth, _report, _example):
+    for add in (
+        _identify,
+        _process,
+        _frf,
+        _fit,
+        _compare,
+        _simulate,
+        _forecast,
+        _smooth,
+        _report,
+        _example,
+    ):
         add(commands)
     if not words or words[0] not in commands.choices:
         return parser.parse_args(words or ["--help"])
@@ -117,6 +128,37 @@ def _identify(commands: Any) -> None:
     options.add_structure(parser)
     options.add_search(parser, holdout=0.3)
     options.add_results(parser)
+    options.add_reading(parser)
+
+
+def _process(commands: Any) -> None:
+    parser = _command(
+        commands,
+        "fit_commands:process",
+        "fit gains, time constants and dead times to a plant test",
+        "FILE...",
+        "rig.csv --inputs heater,fan --outputs air --time time --poles 2",
+    )
+    parser.add_argument("files", metavar="FILE", nargs="+", help=_DATA)
+    options.add_process(parser)
+    options.add_search(parser, holdout=0)
+    options.add_results(parser)
+    options.add_reading(parser)
+
+
+def _frf(commands: Any) -> None:
+    parser = _command(
+        commands,
+        "frequency_command:frf",
+        "measure the frequency response, with its error and the coherence",
+        "FILE...",
+        "rig.csv --inputs heater,fan --outputs air --time time -o response.csv",
+    )
+    add = parser.add_argument
+    add("files", metavar="FILE", nargs="+", help=_DATA)
+    add("--period", type=options.count, metavar="N", help="in samples (default: found, if any)")
+    add("--band", type=options.numbers, metavar="LOW,HIGH", help="the frequencies to keep")
+    _add_table(parser)
     options.add_reading(parser)
 
 

@@ -5,8 +5,9 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
+from statefit.data.frequency_data import FrequencyData
 from statefit.data.records import as_data
-from statefit.errors import warn
+from statefit.errors import ModelError, warn
 from statefit.fitting.linear.criterion import Criterion, is_affordable
 from statefit.fitting.linear.delayed_fit import with_delays
 from statefit.fitting.linear.initial import choose_initial
@@ -42,6 +43,9 @@ def identify(
     offsets: bool = True,
     horizon: int | tuple[int | None, int | None] | None = None,
     delays: int | Sequence[int] | str | None = None,
+    band: tuple[float, float] | None = None,
+    continuous: bool | None = None,
+    hold: str | None = None,
     max_iter: int = 500,
     tol: float | None = None,
     progress: bool | None = None,
@@ -69,12 +73,26 @@ def identify(
     offsets      False takes the signals to be deviations from zero
     horizon      of the subspace step: one length, or (past, future)
     delays       of the inputs, in samples, or "auto"
+    band         (lowest, highest) in cycles per unit time: fit the spectra there. `FrequencyData`
+                 are fitted that way too, and give a `FrequencyFit`
+    continuous   True gives a model in continuous time, likewise from the spectra
+    hold         for that: whether inputs are held, "zero", or "band-limited" between samples
     tol          the gain in log-likelihood that is not worth another step; by default 1e-4, and an
                  integrated fit also stops where steps gain far less than fitting noise would
     progress     by default a progress line appears after a few seconds
     executor     reads long records in parts, in other processes or on a cluster
     rng          draws a nonlinear model's first weights
     """
+    if nonlinear and (continuous or needs_spectra(data, band, False, hold) or hold):
+        raise ModelError("a nonlinear black box is fitted in discrete time, to whole records")
+    if needs_spectra(data, band, continuous, hold):
+        from statefit.fitting.frequency import black_box
+
+        options: dict[str, Any] = {"band": band, "continuous": continuous, "hold": hold}
+        options |= {"feedthrough": feedthrough, "stable": stable, "progress": progress}
+        unused = {"feedback": feedback, "drifts": drifts, "season": season, "outliers": outliers}
+        options |= unused | {"initial": initial, "horizon": horizon, "delays": delays}
+        return black_box.fit_black_box(data, order, focus=focus, max_iter=max_iter, tol=tol, **options)
     data = as_data(data)
     if nonlinear:
         from statefit.fitting.nonlinear.black_box import check_structure, fit_black_box

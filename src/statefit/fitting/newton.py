@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from statefit.data.frequency_data import FrequencyData
 from statefit.data.records import Data, as_data
 from statefit.data.summary import observed_values
 from statefit.errors import DataError, ModelError, warn
@@ -49,11 +50,17 @@ def newton(
     `focus` and `progress`. A `LinearModel` has all its entries free, and also takes `initial`,
     `feedthrough`, `offsets`, `stable`, `fixed`, `diagonal`, `correlated` and `local`; see `em` and
     `identify`. Other models have their named parameters free, and `stderr=False` saves time.
+
+    With `FrequencyData`, or with `band=`, a linear model is fitted in the frequency domain.
     """
     if isinstance(model, Fit) and method in (None, model.method):
         options = {**model.options, **options}
     start, method = model_and_method(model, method)
     check_method(start, method)
+    if isinstance(data, FrequencyData) or {"band", "hold"} & set(options):
+        from statefit.fitting.frequency.named import newton_on_spectra
+
+        return newton_on_spectra(held_anew(start), data, **options, starts=starts != 1 or None)
     start, data = held_anew(start), as_data(data)
     start = _for_data(start, data)
     models = starting_models(start, starts, rng, options.get("fixed"))

@@ -4,11 +4,12 @@ from concurrent.futures import Executor
 from contextlib import nullcontext
 from typing import Any
 
+from statefit.data.frequency_data import FrequencyData
 from statefit.data.records import as_data
 from statefit.errors import warn
 from statefit.fitting.linear.imputation import analyse
 from statefit.fitting.linear.request import Request, check_choice
-from statefit.fitting.linear.subspace_fit import SubspaceFit, fit_at_order
+from statefit.fitting.linear.subspace_fit import fit_at_order
 from statefit.numerics.lapack import one_blas_thread
 from statefit.states.kalman.predictor.long_records import condensed
 
@@ -23,14 +24,25 @@ def subspace(
     feedback: bool | None = None,
     stable: bool | None = None,
     offsets: bool = True,
+    band: tuple[float, float] | None = None,
+    continuous: bool | None = None,
+    hold: str | None = None,
     executor: Executor | None = None,
-) -> SubspaceFit:
+) -> Any:
     """Estimate states from the past's projection on the future, then regress for the matrices.
 
     `horizon` is one length, or (past, future). `weighting` is "cca", "n4sid", "moesp", "ssarx", or
     matrices (Wf, Wp); by default "cca", or "ssarx" under feedback, where only that is consistent.
     See `identify` for the other options. The model is in innovations form.
     """
+    if isinstance(data, FrequencyData) or band is not None or continuous or hold:
+        from statefit.fitting.frequency.black_box import fit_black_box
+
+        options: dict[str, Any] = {"band": band, "continuous": continuous, "hold": hold}
+        options |= {"horizon": horizon, "weighting": weighting, "feedback": feedback}
+        return fit_black_box(
+            data, order, feedthrough=feedthrough, stable=stable, max_iter=0, **options
+        )
     data = as_data(data)
     request = Request.of(order, horizon, weighting, feedthrough, offsets, feedback)
     stable = check_choice(stable, "stable")

@@ -58,7 +58,11 @@ def is_saved_result(path: FilePath) -> bool:
 def _holds_data(encoded: Any) -> bool:
     """`Data` as such, or in containers. Those of a fit are a copy."""
     if isinstance(encoded, dict):
-        return encoded["type"] == "Data" if "type" in encoded else _holds_data([*encoded.values()])
+        return (
+            encoded["type"] in ("Data", "FrequencyData")
+            if "type" in encoded
+            else _holds_data([*encoded.values()])
+        )
     return isinstance(encoded, list) and any(map(_holds_data, encoded))
 
 

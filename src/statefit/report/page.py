@@ -17,6 +17,7 @@ from statefit.data.time_unit import TimeUnit
 from statefit.errors import ModelError, ignoring, silenced
 from statefit.extras import require
 from statefit.fitting.fit import Fit
+from statefit.fitting.frequency.frequency_fit import SpectralFit
 from statefit.fitting.markup import Markup, tag
 from statefit.fitting.nonlinear.nonlinear_fit import NonlinearFit
 from statefit.fitting.parametric_fit import ParametricFit
@@ -96,7 +97,12 @@ def _page(review: Review, title: str | None) -> str:
 
 def _verdict(review: Review) -> Parts:
     fit, worries = review.fit, review.worries()
-    yield _aside("The fit was saved without its data." if fit.data is None else _extent(fit.data))
+    bare = (
+        repr(fit.response)
+        if isinstance(fit, SpectralFit)
+        else "The fit was saved without its data."
+    )
+    yield _aside(bare if fit.data is None else _extent(fit.data))
     estimates = [_wide(page_tables.parameters(fit))] if isinstance(fit, ParametricFit) else []
     yield _section("What was found", _list(review.found()), *estimates, class_="found")
     checked = "None of the checks raised a doubt." if review.trials else "No check could be made."

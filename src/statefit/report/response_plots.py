@@ -10,10 +10,15 @@ from statefit.analysis import modes, responses
 from statefit.analysis import stabilisation as diagrams
 from statefit.analysis.estimates import Estimate, quantile
 from statefit.analysis.zeros import zeros
+from statefit.data.frequency_data import FrequencyData
+from statefit.data.metadata import HasMetadata
 from statefit.data.records import Data
 from statefit.data.summary import summarise
 from statefit.data.time_unit import TimeUnit
 from statefit.data.units import gain_unit, labelled
+from statefit.errors import DataError
+from statefit.fitting.frequency.frequency_fit import SpectralFit
+from statefit.fitting.frequency.measurement import frf
 from statefit.fitting.linear.subspace_fit import SubspaceFit
 from statefit.numerics.arrays import Array
 from statefit.report.canvas import (
@@ -127,6 +132,23 @@ def _estimate(canvas: Canvas, ax: Any, x: Array, found: Estimate, slack: float) 
     plain_numbers(ax)
 
 
+def _as_response(data: FrequencyData, level: float) -> responses.FrequencyResponse:
+    """The bands are those of the circle around each value."""
+    G, parts = data.matrix, dict(data.columns())
+    size, degrees = parts["magnitude"], parts["phase"]
+    radius = np.nan * size if data.stderr is None else data.radius(level).reshape(G.shape)
+    turn = np.degrees(np.arcsin(np.minimum(radius / (size + 1e-300), 1.0)))
+    magnitude = Estimate(
+        size, radius, np.maximum(size - radius, 1e-3 * size), size + radius, level=level
+    )
+    phase = Estimate(degrees, turn, degrees - turn, degrees + turn, level=level)
+    known, unit = data.metadata, TimeUnit.of(None, data.labelled(HasMetadata()))
+    names = known.output_names or (), known.input_names or ()
+    return responses.FrequencyResponse(
+        data.frequencies, G, magnitude, phase, *names, unit, data.units
+    )
+
+
 def bode(
     fit: Any,
     frequencies: Any = None,
@@ -135,12 +157,32 @@ def bode(
     outputs: Any = None,
     inputs: Any = None,
     unit: tuple[str, float] | None = None,
+    measured: FrequencyData | Data | None = None,
     figure: Any = None,
 ) -> Any:
-    """Magnitude and phase with their bands, of a linear fit, a model or a `FrequencyResponse`."""
+    """Magnitude and phase with their bands, of a linear fit, a model or any frequency response.
+
+    `measured` is drawn behind them: `FrequencyData`, or records to measure it from. A fit in the
+    frequency domain shows its own.
+    """
     canvas = _canvas(figure, "Frequency response", fit)
+    if measured is None and isinstance(fit, SpectralFit):
+        measured = fit.response
+    seen = None
+    if measured is not None:
+        seen = _as_response(
+            measured if isinstance(measured, FrequencyData) else frf(measured), level
+        )
+        if frequencies is None and (lines := seen.frequencies[seen.frequencies > 0]).size:
+            frequencies = np.union1d(
+                np.geomspace(lines[0], lines[-1], 400), lines[:: len(lines) // 600 + 1]
+            )
+    if isinstance(fit, FrequencyData):
+        fit = _as_response(fit, level)
     known = isinstance(fit, responses.FrequencyResponse)
     found = fit if known else responses.frequency_response(fit, frequencies, level)
+    if seen and seen.value.shape[1:] != found.value.shape[1:]:
+        raise DataError("the measured response has other channels than the model")
     pairs, columns = _pairs(canvas, found, outputs, inputs, 24)
     rows = -(-len(pairs) // columns)
     grid = canvas.grid(
@@ -161,6 +203,21 @@ def bode(
     for top, bottom, (i, j, name) in zip(upper, lower, pairs, strict=False):
         _estimate(canvas, top, x, decibels[order, i, j], 0.7)
         _estimate(canvas, bottom, x, found.phase[order, i, j], 0.7)
+        phase = found.phase.value[order, i, j]
+        if seen:
+            at, G = unit.size * seen.frequencies, seen.value[:, i, j]
+            near = np.interp(
+                at, x, phase
+            )  # Each measured phase takes the turn nearest the model's.
+            degrees = near + (np.degrees(np.angle(G)) - near + 180) % 360 - 180
+            dots = {"ls": "", "marker": ".", "ms": 2.5, "color": ORANGE, "zorder": 1}
+            dots |= {"rasterized": len(at) > 1000, "scalex": False, "scaley": False}
+            canvas.key("measured", top.plot(at, 20 * np.log10(np.abs(G) + 1e-300), **dots)[0])
+            bottom.plot(at, degrees, **dots)
+        # A delay's phase falls without end, and would flatten the part that decides the margins.
+        magnitude = size.value[order, i, j]
+        if np.ptp(phase) > 720 and (phase[0] - phase[magnitude.argmax()]) < 360:
+            bottom.set_ylim(phase[0] - 560, max(phase[0] + 20, phase.max()))
         heading(top, name)
     for spare in (*upper[len(pairs) :], *lower[len(pairs) :]):
         spare.remove()

@@ -10,21 +10,26 @@ from statefit.analysis.compare import Comparison, percent
 from statefit.analysis.evaluation import Evaluation, is_fitted_to
 from statefit.analysis.modes import Poles, poles
 from statefit.analysis.ranking import mean_percent, scored
+from statefit.analysis.responses import gain
 from statefit.analysis.validation import Validation, listed, validate
 from statefit.data.records import Data, default_names
 from statefit.data.time_unit import TimeUnit
+from statefit.data.units import gain_unit
 from statefit.errors import StatefitError
 from statefit.fitting.fit import Fit
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.subspace_fit import SubspaceFit
 from statefit.fitting.nonlinear.nonlinear_fit import NonlinearFit
 from statefit.fitting.parametric_fit import ParametricFit
+from statefit.fitting.process.process_fit import ProcessFit
 from statefit.models.greybox import GreyBox
 from statefit.models.protocols import is_linear
+from statefit.report.pointers import dead_time, nonlinearity
 
 T = TypeVar("T")
 
 _MOST_VALUES = 2 * 10**6
+_MOST_GAINS = 6
 _BIASED = "predictions are off on average for {}: an offset has moved or is missing"
 _MISJUDGED = (
     "errors are not of the size that the model expects for {}, so its prediction intervals are"
@@ -94,7 +99,7 @@ class Review:
         return Trial(name, data, simulation, prediction, tests)
 
     def found(self) -> list[str]:
-        lines = _structure(self.fit)
+        lines = _structure(self.fit) + self._plant()
         for trial in reversed(self.trials):
             kinds = (
                 ("simulated from the inputs alone", trial.simulation),
@@ -110,10 +115,51 @@ class Review:
                     f"The residuals on the {trial.name} show no correlation with {what}"
                     f" (p = {tests.p_value:.2g})"
                 )
-        if self.poles is not None and 0 < (slowest := self.poles.time_constant.value[0]) < np.inf:
-            duration = self.unit.duration(slowest)
-            lines.append(f"The model is stable, and its slowest time constant is {duration}")
         return lines
+
+    def _plant(self) -> list[str]:
+        """What an engineer asks first: the gains and the time constants."""
+        if self.poles is None:
+            return []
+        times = self.poles.time_constant.value[self.poles.value.imag >= 0]
+        if not 0 < times[0] < np.inf:
+            return []
+        lines = [
+            f"The model is stable, and its slowest time constant is {self.unit.duration(times[0])}"
+        ]
+        if others := [self.unit.duration(time) for time in times[1:4] if time > 0]:
+            lines[0] += f"; then {'comes' if len(others) == 1 else 'come'} {listed(others)}"
+        model = self.fit.model
+        if 0 < model.n_inputs * model.n_outputs <= _MOST_GAINS:
+            found = self.attempt("the gains", gain, self.source)
+            outputs = model.output_names or default_names("y", model.n_outputs)
+            inputs = model.input_names or default_names("u", model.n_inputs)
+            for i, j in np.ndindex(found.value.shape) if found else ():
+                assert found is not None
+                size = f"{found.value[i, j]:.4g}"
+                size += f" \N{PLUS-MINUS SIGN} {found.stderr[i, j]:.2g}" * bool(
+                    found.stderr[i, j] > 0
+                )
+                unit = gain_unit(model.units.get(outputs[i]), model.units.get(inputs[j])) or ""
+                lines.append(
+                    f"The gain from {inputs[j]!r} to {outputs[i]!r} is {size} {unit}".strip()
+                )
+        return lines
+
+    def _pointers(self) -> list[str]:
+        own, fit = self.own, self.fit
+        if own is None or own.simulation is None or not is_linear(fit.model):
+            return []
+        evaluation = Evaluation.of(fit, own.data)
+        lines = (
+            self.attempt("the test of linearity", nonlinearity, evaluation, own.simulation) or []
+        )
+        poor = (own.simulation.fit_percent < 90).any() or (
+            own.validation and not own.validation.passed
+        )
+        return lines + (
+            dead_time(fit, own.simulation) if poor and isinstance(fit, LinearFit) else []
+        )
 
     def worries(self) -> list[str]:
         fit, lines = self.fit, [f"The estimator warns: {text}" for text in self.fit.warnings]
@@ -133,7 +179,7 @@ class Review:
                 f"{fit.n_observed:,} measured values are few for {fit.n_params} parameters: the"
                 " model may follow the noise, and its intervals are rough"
             )
-        lines += self._scores()
+        lines += self._scores() + self._pointers()
         for trial in self.trials:
             if trial.validation is not None:
                 faults = [*trial.validation.findings, *self._noise(trial.validation)]
@@ -202,6 +248,8 @@ class Review:
 def _structure(fit: Fit) -> list[str]:
     if isinstance(fit, NonlinearFit):
         return [f"A black box of order {fit.order}, with {fit.structure}", *fit.gains()]
+    if isinstance(fit, ProcessFit):
+        return [f"A process model: {line}" for line in str(fit).splitlines()]
     if not isinstance(fit, LinearFit):
         kind = "linear" if is_linear(fit.model) else "nonlinear"
         size = count(fit.n_params, "free parameter")

@@ -32,6 +32,7 @@ from statefit.states.results import PerRecord, Prediction, States
 from statefit.states.verbs import smooth
 
 _CLOSE_UP = 160
+_MOST_INPUTS = 4
 _CROWDED = 2000
 """Samples from which single ones can no longer be made out."""
 
@@ -102,7 +103,7 @@ def compare(
 
     Several come as a list or a dict. `steps` is as for `sf.compare`. By default the model simulates
     if there are inputs, and otherwise predicts one step ahead. Without `data`, all fits are shown
-    on the first one's.
+    on the first one's. The first inputs are drawn below.
     """
     found: dict[str, Comparison] = {}
     for name, one in named(fits).items():
@@ -120,9 +121,16 @@ def compare(
     timeline, shown = Timeline(data, record), canvas.choose(data.output_names, outputs, "outputs")
     measured = timeline.join([r.read()[0] for r in data.records])
     curves = [timeline.join(c.y if data.several else [c.y]) for c in found.values()]
-    for axes, part in _views(canvas, len(shown), timeline, ~np.isnan(measured[:, shown[0]])):
+    driving = range(min(data.n_inputs, _MOST_INPUTS))
+    inputs = timeline.join([r.read()[1][:, driving] for r in data.records])
+    seen = ~np.isnan(measured[:, shown[0]])
+    for axes, part in _views(canvas, len(shown) + len(driving), timeline, seen):
         x = timeline.x[part]
-        for ax, i in zip(axes, shown, strict=True):
+        for ax, j in zip(axes[len(shown) :], driving, strict=True):
+            line(ax, x, inputs[part, j], color=GREY, lw=0.8)
+            if part.start is None:
+                heading(ax, channel_label(data, data.input_names[j]), ":  input")
+        for ax, i in zip(axes, shown, strict=False):
             canvas.key("measured ", line(ax, x, measured[part, i], color=GREY, lw=1.2))
             for name, curve, colour in zip(found, curves, cycle(COLOURS)):
                 canvas.key(name, line(ax, x, curve[part, i], color=colour, lw=0.8, alpha=0.85))

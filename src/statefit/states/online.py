@@ -1,6 +1,6 @@
 """`OnlineFilter`: estimates and predictions as measurements arrive."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -53,7 +53,7 @@ class OnlineFilter:
         model, fitted_by = model_and_method(model)
         check_method(model, method)
         if isinstance(model, GreyBox) and model.dead_times:
-            model = model.to_linear(dt)  # whose states remember the inputs
+            model = cast(Any, model.to_linear(dt or model.dt))  # whose states remember the inputs
         self._functions = snapshot_of(held(model)) if is_linear(model) else None
         self.model, self.samples, self.loglik = model, 0, 0.0
         self._dt = checked_dt(model.dt if dt is None else dt)

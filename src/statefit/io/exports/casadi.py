@@ -15,6 +15,7 @@ from statefit.io.exports.casadi_operations import translator
 from statefit.io.exports.system import model_of, sampled_model_of
 from statefit.models.continuous import ContinuousModel, Grid
 from statefit.models.function_model import held
+from statefit.models.greybox import GreyBox
 from statefit.models.protocols import is_linear
 from statefit.numerics.factors import root
 from statefit.states.arguments import check_count
@@ -32,6 +33,7 @@ def to_casadi(
     continuous: bool = False,
     noise: bool = False,
     parameters: bool = False,
+    filter: bool = False,
 ) -> Any:
     """A fit or model as a `casadi.Function` from (x, u, t) to (x_next, y), in the user's units.
 
@@ -41,7 +43,13 @@ def to_casadi(
     continuous  give a continuous model's dx/dt, as x_dot, in place of x_next
     noise       add arguments w and v, the standard normal noise of the step and of the measurement
     parameters  add a last argument p, laid out as `model.parameters.theta`
+    filter      give one step of the Kalman filter, or of the EKF, instead: from the prediction
+                (x, P) and (y, u, t) to (x_next, P_next, x_filtered, y_predicted)
     """
+    if filter:
+        if continuous or noise or parameters:
+            raise ModelError("filter=True goes without continuous=, noise= and parameters=")
+        return _filter(to_casadi(model, n_inputs=n_inputs, dt=dt, substeps=substeps, noise=True))
     source, model = model, held(model_of(model))
     build, data = _Builder(model, noise, parameters), getattr(source, "data", None)
     integrated = isinstance(model, ContinuousModel)
@@ -52,6 +60,8 @@ def to_casadi(
     if is_linear(model):
         if parameters:
             raise ModelError("parameters=True is for a nonlinear model; this one is linear")
+        if continuous and isinstance(model, GreyBox) and model.dead_times:
+            raise ModelError("dx/dt cannot hold a dead time; leave out continuous=True")
         return build.linear(model if continuous else sampled_model_of(source, dt), continuous)
     if n_inputs is None:
         n_inputs = data.n_inputs if data else model.likely_inputs() or 0
@@ -66,6 +76,29 @@ def to_casadi(
     stiff, substeps = _integrator(model, data, checked_dt(dt), substeps or model.substeps)
     traced = model.on(Grid(stiff, {})).traced(n_inputs)
     return build.stepped(traced, n_inputs, substeps, checked_dt(dt) / substeps)
+
+
+def _filter(step: Any) -> Any:
+    """The measurement updates the state and the noise together, which allows for their S."""
+    casadi = require("casadi", "casadi", "to_casadi")
+    x, u, t, w, v = (casadi.SX.sym(name, step.size1_in(name)) for name in "xutwv")
+    both, n, (ahead, seen) = casadi.vertcat(x, w, v), x.numel(), step(x, u, t, w, v)
+    moved, measured = (
+        casadi.Function("part", [both, u, t], [part, casadi.jacobian(part, both)])
+        for part in (ahead, seen)
+    )
+    P, y = casadi.SX.sym("P", n, n), casadi.SX.sym("y", seen.numel())
+    mean = casadi.vertcat(x, casadi.SX.zeros(both.numel() - n))
+    cov = casadi.diagcat(P, casadi.SX.eye(both.numel() - n))
+    predicted, H = measured(mean, u, t)
+    gain = casadi.solve(H @ cov @ H.T, H @ cov).T
+    mean += gain @ (y - predicted)
+    x_next, F = moved(mean, u, t)
+    # Joseph's form keeps the covariance symmetric and semidefinite.
+    kept = F - F @ gain @ H
+    results = [x_next, casadi.densify(kept @ cov @ kept.T), mean[:n], predicted]
+    names = ["x_next", "P_next", "x_filtered", "y_predicted"]
+    return casadi.Function("filter", [x, P, y, u, t], results, ["x", "P", "y", "u", "t"], names)
 
 
 def _integrator(model: Any, data: Data | None, dt: float, substeps: Any) -> tuple[bool, int]:
@@ -98,7 +131,7 @@ class _Builder:
 
     def linear(self, model: Any, continuous: bool) -> Any:
         casadi, n = self.casadi, model.order
-        given = self._arguments(model.n_inputs, n, model.n_outputs)
+        given = self._arguments(model.n_inputs, n, model.n_outputs) | {"x": casadi.SX.sym("x", n)}
         system = casadi.DM(np.block([[model.A, model.B], [model.C, model.D]]))
         both = system @ casadi.vertcat(given["x"], given["u"] - casadi.DM(model.u_offset))
         if self.noise:

@@ -18,6 +18,8 @@ def to_control(
     dt: float | None = None,
     noise: bool | None = None,
     offsets: bool = False,
+    delays: int | str | None = None,
+    drifts: bool | None = None,
 ) -> Any:
     """A linear fit or model as a `control.StateSpace`, from u - u_offset to y - y_offset.
 
@@ -26,15 +28,21 @@ def to_control(
     dt          the interval at which to sample a continuous model
     noise       add the noise as inputs of unit variance; by default only if there are no others
     offsets     add a last input, "one", to be held at 1; then u and y are in the user's units
+    delays      by default further states: exact in discrete time, and Pade's of order 6, or of this
+                order, in continuous time. "apart" leaves them out, and states them in `.dead_time`
+    drifts      keep the states that only noise moves; by default only with `noise` or `offsets`
     """
     control = require("control", "control", "to_control")
-    system = as_system(model, continuous, dt, noise, offsets)
-    return control.StateSpace(
+    system = as_system(model, continuous, dt, noise, offsets, delays, drifts)
+    found = control.StateSpace(
         *(system.A, system.B, system.C, system.D, _their_interval(system)),
         inputs=_labels(system.inputs or ()),
         outputs=_labels(system.outputs or ()),
+        states=_labels(system.states or ()),
         remove_useless_states=False,
     )
+    found.dead_time = system.dead_time
+    return found
 
 
 def _labels(names: Sequence[str]) -> list[str]:
@@ -55,15 +63,19 @@ def to_scipy(
     dt: float | None = None,
     noise: bool | None = None,
     offsets: bool = False,
+    delays: int | str | None = None,
+    drifts: bool | None = None,
 ) -> Any:
     """A linear fit or model as a `scipy.signal.StateSpace`; the options are `to_control`'s."""
     from scipy import signal
 
-    system = as_system(model, continuous, dt, noise, offsets)
+    system = as_system(model, continuous, dt, noise, offsets, delays, drifts)
     if not system.inputs:
         raise ModelError("a system of scipy.signal needs an input; leave out noise=False")
     sampling = {} if system.dt == 0 else {"dt": _their_interval(system)}
-    return signal.StateSpace(system.A, system.B, system.C, system.D, **sampling)
+    found = signal.StateSpace(system.A, system.B, system.C, system.D, **sampling)
+    found.dead_time = system.dead_time
+    return found
 
 
 def from_control(system: Any, dt: float | None = None, **options: Any) -> Any:
@@ -85,8 +97,8 @@ def from_control(system: Any, dt: float | None = None, **options: Any) -> Any:
         form = control.ss(system)
     except (NotImplementedError, ValueError) as error:
         raise ModelError(f"python-control cannot put it in state-space form: {error}") from None
-    names = (_names(labels) for labels in (system.input_labels, system.output_labels))
-    return as_model(System(*_matrices(form), _interval(system.dt), *names), dt, **options)
+    inputs, outputs = (_names(labels) for labels in (system.input_labels, system.output_labels))
+    return as_model(System(*_matrices(form), _interval(system.dt), inputs, outputs), dt, **options)
 
 
 def from_scipy(system: Any, dt: float | None = None, **options: Any) -> Any:

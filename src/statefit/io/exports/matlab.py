@@ -62,6 +62,8 @@ def to_mat(model: Any, path: FilePath, *, dt: float | None = None, overwrite: bo
         variables |= {"K": linear.K, "NoiseVariance": linear.innovation_cov}
     else:
         variables |= {"Ts": 0.0, "InterSample": _HOLDS[linear.hold]}
+        if linear.dead_times:
+            variables["IODelay"] = linear.dead_times.by_channel(linear.parameters.theta)
     if hasattr(model, "params"):
         variables["ParameterName"] = _cells(list(model.params))
         variables["ParameterValue"] = _cells(list(model.params.values()))
@@ -82,7 +84,7 @@ def is_exported_model(path: Path) -> bool:
             names = {name for name, *_ in whosmat(file)}
     except _unreadable():
         return False
-    return {*"ABCDQRS", "Ts", "P0"} <= names <= {*_WRITTEN, *_PARAMETERS}
+    return {*"ABCDQRS", "Ts", "P0"} <= names <= {*_WRITTEN, *_PARAMETERS, "IODelay"}
 
 
 def _unreadable() -> tuple[type[Exception], ...]:

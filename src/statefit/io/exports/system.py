@@ -13,17 +13,19 @@ from scipy.linalg import block_diag, expm
 from statefit.data.records import default_names
 from statefit.data.timing import checked_dt
 from statefit.errors import ModelError
-from statefit.io.exports.to_continuous import by_logarithm, by_tustin
+from statefit.io.exports.plant import PADE_ORDER, Layout, undelayed, with_pade
 from statefit.models.greybox import GreyBox
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import as_covariance, as_matrix
 from statefit.models.protocols import is_linear
+from statefit.models.to_continuous import by_logarithm, by_tustin
 from statefit.numerics.arrays import Array
 from statefit.numerics.factors import root
 from statefit.numerics.recursions import spectral_radius
 from statefit.states.verbs import check_model
 
 COMPLEX = "{} is complex, and a model is real; give a real form, with a 2 by 2 block for each pair"
+_NONLINEAR = "this export needs a linear model; use linearise first, or to_casadi"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class System:
     """Zero in continuous time, and None in discrete time with no stated interval."""
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] | None = None
+    states: tuple[str, ...] | None = None
+    dead_time: Array | None = None
+    """(outputs, inputs): what the matrices leave out."""
 
 
 def model_of(source: Any) -> Any:
@@ -49,7 +54,7 @@ def linear_model_of(source: Any, dt: float | None) -> Any:
     """A `LinearModel`, or a continuous `GreyBox` if there is no `dt` to sample it at."""
     model = model_of(source)
     if not is_linear(model):
-        raise ModelError("this export needs a linear model; hand on a nonlinear one with to_casadi")
+        raise ModelError(_NONLINEAR)
     given: Any = model
     if isinstance(given, LinearModel):
         if dt is not None and not given.metadata.has_interval(checked_dt(dt)):
@@ -80,11 +85,57 @@ def channel_names(model: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def as_system(
-    source: Any, continuous: bool | str | None, dt: float | None, noise: bool | None, offsets: bool
+    source: Any,
+    continuous: bool | str | None,
+    dt: float | None,
+    noise: bool | None,
+    offsets: bool,
+    delays: int | str | None = None,
+    drifts: bool | None = None,
 ) -> System:
     if continuous not in (None, True, False, "tustin"):
         raise ModelError(f"continuous must be True, False or 'tustin', not {continuous!r}")
-    model = (sampled_model_of if continuous is False else linear_model_of)(source, dt)
+    approximated = type(delays) is int and 1 <= delays <= 12
+    if delays not in (None, "apart") and not approximated:
+        raise ModelError(f"delays must be 'apart', or a Pade order from 1 to 12, not {delays!r}")
+    own = model_of(source)
+    in_s = continuous is True or (continuous is not False and dt is None and is_continuous(own))
+    if not is_linear(own):
+        raise ModelError(_NONLINEAR)
+    layout = Layout.of(source, own)
+    outside = layout.dead_times is not None and (in_s or delays == "apart")
+    if approximated and layout.dead_times and not in_s:
+        raise ModelError("a Pade approximation is in continuous time; add continuous=True")
+    if continuous is False and dt is None and is_continuous(own):
+        dt = getattr(source, "data", None)
+    given = undelayed(source, own) if outside else own
+    model = (sampled_model_of if continuous is False else linear_model_of)(given, dt)
+    system = _whole(model, continuous, noise, offsets)
+    n, m, known = len(system.A), model.n_inputs, len(layout.names)
+    matrix = np.block([[system.A, system.B], [system.C, system.D]])
+    names = [*layout.names, *(f"delay{k + 1}" for k in range(model.order - known))]
+    if n > model.order:  # Negative poles became pairs, in another basis.
+        names, drifts = list(default_names("x", n)), True
+    dead_time = np.zeros((model.n_outputs, m))
+    if outside and delays == "apart":
+        dead_time = layout.dead_times.by_channel(layout.theta)  # type: ignore[union-attr]
+    elif outside:
+        matrix = with_pade(matrix, n, layout, delays if type(delays) is int else PADE_ORDER)
+        names += [f"delay{k + 1}" for k in range(len(matrix) - len(system.C) - n)]
+    # Noise and offsets come with a first state, which has all of the model's.
+    if not (system.B.shape[1] > m if drifts is None else drifts):
+        idle = range(layout.plant_order, known)
+        matrix = np.delete(np.delete(matrix, idle, 0), idle, 1)
+        del names[layout.plant_order : known]
+    (A, B), (C, D) = (np.split(rows, [len(names)], 1) for rows in np.split(matrix, [len(names)]))
+    return replace(system, A=A, B=B, C=C, D=D, states=tuple(names), dead_time=dead_time)
+
+
+def is_continuous(model: Any) -> bool:
+    return isinstance(model, GreyBox) and model.continuous
+
+
+def _whole(model: Any, continuous: bool | str | None, noise: bool | None, offsets: bool) -> System:
     inputs, outputs = channel_names(model)
     sampled, through = isinstance(model, LinearModel), np.vstack([model.B, model.D])
     columns = [through]

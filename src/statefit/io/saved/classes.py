@@ -12,10 +12,11 @@ from typing import Any, get_args
 
 import statefit
 from statefit import fitting
+from statefit.data.frequency_data import FrequencyData, Spectra
 from statefit.data.records import Record
 from statefit.fitting.fit import Fit
 
-_known: dict[str, type] = {"Record": Record}
+_known: dict[str, type] = {one.__name__: one for one in (Record, FrequencyData, Spectra)}
 
 
 def saved_class(name: str) -> type | None:

@@ -16,12 +16,14 @@ from statefit.fitting.fit import Fit
 from statefit.io.saved import migrations, model_fields
 from statefit.io.saved.archive import Archive, check_numbers
 from statefit.io.saved.classes import saved_class, saved_fields
+from statefit.models.continuous_linear import ContinuousLinearModel
 from statefit.models.linear import LinearModel
 from statefit.models.parameters import Parametric
+from statefit.models.process import ProcessModel
 from statefit.numerics.arrays import Array
 
 _DATA = ("records", "dt", "timed", "several", "time_unit", "units")
-_OWN_FORMS = ("LinearModel", "Parametric", "Data", "Date")
+_OWN_FORMS = ("LinearModel", "ContinuousLinearModel", "ProcessModel", "Parametric", "Data", "Date")
 _UNKNOWN = "it holds {}, which this statefit does not know; upgrade statefit"
 
 
@@ -59,6 +61,10 @@ class Encoder:
         kind = type(value)
         if kind is LinearModel:
             return "LinearModel", value.fields()
+        if isinstance(value, ContinuousLinearModel):
+            return "ContinuousLinearModel", value.fields() | {"hold": value.hold}
+        if isinstance(value, ProcessModel):
+            return "ProcessModel", model_fields.process_fields(value)
         if isinstance(value, Parametric):
             return "Parametric", model_fields.parametric_fields(value)
         if kind is Data:
@@ -138,6 +144,11 @@ class Decoder:
     def _build(self, kind: str, fields: dict[str, Any]) -> Any:
         if kind == "LinearModel":
             return model_fields.as_linear_model(fields)
+        if kind == "ContinuousLinearModel":
+            hold = fields.pop("hold")
+            return ContinuousLinearModel(hold, **model_fields.as_linear_model(fields).fields())
+        if kind == "ProcessModel":
+            return model_fields.as_process_model(**fields)
         if kind == "Parametric":
             if (fields["n_inputs"] or 0) > self.archive.size:
                 raise ValueError("a model has more inputs than the file has bytes")

@@ -22,6 +22,7 @@ from statefit.models.components.sum import Sum
 from statefit.models.continuous import ContinuousModel
 from statefit.models.linear import LinearModel
 from statefit.models.network import Network
+from statefit.models.process import MOST_PATHS, Form, ProcessModel
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array
 
@@ -122,6 +123,33 @@ def as_parametric(fields: dict[str, Any], model: Any) -> Any:
     return restored.with_metadata(**fields.get("metadata", {}))
 
 
+def process_fields(model: ProcessModel) -> dict[str, Any]:
+    declared = {
+        name: (one.value, one.low, one.high, one.held, isinstance(one, constraints.Positive))
+        for name, one in model.parameters.items()
+    }
+    parts = {"form": tuple(model.form), "colours": model.colours, "parameters": declared}
+    return parts | {"metadata": model.metadata.keywords()}
+
+
+def as_process_model(
+    form: tuple[Any, ...], colours: tuple[int, ...], parameters: dict[str, Any], metadata: Any
+) -> ProcessModel:
+    declared, shape = {}, Form(*form)
+    for name, (value, low, high, held, positive) in parameters.items():
+        check_numbers(value, low, high)
+        one = constraints.Positive(value) if positive else constraints.Free(value)
+        if not positive and np.isfinite([low, high]).any():
+            one = constraints.Bounded(value, low, high)
+        declared[name] = one.holding(held)
+    paths = declared["gain"].value.size
+    if paths != len(colours) * declared["u_offset"].value.size or paths > MOST_PATHS:
+        raise ValueError("the gains do not suit the channels")
+    if not 0 < shape.order <= 4 or not set(colours) <= {0, 1, 2}:
+        raise ValueError("a process model has too many states")
+    return ProcessModel.of(shape, colours, declared).with_metadata(**metadata)
+
+
 def _agree(ours: Any, theirs: Any) -> bool:
     if not isinstance(ours, np.ndarray) or not isinstance(theirs, np.ndarray):
         return type(ours) is type(theirs) and bool(ours == theirs)
@@ -134,6 +162,8 @@ def _signature(model: Any, n_inputs: int | None) -> dict[str, Any]:
     if is_linear(model):
         fields = {k: v for k, v in given.fields().items() if k not in KEYWORDS}
         fields["dt"] = given._first.dt
+        if given.dead_times:
+            fields["delays"] = given.dead_times.times(given.parameters.theta)
         return fields | {"continuous": given.continuous, "hold": given.hold}
     if n_inputs is None:
         return {}

@@ -1,0 +1,1 @@
+"""The frequency domain: measuring a response, and fitting models to it."""

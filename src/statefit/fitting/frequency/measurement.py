@@ -1,0 +1,97 @@
+"""`frf`: the frequency response that records show, without a model."""
+
+from typing import Any
+
+import numpy as np
+from scipy.fft import rfft
+
+from statefit.data.frequency_data import FrequencyData, Spectra
+from statefit.data.records import Data, as_data
+from statefit.errors import DataError
+from statefit.fitting.frequency.local_polynomial import local_polynomial, pooled
+from statefit.fitting.frequency.periodic import period_of, periodic_response
+from statefit.numerics.arrays import Array
+from statefit.numerics.lapack import one_blas_thread
+
+_MOST_VALUES = 2 * 10**7
+
+
+def frf(data: Any, period: int | None = None) -> FrequencyData:
+    """The response from each input to each output, with its standard error and the coherence.
+
+    `period` is that of a periodic input, in samples; by default it is found, if there is one. Then
+    the response is measured at the excited frequencies, and `noise` and `distortion` come apart.
+    Other inputs go through the local polynomial method, which removes leakage.
+    """
+    data = as_data(data)
+    records = _checked_records(data, period)
+    period = period or period_of([u for _, u in records])
+    with one_blas_thread():
+        if period:
+            lines, U, Y, found, *parts = periodic_response(records, period)
+        else:
+            length, U, Y = _spectra(records)
+            lines, parts = np.arange(1, len(U) + 1), [None, None]
+            found = local_polynomial(lines, U, Y, True)
+    # Signals without noise still have rounding errors.
+    power = (np.abs(Y) ** 2).mean(2)
+    variance = np.maximum(found.variance, 1e-24 * power.mean(0) + 1e-200)
+    explained = (np.abs(found.value @ U) ** 2).mean(2)
+    explained = explained if period else pooled(explained, 2.0)[0]
+    single = slice(None) if found.value[0].size > 1 else 0
+
+    def deviation(part: Array | None) -> Array | None:
+        if part is None:
+            return None
+        return np.sqrt(part[:, :, None] * found.spread[:, None])[:, single, single]
+
+    return FrequencyData(
+        lines / ((period or length) * (data.dt or 1.0)),
+        found.value[:, single, single],
+        deviation(variance),
+        coherence=(explained / (explained + variance))[:, single],
+        noise=deviation(parts[0]),
+        distortion=deviation(parts[1]),
+        dof=found.dof,
+        dt=data.dt,
+        output_names=data.output_names,
+        input_names=data.input_names,
+        time_unit=data.time_unit,
+        units=data.units,
+        spectra=Spectra(U, Y, variance[:, :, None], not period),
+    )
+
+
+def _checked_records(data: Data, period: Any) -> list[tuple[Array, Array]]:
+    whole = isinstance(period, int | np.integer) and not isinstance(period, bool)
+    if period is not None and not (whole and period > 2):
+        raise DataError(f"period must be a whole number of samples, from 3 on, not {period!r}")
+    if not data.n_inputs:
+        raise DataError("a frequency response needs an input, and these data have none")
+    if data.dt is None:
+        raise DataError("the data are unevenly sampled; put them on a regular grid with resample")
+    if len(data) * (data.n_inputs + data.n_outputs) > _MOST_VALUES:
+        raise DataError(f"the data are past the limit of {_MOST_VALUES:,} values; decimate them")
+    records = [record.read() for record in data.records]
+    if not (moved := np.any([np.ptp(u, axis=0) > 0 for _, u in records], axis=0)).all():
+        raise DataError(f"the input {data.input_names[moved.argmin()]!r} never changes")
+    return records
+
+
+def _spectra(records: list[tuple[Array, Array]]) -> tuple[int, Array, Array]:
+    """Of pieces of one length without gaps: the longest that keeps three quarters of the data."""
+    runs = []
+    for signals in map(np.hstack, records):
+        edges = np.flatnonzero(np.diff(np.isfinite(signals).all(1), prepend=False, append=False))
+        runs += [signals[start:stop] for start, stop in edges.reshape(-1, 2)]
+    lengths = np.array([len(run) for run in runs], int)
+    options = sorted({n for n in {*lengths, *lengths // 2, *lengths // 3} if n >= 16}, reverse=True)
+    if not options:
+        raise DataError("the data have too few samples in a row without a gap for a spectrum")
+    length = max(options, key=lambda n: min((lengths // n * n).sum(), 0.75 * lengths.sum()))
+    pieces = [
+        run[at : at + length] for run in runs for at in range(0, len(run) - length + 1, length)
+    ]
+    spectra = rfft(np.stack(pieces, 2), axis=0, norm="ortho")[1 : (length + 1) // 2]
+    Y, U = np.split(spectra, [records[0][0].shape[1]], axis=1)
+    return int(length), U, Y

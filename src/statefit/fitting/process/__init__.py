@@ -1,0 +1,1 @@
+"""Process models: their likelihood, starts, search and result."""

@@ -1,0 +1,61 @@
+"""What a linear model's residuals point to: a nonlinearity, or a dead time."""
+
+import numpy as np
+from scipy.special import fdtrc
+
+from statefit.analysis.compare import Comparison, compare
+from statefit.analysis.evaluation import Evaluation
+from statefit.data.time_unit import TimeUnit
+from statefit.errors import StatefitError
+from statefit.fitting.linear.linear_fit import LinearFit
+from statefit.fitting.process.estimator import process
+
+_RARE, _MATTERS = 1e-4, 0.02
+"""A false-alarm rate for each output, and a share of its residuals' variance."""
+_MOST_VALUES = 40_000
+
+
+def nonlinearity(evaluation: Evaluation, simulation: Comparison) -> list[str]:
+    """Ramsey's (1969) test: do squares and cubes of the signals explain the one-step errors?"""
+    data, found = evaluation.data, []
+    errors = np.concatenate([one[1:] for one in evaluation.errors(0)])
+    curves = simulation.y if data.several else [simulation.y]
+    signals = [np.hstack([y, r.read()[1]]) for y, r in zip(curves, data.records, strict=True)]
+    now, before = (np.concatenate([z[part] for z in signals]) for part in (np.s_[1:], np.s_[:-1]))
+    for i, name in enumerate(data.output_names):
+        seen, own = np.isfinite(errors[:, i]), np.r_[i, data.n_outputs : now.shape[1]]
+        z = np.hstack([now[seen][:, own], before[seen][:, own]])
+        if not np.isfinite(z).all() or not 10 * z.shape[1] < len(z) <= 10**7 // z.shape[1] ** 2:
+            continue
+        z = (z - z.mean(0)) / (z.std(0) + 1e-300)
+        linear, past, e = np.column_stack([np.ones(len(z)), z]), z[:, len(own) :], errors[seen, i]
+        curved = np.hstack([linear, past**2, past**3, past[:, :1] * past[:, 1:]])
+        fits = [(X, *np.linalg.lstsq(X, e, rcond=1e-8)[::2]) for X in (linear, curved)]
+        (plain, few), (less, many) = ((((e - X @ b) ** 2).sum(), rank) for X, b, rank in fits)
+        if many > few and 0 < less < (1 - _MATTERS) * plain:
+            ratio = (plain - less) / (many - few) / (less / (len(e) - many))
+            if fdtrc(many - few, len(e) - many, ratio) < _RARE:
+                found.append(
+                    f"The residuals of {name!r} point to a nonlinearity: squares and cubes of the"
+                    f" signals explain {1 - less / plain:.0%} of their variance"
+                )
+    return found
+
+
+def dead_time(fit: LinearFit, simulation: Comparison) -> list[str]:
+    """Where a plain process model simulates better, with a dead time that this fit cannot have."""
+    data = simulation.data
+    if data.dt is None or len(data) * data.n_inputs * data.n_outputs > _MOST_VALUES:
+        return []
+    try:
+        other = process(data, coloured=False, progress=False)
+        better = compare(other, data).rmse < 0.9 * simulation.rmse
+    except StatefitError:
+        return []
+    late = np.reshape(other.params["dead_time"], (data.n_outputs, data.n_inputs))
+    missed = better[:, None] & (late > data.dt * (fit.order + np.array(fit.delays or 0)))
+    return [
+        f"The residuals point to a dead time of about {TimeUnit.of(data).duration(late[i, j])} from"
+        f' {data.input_names[j]!r} to {data.output_names[i]!r}; try process, or delays="auto"'
+        for i, j in np.argwhere(missed)
+    ]
