@@ -118,6 +118,9 @@ KINDS = {
     "continuous black box": Kind(
         LINEAR, black_box(sf.subspace, continuous=True), "black spectral s"
     ),
+    "continuous, by spectra": Kind(
+        LINEAR, black_box(sf.identify, hold="band-limited"), "black spectral s"
+    ),
     "subspace": Kind(LINEAR, black_box(sf.subspace), "black"),
     "em": Kind(LINEAR, partial(sf.em, max_iter=200), "black started"),
     "newton, linear": Kind(LINEAR, by(starts=2), "black started"),

@@ -123,6 +123,24 @@ def test_each_path_has_its_own_delay_also_under_feedback():
     assert np.allclose(sf.to_control(fit, delays=10)(s), expected, rtol=1e-5)
 
 
+def test_a_loop_with_coloured_noise_biases_neither_estimator():
+    rng, y, u, x, v = np.random.default_rng(0), np.zeros(2000), np.zeros(2000), 0.0, 0.0
+    for t in range(2000):
+        v = 0.8 * v + 0.2 * rng.normal()
+        y[t] = x + v
+        u[t] = -1.5 * y[t] + 0.5 * rng.normal()
+        x = 0.9 * x + 0.2 * u[t]
+    data = sf.Data(y, u, dt=1.0)
+    fit = sf.process(data)
+    assert_covers(fit, gain=2, time_constant=-1 / np.log(0.9))
+    assert fit.stderr["gain"] < 1
+    fit = sf.identify(data, 2, continuous=True)
+    found = sf.frequency_response(fit, [0.03]).magnitude
+    true = 2 / abs(1 - 0.06j * np.pi / np.log(0.9))
+    assert abs(found.value.item() - true) < 3 * found.stderr.item() < 0.5 * true
+    assert sf.gain(fit).stderr == pytest.approx(sf.gain(fit.sampled).stderr, rel=1e-3)
+
+
 def test_an_input_without_effect_is_named():
     u = np.column_stack([STEPS, sf.prbs(900, 9)])
     with pytest.warns(sf.StatefitWarning, match="'u2' shows no effect"):

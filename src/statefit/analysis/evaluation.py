@@ -12,6 +12,7 @@ from statefit.data.records import Data, as_data
 from statefit.data.summary import summarise
 from statefit.errors import DataError, silenced
 from statefit.fitting.fit import Fit
+from statefit.fitting.frequency.continuous_fit import ContinuousFit
 from statefit.models.constraints import Fixed
 from statefit.models.function_model import held
 from statefit.models.initial_state import Implied
@@ -42,6 +43,7 @@ class Evaluation:
 
     @classmethod
     def of(cls, source: Source, data: Any = None, method: Method | None = None) -> "Evaluation":
+        source = source.sampled if isinstance(source, ContinuousFit) else source
         model, method = model_and_method(source, method)
         model = held(model)
         if not isinstance(source, Fit):

@@ -22,6 +22,7 @@ from statefit.analysis.sampling_distribution import BlackBoxDistribution, distri
 from statefit.errors import StatefitError, warn
 from statefit.fitting.delta_method import SamplingDistribution
 from statefit.fitting.fit import Fit
+from statefit.fitting.frequency.continuous_fit import ContinuousFit
 from statefit.fitting.linear.delays import delayed
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.residual_sensitivity import difference_step
@@ -53,6 +54,7 @@ def forecast(
     defaults to its own. A model with inputs needs their future values `u`, and unevenly sampled
     data need the future stamps `time`. Either one implies `steps`.
     """
+    model = model.sampled if isinstance(model, ContinuousFit) else model
     case = Evaluation.of(model, data, method)
     # Every model of a fit must meet the same random numbers.
     if isinstance(model, Fit) and not isinstance(rng, int):

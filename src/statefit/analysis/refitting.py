@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 from statefit.data.records import Data
 from statefit.errors import DataError, ModelError
 from statefit.fitting.fit import Fit
+from statefit.fitting.frequency.continuous_fit import ContinuousFit
 from statefit.fitting.frequency.frequency_fit import SUBSPACE, FrequencyFit, SpectralFit
 from statefit.fitting.linear.delays import core_model, with_delay_states
 from statefit.fitting.linear.linear_fit import LinearFit
@@ -36,6 +37,8 @@ def check_has_errors(fit: Fit) -> None:
 
 def check_time_domain(fit: Fit) -> None:
     """For what simulates a fit's noise, or climbs its likelihood again."""
+    if isinstance(fit, ContinuousFit):
+        raise ModelError("this is for fits with their noise in the time domain; pass fit.sampled")
     if isinstance(fit, SpectralFit):
         raise ModelError(
             "this is for fits in the time domain; for one to spectra, use derived, or run"
@@ -71,6 +74,8 @@ def efficient(fit: Fit) -> Fit:
     """
     check_fit(fit)
     check_has_errors(fit)
+    if isinstance(fit, ContinuousFit) and isinstance(fit.sampled, SubspaceFit):
+        return _refined.get(fit) or _refined.setdefault(fit, newton(fit, data_of(fit)))
     if isinstance(fit, FrequencyFit) and fit.estimator == SUBSPACE:
         return _refined.get(fit) or _refined.setdefault(fit, newton(fit, fit.data or fit.response))
     if not isinstance(fit, SubspaceFit):

@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import repeat
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,9 +14,10 @@ from statefit.analysis.predictor_sensitivity import PredictorSensitivity
 from statefit.analysis.refitting import check_has_errors, data_of, with_delays, without_delays
 from statefit.data.records import Data
 from statefit.data.summary import summarise
-from statefit.errors import StatefitError
+from statefit.errors import StatefitError, silenced
 from statefit.fitting.delta_method import ParametricDistribution, SamplingDistribution
 from statefit.fitting.fit import Fit
+from statefit.fitting.frequency.continuous_fit import ContinuousFit, plant_in_continuous_time
 from statefit.fitting.frequency.frequency_fit import FrequencyFit
 from statefit.fitting.linear.covariance import error_moves
 from statefit.fitting.linear.linear_fit import LinearFit
@@ -206,10 +208,10 @@ class _WithConstant:
 
 
 class FrequencyDistribution(BlackBoxDistribution):
-    """Of a fit to spectra, which brings its moves. Its model may be in continuous time."""
+    """Of a black box whose moves are at hand. Its model may be in continuous time."""
 
-    def __init__(self, fit: FrequencyFit) -> None:
-        self.model, self.moves, self._sandwich = fit.model, dict(fit.error_moves or {}), None
+    def __init__(self, model: Any, moves: Mapping[str, Array]) -> None:
+        self.model, self.moves, self._sandwich = model, dict(moves), None
         self.size = len(self.moves["A"])
         self.flat, self.level_and_scale = np.zeros((0, self.size)), []
 
@@ -242,11 +244,29 @@ def distribution_of(fit: Fit) -> ParametricDistribution | BlackBoxDistribution:
         return ParametricDistribution(fit)
     check_has_errors(fit)
     if isinstance(fit, FrequencyFit):
-        return FrequencyDistribution(fit)
+        return FrequencyDistribution(fit.model, fit.error_moves or {})
+    if isinstance(fit, ContinuousFit):
+        return _black_boxes.get(fit) or _black_boxes.setdefault(fit, _in_continuous_time(fit))
     assert isinstance(fit, LinearFit)
     if fit not in _black_boxes:
         _black_boxes[fit] = BlackBoxDistribution(fit)
     return _black_boxes[fit]
+
+
+def _in_continuous_time(fit: ContinuousFit) -> FrequencyDistribution:
+    around, n, dt = distribution_of(fit.sampled), fit.sampled.order, fit.model.dt
+    assert isinstance(around, BlackBoxDistribution)
+    here, changes = around.model.fields(), []
+    with silenced():
+        for move in map(around.move, np.eye(len(around.moves["A"]))):
+            above, below = (
+                plant_in_continuous_time({k: here[k] + h * move[k] for k in "ABCD"}, n, dt)
+                for h in (_STEP, -_STEP)
+            )
+            changes.append({k: (above[k] - below[k]) / (2 * _STEP) for k in "ABCD"})
+    found = FrequencyDistribution(fit.model, {k: np.array([c[k] for c in changes]) for k in "ABCD"})
+    found.size, found.flat = around.size, around.flat
+    return found
 
 
 def moves_to_save(fit: Fit) -> Mapping[str, Array] | None:

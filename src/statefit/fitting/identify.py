@@ -5,9 +5,9 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
-from statefit.data.frequency_data import FrequencyData
 from statefit.data.records import as_data
 from statefit.errors import ModelError, warn
+from statefit.fitting.frequency.continuous_fit import in_continuous_time, needs_spectra
 from statefit.fitting.linear.criterion import Criterion, is_affordable
 from statefit.fitting.linear.delayed_fit import with_delays
 from statefit.fitting.linear.initial import choose_initial
@@ -75,7 +75,7 @@ def identify(
     delays       of the inputs, in samples, or "auto"
     band         (lowest, highest) in cycles per unit time: fit the spectra there. `FrequencyData`
                  are fitted that way too, and give a `FrequencyFit`
-    continuous   True gives a model in continuous time, likewise from the spectra
+    continuous   True gives a model in continuous time
     hold         for that: whether inputs are held, "zero", or "band-limited" between samples
     tol          the gain in log-likelihood that is not worth another step; by default 1e-4, and an
                  integrated fit also stops where steps gain far less than fitting noise would
@@ -83,7 +83,7 @@ def identify(
     executor     reads long records in parts, in other processes or on a cluster
     rng          draws a nonlinear model's first weights
     """
-    if nonlinear and (continuous or needs_spectra(data, band, False, hold) or hold):
+    if nonlinear and (continuous or hold or needs_spectra(data, band, False, None)):
         raise ModelError("a nonlinear black box is fitted in discrete time, to whole records")
     if needs_spectra(data, band, continuous, hold):
         from statefit.fitting.frequency import black_box
@@ -92,7 +92,9 @@ def identify(
         options |= {"feedthrough": feedthrough, "stable": stable, "progress": progress}
         unused = {"feedback": feedback, "drifts": drifts, "season": season, "outliers": outliers}
         options |= unused | {"initial": initial, "horizon": horizon, "delays": delays}
-        return black_box.fit_black_box(data, order, focus=focus, max_iter=max_iter, tol=tol, **options)
+        return black_box.fit_black_box(
+            data, order, focus=focus, max_iter=max_iter, tol=tol, **options
+        )
     data = as_data(data)
     if nonlinear:
         from statefit.fitting.nonlinear.black_box import check_structure, fit_black_box
@@ -145,7 +147,7 @@ def identify(
             stopping = Stopping(max_iter, 0.01 if tol is None else tol, bar)
             direct = not feedback if feedthrough is None else feedthrough
             return fit_black_box(fit, structure, direct, stopping, generator)
-    return fit
+    return in_continuous_time(fit) if continuous or hold else fit
 
 
 def _estimator(criterion: Criterion, simulation: bool) -> str:

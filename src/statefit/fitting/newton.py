@@ -12,6 +12,8 @@ from statefit.data.records import Data, as_data
 from statefit.data.summary import observed_values
 from statefit.errors import DataError, ModelError, warn
 from statefit.fitting.fit import Fit
+from statefit.fitting.frequency.continuous_fit import ContinuousFit, in_continuous_time
+from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.named.likelihood_focus import fit_likelihood
 from statefit.fitting.named.nyquist import below_nyquist
 from statefit.fitting.named.problem import Problem
@@ -53,6 +55,11 @@ def newton(
 
     With `FrequencyData`, or with `band=`, a linear model is fitted in the frequency domain.
     """
+    if isinstance(model, ContinuousFit) and not isinstance(data, FrequencyData):
+        refit = newton(
+            model.sampled, data, method, rng, starts=starts, executor=executor, **options
+        )
+        return in_continuous_time(refit) if isinstance(refit, LinearFit) else refit
     if isinstance(model, Fit) and method in (None, model.method):
         options = {**model.options, **options}
     start, method = model_and_method(model, method)

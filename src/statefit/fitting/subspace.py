@@ -4,9 +4,9 @@ from concurrent.futures import Executor
 from contextlib import nullcontext
 from typing import Any
 
-from statefit.data.frequency_data import FrequencyData
 from statefit.data.records import as_data
 from statefit.errors import warn
+from statefit.fitting.frequency.continuous_fit import in_continuous_time, needs_spectra
 from statefit.fitting.linear.imputation import analyse
 from statefit.fitting.linear.request import Request, check_choice
 from statefit.fitting.linear.subspace_fit import fit_at_order
@@ -35,7 +35,7 @@ def subspace(
     matrices (Wf, Wp); by default "cca", or "ssarx" under feedback, where only that is consistent.
     See `identify` for the other options. The model is in innovations form.
     """
-    if isinstance(data, FrequencyData) or band is not None or continuous or hold:
+    if needs_spectra(data, band, continuous, hold):
         from statefit.fitting.frequency.black_box import fit_black_box
 
         options: dict[str, Any] = {"band": band, "continuous": continuous, "hold": hold}
@@ -55,4 +55,4 @@ def subspace(
         fit = fit_at_order(data, analyse(data, request), request.order, stable)
     for warning in fit.warnings:
         warn(warning)
-    return fit
+    return in_continuous_time(fit) if continuous or hold else fit

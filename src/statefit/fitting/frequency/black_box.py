@@ -241,7 +241,11 @@ def _misfit(point: BlackBoxPoint, response: FrequencyData) -> float:
 
 def _error_moves(point: BlackBoxPoint, matrices: Callable[[Array], dict[str, Array]]) -> dict:
     """Changes of the matrices by one standard error, along independent directions."""
-    problem, (information, _, coordinates) = point.problem, point.curvature()
+    problem, information, coordinates = (
+        point.problem,
+        point.curvature().information,
+        point.coordinates,
+    )
     spare = 1 - problem.n_params(point.order) / (2 * problem.weighted.count)
     size = information.diagonal() ** -0.5
     values, vectors = np.linalg.eigh(spare * information * size * size[:, None])

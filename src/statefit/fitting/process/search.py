@@ -16,6 +16,7 @@ LEAST_NOISE = 1e-7
 _SLOWEST = 100
 """In lengths of the record."""
 _ROUGH = Stopping(6, 0.5)
+_ANSWERED = 4.0
 _COLOURED = 2.6
 """The 1% point of the normal distribution, for sums of residual correlations."""
 
@@ -127,7 +128,8 @@ class Search:
         best, price = found, 0.5 * math.log(self.likelihood.observed)
         for order in (1, 2) if self.coloured is not False else ():
             forced = bool(self.coloured) and order == 1
-            if not forced and not best.misfits:
+            looped = order == 1 and self._answered(best)
+            if not (forced or looped or best.misfits):
                 break
             white, drift = found.values.noise[:2]
             size, r = math.hypot(white, drift), found.point.parts.residuals
@@ -142,13 +144,28 @@ class Search:
                 for factor in (1, 3, 9)
             ]
             starts.sort(key=lambda one: -self.likelihood(one).value)
-            other = self._best_of(starts[:2], found.idle)
+            # Under feedback a wrong noise biases the paths, so they need new starts too.
+            rescanned = [self._rescanned(best.values, time) for time in (2.0, 15.0) if looped]
+            other = self._best_of(starts[:2] + rescanned, found.idle)
             added = np.count_nonzero(other.values.noise[2:]) - np.count_nonzero(
                 best.values.noise[2:]
             )
             if forced or other.value > best.value + added * price:
                 best = other
         return best
+
+    def _answered(self, found: Solution) -> bool:
+        """Whether an input's changes follow the residuals, within three samples."""
+        r = found.point.parts.residuals
+        changes = np.hstack([np.diff(one.u, prepend=0.0) for one in self.likelihood.records])
+        sums = [changes[:, k:] @ r[: len(r) - k] for k in range(3)]
+        return bool((np.square(sums) > _ANSWERED**2 * (changes**2).sum(1) * (r @ r) / len(r)).any())
+
+    def _rescanned(self, values: Values, time: float) -> Values:
+        values = values.with_noise(0.1, 0.02, 1.0, time)
+        for j in range(self.inputs):
+            values = scan(self.likelihood, values, j, 1, True)[0]
+        return values
 
     def _without_idle_paths(self, found: Solution) -> Solution:
         """BIC's price for a path, and that of the best of all delays, must be paid."""
