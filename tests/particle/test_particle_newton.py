@@ -295,3 +295,10 @@ def test_a_weakly_seen_unstable_state_has_its_exact_likelihood(a):
     linear = sf.LinearModel(A=a, C=0.04, Q=0.16, R=0.09, P0=1.0)
     found = sf.loglik(model, y, sf.ParticleFilter(200), rng=0)
     assert found == pytest.approx(sf.loglik(linear, y), abs=0.01)
+
+
+def test_a_variance_that_another_stood_in_for_leaves_its_bound():
+    model = latent(lambda x, p: sf.Normal(x, np.sqrt(0.09 + p.r**2)), r=sf.Positive(0.5))
+    y, start = sf.simulate(model, 150, rng=0).y, model.with_params(a=0.95, q=1.0, r=1e-3)
+    fit, exact = sf.newton(start, y, sf.ParticleFilter(200), rng=0), sf.newton(model, y, sf.EKF())
+    assert fit.loglik == pytest.approx(exact.loglik, abs=0.05)

@@ -3,6 +3,8 @@
 There the gradient drowns in noise, so values along each axis decide, as in `optimise.boundary`.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from statefit.numerics.arrays import Array
@@ -11,6 +13,8 @@ from statefit.optimise.stochastic.objective import Estimate, NoisyObjective
 LONGEST_LOG_STEP = 1.0
 """Along a logarithmic coordinate, where a longer step can land on a level part."""
 _TO_BOUND, _FURTHEST = 8, 24
+_LEVEL = 0.02
+"""Values that differ by less, beyond their Monte Carlo error, count as equal."""
 
 Trial = tuple[Array, Estimate]
 
@@ -43,9 +47,9 @@ class ActiveSet:
                 moves, end = [-axes[i], axes[i]], _FURTHEST
             else:
                 continue
-            lines = [self._line(x, move, end) for move in moves]
+            lines = [self._line(x, move, (0, 1, *range(2, end + 1, 2))) for move in moves]
             top = max(level for line in lines for _, level in line)
-            enough = top.value - 0.02 - 3 * top.error
+            enough = top.value - _LEVEL - 3 * top.error
             ends = [min(level.value for _, level in line[-2:]) > enough for line in lines]
             if hold and sum(ends) == 1 and top.error < 0.2:
                 held[i] = moves[ends.index(True)][i]
@@ -57,20 +61,22 @@ class ActiveSet:
         return None
 
     def release(self, x: Array) -> Trial | None:
-        """Now that the others have converged, a held entry may do better elsewhere."""
+        """Now that the others have converged, a held entry may do better further in.
+
+        Where they can stand in for it, the rise is low and narrow, so no step is skipped.
+        """
         for i in np.flatnonzero(self.held):
-            for way in (-1, 1):
-                line = self._line(x, way * np.diag(self.held)[i], _TO_BOUND)
-                point, top = max(line, key=lambda trial: trial[1])
-                if top.value > line[0][1].value + 0.05 + 4 * top.error:
-                    self.held[i] = 0.0
-                    return point, top
+            line = self._line(x, -np.diag(self.held)[i], range(_FURTHEST + 1))
+            point, top = max(line, key=lambda trial: trial[1])
+            if top.value > line[0][1].value + _LEVEL + 4 * top.error:
+                self.held[i] = 0.0
+                return point, top
         return None
 
-    def _line(self, x: Array, move: Array, end: int) -> list[Trial]:
+    def _line(self, x: Array, move: Array, multiples: Iterable[int]) -> list[Trial]:
         """Points at growing multiples of a move and their values, until those fall."""
         line = []
-        for far in (0, 1, *range(2, end + 1, 2)):
+        for far in multiples:
             self._objective.adapt(x + far * move, gradients=False)
             line.append((x + far * move, self._objective.values([x + far * move], 4)[0]))
             if line[-1][1].value < max(level.value for _, level in line) - 10:
