@@ -148,6 +148,12 @@ def test_an_input_without_effect_is_named():
     assert_covers(fit, gain=np.array([[1.8, 0]]))
 
 
+def test_a_sole_input_that_noise_could_explain_is_doubted():
+    with pytest.warns(sf.StatefitWarning) as caught:
+        sf.process(sf.Data(noise(8), STEPS, dt=1.0))
+    assert any("noise and drift alone" in str(one.message) for one in caught)
+
+
 def test_a_pi_loop_meets_its_margins_on_the_true_plant(fit):
     control = pytest.importorskip("control")
     gain, lag, late = (fit.params[name] for name in ("gain", "time_constant", "dead_time"))

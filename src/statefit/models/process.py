@@ -82,7 +82,7 @@ class Form(NamedTuple):
 
 
 def _short(value: float) -> str:
-    return f"{float(f'{value:.3g}'):g}"
+    return f"{float(f'{value:.{3 + (abs(value) >= 100)}g}'):g}"
 
 
 def disturbance_dynamics(order: int, values: Sequence[Any]) -> tuple[list[list[Any]], Any]:

@@ -216,4 +216,9 @@ def _idle(data: Data, found: list[Solution]) -> list[str]:
         " and its other values mean nothing"
         for name, one in zip(data.output_names, found, strict=True)
         for j in sorted(one.idle)
+    ] + [
+        f"noise and drift alone explain {name!r} nearly as well, so intervals may be too narrow;"
+        " make larger steps, or more of them"
+        for name, one in zip(data.output_names, found, strict=True)
+        if one.faint
     ]

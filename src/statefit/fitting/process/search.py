@@ -17,6 +17,7 @@ _SLOWEST = 100
 """In lengths of the record."""
 _ROUGH = Stopping(6, 0.5)
 _ANSWERED = 4.0
+"""In deviations; an open loop passes it once in five thousand fits."""
 _COLOURED = 2.6
 """The 1% point of the normal distribution, for sums of residual correlations."""
 
@@ -29,6 +30,8 @@ class Solution(Stopped):
     idle: frozenset[int]
     """The inputs that show no effect. Only their gains are fitted."""
     bounds: tuple[Array, Array]
+    faint: bool = False
+    """Whether noise alone might explain the effect of a sole input."""
 
     @property
     def value(self) -> float:
@@ -69,6 +72,7 @@ class Search:
         self.likelihood, self.form, self.stopping = likelihood, likelihood.form, stopping
         self.drift, self.coloured = drift, coloured
         self.inputs = len(likelihood.records[0].u)
+        self.faint = False
         self.best: Solution | None = None
         """What is in hand if the user interrupts."""
 
@@ -84,7 +88,8 @@ class Search:
         if found.values.colour:
             found = self._scanned_again(found)
         found = self._without_idle_paths(found)
-        return self._settled(self._solve(found.values, found.idle, self.stopping))
+        found = self._solve(found.values, found.idle, self.stopping)
+        return replace(self._settled(found), faint=self.faint)
 
     def _resting(self, j: int) -> Array:
         shapes = trial_shapes(self.form, self.likelihood.longest, j)
@@ -168,10 +173,12 @@ class Search:
         return values
 
     def _without_idle_paths(self, found: Solution) -> Solution:
-        """BIC's price for a path, and that of the best of all delays, must be paid."""
+        """Noise alone gains half a unit for each parameter, and the log of the delays tried.
+
+        A sole input is the point of the test, so its path stays, and is only marked.
+        """
         likelihood = self.likelihood
-        price = 0.5 * len(self.form.names) * math.log(likelihood.observed)
-        price += 0.5 * math.log(likelihood.longest) * self.form.delay
+        price = 0.5 * len(self.form.names) + math.log(likelihood.longest)
         for j in range(self.inputs):
             without = found.values.with_path(j, self._resting(j))
             # Wald's statistic spares a clear effect the second fit.
@@ -179,7 +186,8 @@ class Search:
             wald = found.values.paths[j, 0] ** 2 * found.point.information[place, place]
             if not wald > 20 * price:
                 other = self._solve(without, found.idle | {j}, _ROUGH)
-                found = other if other.value > found.value - price else found
+                if other.value > found.value - price:
+                    found, self.faint = (other, False) if self.inputs > 1 else (found, True)
         return found
 
     def _settled(self, found: Solution) -> Solution:
