@@ -78,7 +78,7 @@ class FrequencyData:
         p, m = self.matrix.shape[1:]
         outputs, inputs = self.output_names, self.input_names
         names: Any = outputs or default_names("y", p), inputs or default_names("u", m)
-        known = Metadata(self.dt, *names, self.time_unit, self.units).checked(p, m)
+        known = Metadata(self.dt, names[0], names[1], self.time_unit, self.units).checked(p, m)
         vars(self).update({k: v for k, v in known.keywords().items() if k != "origin"})
         if self.dt and frequencies.max() * self.dt > 0.5 + 1e-9:
             raise DataError(
@@ -94,7 +94,7 @@ class FrequencyData:
     @property
     def metadata(self) -> Metadata:
         names: Any = self.output_names, self.input_names
-        return Metadata(self.dt, *names, self.time_unit, self.units)
+        return Metadata(self.dt, names[0], names[1], self.time_unit, self.units)
 
     def labelled(self, model: HasMetadata) -> Any:
         return model.with_metadata(**self.metadata.keywords())

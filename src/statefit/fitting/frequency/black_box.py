@@ -224,7 +224,7 @@ def _as_fit(
         n_observed=count,
         _loglik=found.value,
         _history={"loglik": frozen(np.array(found.values))},
-        error_moves=_error_moves(point, matrices),
+        error_moves=_error_moves(point, matrices, response.dof),
         response=response,
         misfit=_misfit(point, response) * count / (count - k),
         notes=tuple(notes),
@@ -239,7 +239,9 @@ def _misfit(point: BlackBoxPoint, response: FrequencyData) -> float:
     return float((point.squared_errors / response.spectra.variance).mean())
 
 
-def _error_moves(point: BlackBoxPoint, matrices: Callable[[Array], dict[str, Array]]) -> dict:
+def _error_moves(
+    point: BlackBoxPoint, matrices: Callable[[Array], dict[str, Array]], dof: float
+) -> dict[str, Array]:
     """Changes of the matrices by one standard error, along independent directions."""
     problem, information, coordinates = (
         point.problem,
@@ -247,6 +249,8 @@ def _error_moves(point: BlackBoxPoint, matrices: Callable[[Array], dict[str, Arr
         point.coordinates,
     )
     spare = 1 - problem.n_params(point.order) / (2 * problem.weighted.count)
+    # Weights that were estimated cost some efficiency (Pintelon and Schoukens, chapter 10).
+    spare *= 1 - 1 / max(dof - 1, 2.0)
     size = information.diagonal() ** -0.5
     values, vectors = np.linalg.eigh(spare * information * size * size[:, None])
     # Under this, a direction only changes the basis, or is lost in rounding.

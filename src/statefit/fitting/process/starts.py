@@ -33,8 +33,9 @@ def trial_shapes(form: Form, samples: int, j: int) -> list[Array]:
     factor = 1.5 if form.underdamped else 2.5
     times = 0.6 * (1 + 0.03 * j) * factor ** np.arange(np.log(samples) / np.log(factor))
     found = []
-    ratios = _RATIOS[len(form.lags)] if form.poles else [()]
-    ratios = [(0.4,), (3.0,)] if form.underdamped and form.poles == 3 else ratios
+    ratios = _RATIOS[max(len(form.lags), 1)]
+    if form.underdamped and form.poles == 3:
+        ratios = [(0.4,), (3.0,)]
     dampings = (0.15, 0.6) if form.underdamped else (0.0,)
     for time, others, damping in product(times if form.poles else [1.0], ratios, dampings):
         values = dict(zip(form.lags, time * np.array([1.0, *others]), strict=False))
