@@ -5,7 +5,6 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import repeat
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -210,7 +209,7 @@ class _WithConstant:
 class FrequencyDistribution(BlackBoxDistribution):
     """Of a black box whose moves are at hand. Its model may be in continuous time."""
 
-    def __init__(self, model: Any, moves: Mapping[str, Array]) -> None:
+    def __init__(self, model: LinearModel, moves: Mapping[str, Array]) -> None:
         self.model, self.moves, self._sandwich = model, dict(moves), None
         self.size = len(self.moves["A"])
         self.flat, self.level_and_scale = np.zeros((0, self.size)), []

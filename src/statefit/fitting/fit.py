@@ -15,7 +15,6 @@ from statefit.models.parameters import Parametric
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Array, frozen
 from statefit.optimise.result import Stopped
-from statefit.states.kalman import likelihood
 from statefit.states.protocols import Method
 
 TWO_STAGES = "the dynamics minimise the simulation error, and the noise was then fitted to the rest"
@@ -88,6 +87,8 @@ class Fit(Stopped):
     def marginal_loglik(self) -> float | None:
         """With diffuse states, the likelihood that a fit maximises; it is free of their basis."""
         if self._marginal_loglik is None and self._diffuse:
+            from statefit.states.kalman import likelihood
+
             return likelihood.loglik(*self._diffuse, marginal=True)
         return self._marginal_loglik
 
@@ -105,6 +106,8 @@ class Fit(Stopped):
         """
         if self._information_terms or not self._diffuse:
             return self._information_terms or (self.loglik, self.n_params)
+        from statefit.states.kalman import likelihood
+
         value, states = likelihood.profile_loglik(*self._diffuse)
         # The `n_params` of a black box has its first states already.
         return value, self.n_params + (states if isinstance(self.model, Parametric) else 0)

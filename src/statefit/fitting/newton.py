@@ -28,9 +28,8 @@ from statefit.models.nonlinear import NonlinearModel
 from statefit.models.protocols import is_linear
 from statefit.numerics.arrays import Seed
 from statefit.optimise.result import Interruption
-from statefit.states.kalman.method import Kalman
 from statefit.states.protocols import Method, Source, model_and_method
-from statefit.states.verbs import check_compiled, check_method
+from statefit.states.verbs import check_compiled, check_method, kalman
 
 
 def newton(
@@ -112,7 +111,7 @@ def _fit_named(
     problem = Problem.of(data, method, rng, options)
     if not observed_values(data):
         raise DataError("every output is missing, so there is nothing to fit")
-    method = method or (Kalman() if is_linear(model) else None)
+    method = method or (kalman() if is_linear(model) else None)
     if focus == "prediction":
         solve = partial(fit_likelihood, method=method, problem=problem)
     elif focus == "simulation":

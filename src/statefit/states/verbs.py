@@ -1,5 +1,6 @@
 """What can be asked of any model, or of a fit. Each function hands over to a method."""
 
+from functools import cache
 from typing import Any
 
 from statefit.data.records import Data, as_data
@@ -10,11 +11,16 @@ from statefit.models.nonlinear import NonlinearModel
 from statefit.models.protocols import Model, is_linear, is_model
 from statefit.numerics.arrays import Seed
 from statefit.states.arguments import check_count
-from statefit.states.kalman.method import Kalman
 from statefit.states.protocols import Fitted, Method, Source, model_and_method
 from statefit.states.results import PerRecord
 
-_KALMAN = Kalman()
+
+@cache
+def kalman() -> Method:
+    """A program with only nonlinear models need not wait for its modules to load."""
+    from statefit.states.kalman.method import Kalman
+
+    return Kalman()
 
 
 def check_model(model: object) -> None:
@@ -31,7 +37,7 @@ def check_method(model: object, method: object) -> None:
         return
     if not issubclass(type(method), Method):
         raise ModelError(f"method must be a value such as EKF() or FFBSi(), not {method!r}")
-    if is_linear(model) and not isinstance(method, Kalman):
+    if is_linear(model) and not isinstance(method, type(kalman())):
         raise ModelError("the Kalman filter is exact for a linear model; leave out method=")
 
 
@@ -52,7 +58,7 @@ def check_compiled(model: Model, data: Data, method: Method | None, once: bool =
 def choose_method(model: Model, data: Data, method: Method | None, rng: Seed) -> Method:
     check_method(model, method)
     if not isinstance(model, NonlinearModel):
-        return method or _KALMAN
+        return method or kalman()
     # A program need not wait for methods that it does not use to load.
     from statefit.states.continuous_discrete import ContinuousDiscrete
 

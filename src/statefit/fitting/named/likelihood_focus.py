@@ -7,16 +7,15 @@ from statefit.fitting.named.problem import Problem
 from statefit.fitting.parametric_fit import ParametricFit
 from statefit.models.greybox import GreyBox
 from statefit.models.nonlinear import NonlinearModel
-from statefit.states.kalman.method import Kalman
-from statefit.states.kalman.objective import diffuse_states
 from statefit.states.protocols import Differentiable, Method
+from statefit.states.verbs import kalman
 
 
 def fit_likelihood(
     model: GreyBox | NonlinearModel, method: Method | Differentiable | None, problem: Problem
 ) -> ParametricFit:
-    if isinstance(model, GreyBox) and isinstance(method, Kalman):
-        return _by_kalman(model, method, problem)
+    if isinstance(model, GreyBox) and method == kalman():
+        return _by_kalman(model, problem)
     if not isinstance(model, NonlinearModel):
         assert isinstance(method, Differentiable)
         return deterministic_fit(model, method, problem)
@@ -30,8 +29,12 @@ def fit_likelihood(
     return fit_by(model, cast(Method, method), problem)
 
 
-def _by_kalman(model: GreyBox, method: Kalman, problem: Problem) -> ParametricFit:
+def _by_kalman(model: GreyBox, problem: Problem) -> ParametricFit:
     """A search keeps the diffuse states of its start. It goes on if its end would choose others."""
+    from statefit.states.kalman.method import Kalman
+    from statefit.states.kalman.objective import diffuse_states
+
+    method = Kalman()
     likelihood = method.objective(model, problem.data)
     fit, tried = deterministic_fit(model, method, problem, likelihood), {likelihood.diffuse_states}
     while not fit.interrupted and (count := diffuse_states(fit.model, problem.data)) not in tried:

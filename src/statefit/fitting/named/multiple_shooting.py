@@ -7,7 +7,6 @@ grow until they are the records, and each fit starts the next.
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -19,7 +18,6 @@ from statefit.data.records import Data
 from statefit.errors import NumericalError
 from statefit.fitting.named.parametrisation import NamedParameters
 from statefit.models.continuous import ContinuousModel
-from statefit.models.distributions import Normal
 from statefit.models.nonlinear import NonlinearModel, centre_of
 from statefit.models.parameters import Parameters
 from statefit.models.traced import TracedModel
@@ -27,9 +25,6 @@ from statefit.numerics.arrays import Array
 from statefit.optimise.levenberg_marquardt import maximise
 from statefit.optimise.objective import Evaluated, Objective, Point
 from statefit.states.continuous.step_selection import along
-from statefit.states.gaussian.filter_smoother import FilterSmoother
-from statefit.states.gaussian.linearisation import Taylor
-from statefit.states.gaussian.stacked_records import Batch
 from statefit.states.nonlinear_simulation import run_rows
 from statefit.states.shooting.method import Shooting
 from statefit.states.shooting.profiled import Profile, Profiled, first_starts
@@ -41,38 +36,15 @@ _GROWTH, _MOST_STEPS, _TRIAL_STEPS, _DEARER = 4, 40, 4, 8
 _CHAOTIC = 1e14
 
 
-def _with_process_noise(traced: TracedModel) -> TracedModel:
-    """The model with process noise, whose deviations follow the parameters."""
-    n = traced.n_states
-    step = Normal(centre_of(traced.transition), symbols("theta", traced.n_theta + n)[-n:])
-    return replace(traced, transition=step, n_theta=traced.n_theta + n)
-
-
 def _rough_paths(model: NonlinearModel, data: Data) -> list[list[Array]]:
-    """Guesses of each record's states at its samples, from a simulation and from smoothers."""
-    traced, theta, found = model.traced_for(data), model.parameters.theta, []
-    whole = Segments(model, data, True)
-    centre, shifted = (
-        whole.states(theta, np.full((len(data.records), whole.size), v))[0] for v in (0, 1)
-    )
+    """Two guesses of each record's states at its samples: a simulation, and its first state."""
+    traced, theta = model.traced_for(data), model.parameters.theta
+    whole, simulated = Segments(model, data, True), []
+    centre = whole.states(theta, np.zeros((len(data.records), whole.size)))[0]
     for record in data.records:
-        (y, known), at = model.rows(data, record), model.positions(record)
-        run = run_rows(traced, theta, known, centre, None)[at]
-        run = np.where(np.isfinite(run), run, centre)
-        size = np.median(np.abs(run - np.median(run, axis=0)), axis=0)
-        size = np.where(size > 0, size, 0.1 * np.abs(centre)) + 0.1 * np.abs(shifted - centre)
-        paths = [run, np.tile(centre, (len(at), 1))]
-        for share in (0.03, 0.5):
-            sweep = FilterSmoother(
-                traced.program(_with_process_noise), Taylor(), Batch.of(y, known)
-            )
-            try:
-                sweep.forward(np.append(theta, share * size * np.sqrt(len(at) / len(y))))
-                paths.append(sweep.smoothed_mean()[0][at])
-            except NumericalError:
-                paths.append(run)
-        found.append(paths)
-    return [list(paths) for paths in zip(*found, strict=True)]
+        run = run_rows(traced, theta, model.rows(data, record)[1], centre, None)
+        simulated.append(np.where(np.isfinite(run), run, centre)[model.positions(record)])
+    return [simulated, [np.tile(centre, (len(run), 1)) for run in simulated]]
 
 
 def _as_starts(segments: Segments, paths: list[Array], firsts: Array) -> Array:
