@@ -107,11 +107,23 @@ class SimulationError:
     def stride(self) -> int:
         """Long records give their curvature from one window in so many."""
         enough = min(_ROWS_PER_WEIGHT * len(self.graph.source), 2**15) / len(self.counts)
-        return max(int(len(self.scored) / max(enough, 8 * self.window)), 1)
+        return max(int(len(self.scored) / max(enough, 4 * self.window)), 1)
+
+    @property
+    def secant_steps(self) -> int:
+        """Where a curvature costs many gradients, secant updates carry it for as many steps."""
+        passes = self.sample_cost * len(self.scored) / self.stride / self.pass_cost
+        return max(int(passes / 4), 1) if self.stride > 1 else 1
+
+    @property
+    def step_cost(self) -> float:
+        curvature = self.sample_cost * len(self.scored) / self.stride
+        steps = self.secant_steps
+        return (curvature + (6 + 2 * steps) * self.pass_cost) / steps
 
     @property
     def window(self) -> int:
-        return max(2 * self.segments.memory, 512)
+        return min(max(2 * self.segments.memory, 512), 2048)
 
     def windows(self) -> list[tuple[int, slice, int]]:
         """The segment, samples and weight of each; they take turns from one call to the next."""
@@ -129,7 +141,7 @@ class SimulationError:
 
 class Simulated(Point):
     def __init__(self, objective: SimulationError, x: Array) -> None:
-        self._objective, self._x = objective, x
+        self._objective, self._x, self.secant_steps = objective, x, objective.secant_steps
         self._weights = x[: len(objective.graph.source)].copy()
         self.nodes = objective.segments.simulate(objective.graph, x)
         self.errors = objective.segments.errors(self.nodes, objective.scored)

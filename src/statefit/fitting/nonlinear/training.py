@@ -168,7 +168,7 @@ class Training:
         groups, (_, tol, progress) = one.groups, self.stopping
         prior = one.centre, one.precisions[groups]
         objective = SimulationError(self.segments, one.graph, scored, *prior, one.worth, self.work)
-        cost = objective.sample_cost * len(scored) / objective.stride + 8 * objective.pass_cost
+        cost = objective.step_cost
         steps = min(steps, max(int(self.most_work / (8 * cost * len(self.folds))), 3))
         found = maximise(
             objective, one.x, max_iter=steps, tol=tol, damping=one.damping, progress=progress
@@ -202,8 +202,11 @@ class Training:
         return best
 
     def refitted(self, now: Committee) -> Committee:
-        """After one round, whatever becomes of the held-out error."""
-        return self._round(now, self._may_step())
+        """After a round, whatever becomes of the held-out error; and more while it falls fast."""
+        before, now = now, self._round(now, self._may_step())
+        while now.error < (1 - _GROW) * before.error and self.work.done < self.most_work / 3:
+            before, now = now, self._round(now, self._may_step())
+        return now
 
     def _round(self, now: Committee, steps: int) -> Committee:
         pairs = zip(now.members, self.folds, strict=True)
