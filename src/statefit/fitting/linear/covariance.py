@@ -6,6 +6,7 @@ import numpy as np
 
 from statefit.errors import ModelError
 from statefit.fitting.linear.criterion import Criterion
+from statefit.fitting.linear.evidence import time_constants_in_record
 from statefit.fitting.linear.gaps import with_outputs
 from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.masked_objective import MaskedObjective
@@ -49,17 +50,26 @@ def error_moves(fit: LinearFit) -> dict[str, Array]:
         form = form.transformed(T)
         moves = _sandwich(criterion, form) if simulation else _inverse_information(criterion, form)
     n, m, p = form.sizes
-    if criterion.integrated:
-        # The errors rest on the noise spectrum, whose estimate has about N / (4 n + 1) degrees of
-        # freedom (Ljung 1999, section 9.4). Student's 97.5% point would take 1.2 here, and in
-        # simulations of 100 samples the curvature of responses takes the rest.
-        moves *= 1 + 2 * (4 * (form.order + form.drifts) + p) / criterion.n_observed
+    moves *= _small_sample_factor(criterion, form) if criterion.integrated else 1.0
     scale, back = criterion.scaling.scale, np.linalg.inv(T)
     moves = moves * np.concatenate([np.ones(n), scale[m:]])[:, None]
     moves[:, :n], columns = back @ moves[:, :n], moves[:, :, n:]
     moves[:, :, :n] = moves[:, :, :n] @ T
     columns /= np.insert(scale, m, 1.0)
     return _named(moves, n, m) | {"K": moves[:, :n, -p:]}
+
+
+def _small_sample_factor(criterion: Criterion, form: Innovations) -> float:
+    """The errors rest on the noise spectrum, whose estimate has few degrees of freedom.
+
+    They are about N / (4 n + 1) (Ljung 1999, section 9.4); and for a drift's level no more than the
+    record has time constants of the slowest mode. Student's 97.5% point would take 1.2 over that
+    number, and in simulations the curvature of responses takes the rest.
+    """
+    degrees = criterion.n_observed / (4 * (form.order + form.drifts) + len(form.cov))
+    if form.drifts:
+        degrees = min(degrees, max(time_constants_in_record(criterion, form).min(), 10))
+    return 1 + 2 / degrees
 
 
 def _named(moves: Array, n: int, m: int) -> dict[str, Array]:

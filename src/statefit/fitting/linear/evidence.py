@@ -39,13 +39,13 @@ def penalty_of(criterion: Criterion, form: Innovations, presumed: int) -> float:
     return counted * math.log(len(criterion.data)) + 2 * starts + crowding + drifts
 
 
-def _time_constants_in_record(criterion: Criterion, form: Innovations) -> Array:
+def time_constants_in_record(criterion: Criterion, form: Innovations) -> Array:
     return abs(1 - np.linalg.eigvals(form.plant)) * criterion.signals.longest
 
 
 def slow_modes(criterion: Criterion, form: Innovations) -> int:
     """How many of the plant's states could have taken a drift's place."""
-    return int((_time_constants_in_record(criterion, form) < _SLOW).sum())
+    return int((time_constants_in_record(criterion, form) < _SLOW).sum())
 
 
 def errors_stray(criterion: Criterion, near: Neighbours) -> bool:
@@ -61,7 +61,7 @@ def presumed_drifts(criterion: Criterion, form: Innovations) -> int:
     No test has the power to tell that from a drift (Dickey and Fuller 1979), and to leave out a
     real one makes the gain seem twice as certain as it is.
     """
-    slowest = _time_constants_in_record(criterion, form).min()
+    slowest = time_constants_in_record(criterion, form).min()
     # A mode that is slower still is a drift of its own.
     if not (criterion.integrated and len(criterion.inputs) and 2 < slowest < _SLOW):
         return 0

@@ -11,6 +11,7 @@ from scipy.special import fdtrc
 
 from statefit.data.records import Data
 from statefit.fitting.linear.gaps import has_gaps, interpolated, with_outputs
+from statefit.models.transitions import dummy_seasonal
 from statefit.numerics.arrays import Array
 
 MOST_SEASONAL_STATES = 60
@@ -67,6 +68,6 @@ def deseasonalised(data: Data, period: int) -> Data:
 
 def seasonal_states(period: int, outputs: int) -> tuple[Array, Array]:
     """A and C, for each output, of a pattern that sums to zero over its period."""
-    A = np.eye(period - 1, k=-1)
-    A[0] = -1.0
-    return np.kron(np.eye(outputs), A), np.kron(np.eye(outputs), np.eye(1, period - 1))
+    return np.kron(np.eye(outputs), dummy_seasonal(period)), np.kron(
+        np.eye(outputs), np.eye(1, period - 1)
+    )
