@@ -55,9 +55,9 @@ def linearise(fit: Source, x: Any, u: Any = None, t: float = 0.0) -> Any:
 
         return np.array(rewrite(values_of(values), number), float).reshape(np.shape(values))
 
-    def parts(law: Any) -> tuple[Array, ...]:
-        noise = symbols("noise", law.noise_size)
-        values = np.ravel(law.from_normal(noise))
+    def parts(distribution: Any) -> tuple[Array, ...]:
+        noise = symbols("noise", distribution.noise_size)
+        values = np.ravel(distribution.from_normal(noise))
         slopes = (jacobian(values, by) for by in (traced.x, traced.known[:m], noise))
         return at_point(values), *map(at_point, slopes)
 

@@ -12,6 +12,7 @@ from statefit.fitting.linear.criterion import Criterion, is_affordable
 from statefit.fitting.linear.delayed_fit import with_delays
 from statefit.fitting.linear.initial import choose_initial
 from statefit.fitting.linear.large_models import select_by_em
+from statefit.fitting.linear.linear_fit import LinearFit
 from statefit.fitting.linear.masked_objective import with_any_noise
 from statefit.fitting.linear.order_selection import select
 from statefit.fitting.linear.preparation import prepare
@@ -19,6 +20,7 @@ from statefit.fitting.linear.reporting import as_fit
 from statefit.fitting.linear.request import Request, check_choice, check_drifts, check_focus
 from statefit.fitting.linear.simulation_focus import select_by_simulation
 from statefit.fitting.linear.state_scale import at_scale_of
+from statefit.fitting.linear.subspace_analysis import SubspaceAnalysis
 from statefit.numerics.arrays import Seed
 from statefit.numerics.lapack import one_blas_thread
 from statefit.numerics.seeds import generator_of
@@ -119,22 +121,7 @@ def identify(
         drifts = 0 if drifts is None and request.order and not criterion.integrated else drifts
         drifts = check_drifts(drifts, data.n_outputs, criterion.may_drift)
         if simulation or is_affordable(order, data):
-            chosen = select(criterion, analysis, stable, drifts)
-            if simulation and not chosen.maximum.interrupted:
-                chosen = select_by_simulation(chosen, analysis, stable)
-            fit = as_fit(
-                chosen.criterion,
-                chosen.maximum,
-                estimator=_estimator(criterion, simulation),
-                notes=analysis.notes(chosen.criterion.feedthrough),
-                warnings=analysis.warnings(chosen.maximum.form.order),
-                singular_values=analysis.projection.singular_values,
-                horizon=(analysis.past, analysis.future),
-                order_scores=chosen.scores,
-                order_reason=chosen.reason,
-            ).asked_for(stable)
-            if initial == "shared" and not simulation:
-                fit = with_any_noise(fit, criterion.stopping)
+            fit = _by_newton(criterion, analysis, simulation, stable, drifts)
         else:
             fit = select_by_em(criterion, analysis, stable)
         fit = at_scale_of(fit.model, fit, False) if initial == "diffuse" else fit
@@ -150,7 +137,27 @@ def identify(
     return in_continuous_time(fit) if continuous or hold else fit
 
 
-def _estimator(criterion: Criterion, simulation: bool) -> str:
-    if simulation:
-        return "least simulation error"
-    return "marginal likelihood with a weak prior" if criterion.integrated else "maximum likelihood"
+def _by_newton(
+    criterion: Criterion,
+    analysis: SubspaceAnalysis,
+    simulation: bool,
+    stable: bool | None,
+    drifts: int | None,
+) -> LinearFit:
+    chosen = select(criterion, analysis, stable, drifts)
+    if simulation and not chosen.maximum.interrupted:
+        chosen = select_by_simulation(chosen, analysis, stable)
+    name = "marginal likelihood with a weak prior" if criterion.integrated else "maximum likelihood"
+    fit = as_fit(
+        chosen.criterion,
+        chosen.maximum,
+        estimator="least simulation error" if simulation else name,
+        notes=analysis.notes(chosen.criterion.feedthrough),
+        warnings=analysis.warnings(chosen.maximum.form.order),
+        singular_values=analysis.projection.singular_values,
+        horizon=(analysis.past, analysis.future),
+        order_scores=chosen.scores,
+        order_reason=chosen.reason,
+    ).asked_for(stable)
+    shared = criterion.initial == "shared" and not simulation
+    return with_any_noise(fit, criterion.stopping) if shared else fit

@@ -68,7 +68,7 @@ def held(data: Data) -> Data:
 
 
 def drawn(matrices: Matrices, data: Data, rng: np.random.Generator) -> Data:
-    """The gaps drawn from their law given what was observed (Durbin and Koopman's smoother).
+    """The gaps drawn from their conditional distribution (Durbin and Koopman's smoother).
 
     Expected values would lack the noise of real samples, and so bias the next model.
     """

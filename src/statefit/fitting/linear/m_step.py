@@ -116,7 +116,7 @@ def with_full_rank_noise(equations: Equations) -> Values | None:
 
     Where the noise is singular the states count as known, and EM cannot move them. Every
     innovations form is like that. With S free there is a full-rank noise that gives the outputs the
-    same law.
+    same distribution.
     """
     values, n, free = list(equations.start), equations.n, equations.free[1]
     G, W = values[0][:, :n], values[1].copy()

@@ -1,4 +1,4 @@
-"""Changes to a linear model that leave the law of its outputs alone."""
+"""Changes to a linear model that leave the distribution of its outputs alone."""
 
 import numpy as np
 

@@ -28,7 +28,7 @@ class Start(NamedTuple):
 
 
 def in_segments(model: LinearModel, data: Data) -> Data:
-    """Whole records, unless the model never forgets a state (multiple shooting), or they are huge.
+    """Whole records, unless some state does not decay (multiple shooting), or they are huge.
 
     Past the limits, the segments are an even spread of all.
     """

@@ -18,7 +18,7 @@ from statefit.numerics.recursions import lyapunov, spectral_radius
 from statefit.states.kalman.predictor.innovations import Innovations
 
 _ALWAYS = 300
-"""Free entries from which a chart saves so much arithmetic that it always pays."""
+"""Free entries from which these coordinates save so much arithmetic that they always pay."""
 _DISCOUNT = 0.98
 """Keeps the Gramian finite, and the condition effective, for poles on or past the unit circle."""
 
@@ -139,9 +139,9 @@ class LocalCoordinates:
 
 
 def coordinates_for(form: Innovations, free: Array, redundant: bool) -> LocalCoordinates | None:
-    """A chart, where one pays.
+    """Local coordinates, where they pay.
 
-    In a curved valley it takes more steps: within it, a weak mode moves only by upsetting others.
+    In a curved valley they take more steps: in them, a weak mode moves only by upsetting others.
     """
     return None if redundant and free.sum() <= _ALWAYS else LocalCoordinates.around(form, free)
 
