@@ -358,7 +358,7 @@ REFUSALS = [
     ("plot.curves", "-weights", "no static curves"),
     (r"identify|subspace|process|frf|(plot\.)?stabilisation|decimate", "uneven", "even"),
     (f"{LINEAR_ONLY}|{EXPORTS}", "nonlinear", "linear"),
-    (f"{LINEAR_ONLY}|{EXPORTS}|to_casadi", "varying", "varies with the inputs"),
+    (f"{LINEAR_ONLY}|{EXPORTS}|to_casadi|linearise", "varying", "varies with the inputs"),
     ("disturbances", "nonlinear", "need a linear model"),
     ("plot.components", "-components", "no sum of components"),
     (r"(plot\.)?(gain|bode|step|impulse|.*_response)", "undriven", "no inputs"),

@@ -43,11 +43,11 @@ def test_gradient_with_gaps_equals_finite_differences(initial):
     assert_allclose(objective(objective.start).gradient, slopes, rtol=1e-5, atol=1e-4)
 
 
-def test_a_chart_leaves_out_exactly_the_changes_of_basis_and_origin():
+def test_local_coordinates_leave_out_exactly_the_changes_of_basis_and_origin():
     signals, form, free = setting()
     objective = PredictionError(signals, form, free)
     point = objective(objective.start)
-    *local, coordinates = point.curvature(exact=True)
+    *local, coordinates = point.curvature(exact=True)[:3]
     directions = coordinates.local(np.eye(len(objective.start)))
     assert_allclose(coordinates.whole(np.eye(len(local[0]))), directions.T, atol=1e-15)
     assert directions.shape[0] - directions.shape[1] == 3 * 3 + 3

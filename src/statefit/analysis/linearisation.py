@@ -32,7 +32,8 @@ def linearise(fit: Source, x: Any, u: Any = None, t: float = 0.0) -> Any:
     if is_linear(model):
         if getattr(model, "varying", None):
             raise ModelError(
-                "these matrices vary; call the model's function at the operating point"
+                "this model varies with the inputs or the time; call its function at the"
+                " operating point"
             )
         return model
     inputs = as_matrix([] if u is None else np.ravel(u), "u", None, 1)[:, 0]

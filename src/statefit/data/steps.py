@@ -19,11 +19,12 @@ def distinct_steps(data: Data) -> tuple[Array, tuple[Array, ...]]:
         times = [data.times(record) for record in data.records]
         rounding = 2 * max(np.spacing(np.abs(t).max()) for t in times)
         every = np.concatenate([np.diff(t) for t in times])
-        steps, which = _merged(every, rounding)
+        # Lone samples have no step, and any will do for what follows them.
+        steps, which = _merged(every if len(every) else np.ones(1), rounding)
         typical = np.partition(which, len(which) // 2)[len(which) // 2]
         swap = np.arange(len(steps))
         swap[[0, typical]] = typical, 0
-        parts = np.split(swap[which], np.cumsum([len(t) - 1 for t in times])[:-1])
+        parts = np.split(swap[which[: len(every)]], np.cumsum([len(t) - 1 for t in times])[:-1])
         _known[data] = frozen(steps[swap]), tuple(frozen(np.append(part, 0)) for part in parts)
     return _known[data]
 
