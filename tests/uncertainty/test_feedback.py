@@ -28,7 +28,7 @@ def experiment(rng, pole=0.8, gain=0.6, lag=0, integral=0.0, relay=False, **layo
 
 
 def fitted(data):
-    return sf.identify(data, 1, feedthrough=False, stable=False, progress=False)
+    return sf.identify(data, 1, feedthrough=False, stable=False, drifts=False, progress=False)
 
 
 def pole_and_push(model):
@@ -74,3 +74,11 @@ def test_coverage(name):
         held.append((found.low <= truth) & (truth <= found.high))
     print(f"\n{name}: {np.mean(held, 0)}")
     assert np.mean(held, 0).min() > 0.89
+
+
+@pytest.mark.parametrize("integral", [0.0, 0.1])
+def test_first_states_do_not_draw_a_controlled_plants_pole_to_one(integral):
+    layout = {"integral": integral, "samples": 80, "records": 6}
+    fits = [fitted(experiment(np.random.default_rng(seed), **layout)) for seed in range(8)]
+    assert np.mean([fit.poles[0].real for fit in fits]) == pytest.approx(0.8, abs=0.1)
+    assert sf.newton(fits[0], fits[0].data).poles[0] == pytest.approx(fits[0].poles[0], abs=0.05)

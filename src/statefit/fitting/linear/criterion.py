@@ -98,6 +98,8 @@ class Criterion:
     offsets: bool = True
     open_loop: bool = False
     """Whether it is known that no controller could have held an unstable plant."""
+    feedback: bool = False
+    """Whether the inputs answer the outputs."""
     stopping: Stopping = field(default_factory=Stopping)
     early: bool = False
     """Whether to stop once the steps gain less than noise alone would."""
@@ -112,7 +114,7 @@ class Criterion:
         """With the analysis's choices, on data whose gaps are still open."""
         signals, inputs = ScaledSignals(data, analysis.scaling), analysis.channels.inputs
         choices = analysis.feedthrough, analysis.request.offsets, analysis.open_loop
-        return cls(signals, inputs, initial, *choices)
+        return cls(signals, inputs, initial, *choices, analysis.feedback)
 
     @property
     def may_drift(self) -> bool:
@@ -217,8 +219,11 @@ class Criterion:
         # An unstable plant's G_A grows exponentially, and would outweigh the data under feedback.
         marginal = prior and stable
         with np.errstate(all="ignore"):
-            likelihood = self.likelihood(form, free, simulation, marginal)
+            likelihood = self.likelihood(form, free, simulation, marginal and not self.feedback)
         groups = self._regressors[isinstance(likelihood, PredictionError)] if marginal else []
+        # The marginal likelihood holds the inputs fixed while the first states vary. A controller
+        # does not, and then each record's G_A draws the poles to 1.
+        groups = [group for group in groups if group.bounded or not self.feedback]
         log_prior = LogPrior(form, free, groups) if prior else None
         # Where the prior keeps poles inside the circle, they need no constraints.
         plant = stable and not (log_prior and log_prior.holds_plant)

@@ -6,7 +6,7 @@ F = A - K C on the unit circle. Let G_A be the Gramian of such regressors, and G
 regressors after the predictor's filter. The terms are:
 
 - for the first states and the offsets, -log(|G_F| / |G_A|) / 2, which integrates them out in any
-  basis and units (Francke, Koopman and de Vos 2010);
+  basis and units (Francke, Koopman and de Vos 2010). Under feedback they are fitted instead;
 - for the gains and poles, -log(|G_A + G_F| / |2 G_A|) for each input and output. This has the slope
   of the restricted likelihood (Patterson and Thompson 1971) where the noise is white, but is
   bounded above, so that it cannot draw the plant's poles to the unit circle. The regressors are

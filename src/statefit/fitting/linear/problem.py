@@ -124,6 +124,11 @@ class Problem:
             fit, notes=notes, warnings=self.warnings, options=fit.options or self.options
         )
 
+    def under_feedback(self) -> bool:
+        """Whether the inputs answer the outputs, by the test of `identify`."""
+        analysis = _analysis(self.data, Scaling.of(self.data)) if self.data.n_inputs else None
+        return analysis is not None and analysis.feedback
+
     def equations(self) -> Equations:
         choices = self.initial, self.feedthrough, self.inputs, self.drifts, self.seasonal
         return Equations(self.structure, self.data, *choices)
@@ -204,9 +209,14 @@ def _useful_inputs(data: Data, scaling: Scaling, offsets: bool) -> tuple[Array, 
     return channels.inputs, channels.warnings
 
 
-def _feedthrough_by_test(data: Data, scaling: Scaling) -> tuple[bool, tuple[str, ...]]:
+def _analysis(data: Data, scaling: Scaling) -> SubspaceAnalysis | None:
     try:
-        analysis = SubspaceAnalysis(gaps.causally_filled(data), scaling, Request())
+        return SubspaceAnalysis(gaps.causally_filled(data), scaling, Request())
     except DataError:
+        return None
+
+
+def _feedthrough_by_test(data: Data, scaling: Scaling) -> tuple[bool, tuple[str, ...]]:
+    if (analysis := _analysis(data, scaling)) is None:
         return False, ("there are too few samples to test for feedback, so D stays zero",)
     return analysis.feedthrough, analysis.notes(analysis.feedthrough)

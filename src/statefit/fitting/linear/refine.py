@@ -106,7 +106,8 @@ def maximise_freely(
     """Over the innovations form. The nearest maximum is in about the basis of the start."""
     criterion, form = in_innovations_form(problem, model)
     early = early and criterion.integrated
-    criterion = replace(criterion, stopping=stopping, early=early, penalty=penalty)
+    loop = criterion.integrated and problem.under_feedback()
+    criterion = replace(criterion, stopping=stopping, early=early, penalty=penalty, feedback=loop)
     T = form.output_normal_basis()
     form = _with_noise_level(criterion, form.transformed(T))
     if simulation:
