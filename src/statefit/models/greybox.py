@@ -8,12 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from statefit.data.metadata import KEYWORDS
 from statefit.data.records import Data
 from statefit.data.steps import distinct_steps
 from statefit.data.timing import checked_dt
-from statefit.errors import DataError, ModelError, ignoring
-from statefit.models.constraints import Bounded, Free
+from statefit.errors import DataError, ModelError
 from statefit.models.dead_time import DeadTimes, PullBack
 from statefit.models.diffuse_subspace import Modes
 from statefit.models.function_model import PrebuiltModel
@@ -21,23 +19,29 @@ from statefit.models.initial_state import Implied, InitialState
 from statefit.models.linear import LinearModel
 from statefit.models.matrices import Matrices, Pattern
 from statefit.models.matrix_entries import Entries, entries_of
+from statefit.models.matrix_function import (
+    MATRICES,
+    checked_keywords,
+    start_keywords,
+    typical_row,
+    unused_inputs,
+    varying_matrices,
+    with_variances_bounded,
+)
 from statefit.models.matrix_layout import Blocks, Layout, is_diagonal
 from statefit.models.nonlinear import parameter_points
-from statefit.models.parameters import Namespace, Parameters
+from statefit.models.parameters import Parameters
 from statefit.models.state_names import StateNames
 from statefit.models.varying_entries import (
     Schedule,
     VaryingEntries,
     on_row,
     reads_samples,
-    trial_rows,
     varying_entries_of,
 )
 from statefit.numerics.arrays import Array, frozen
 from statefit.numerics.discretisation import Discretised
 
-_MATRICES = ("A", "B", "C", "D", "Q", "R", "S", "x0", "P0", "u_offset", "y_offset")
-_START = ("P0", "diffuse")
 _SIZES = ("order", "n_states", "n_inputs", "n_outputs")
 _MOST_VALUES = 1 << 26
 """In the matrices of all samples; the filter and its adjoint need about ten times as many."""
@@ -105,16 +109,16 @@ class GreyBox(PrebuiltModel):
         declared = Parameters(parameters)
         vars(self).update(parameters=declared, continuous=bool(continuous), hold=hold)
         function = self._follow(function=function).functions["function"]
-        row = _typical_row(function, declared, n_inputs) if reads_samples(function) else None
+        row = typical_row(function, declared, n_inputs) if reads_samples(function) else None
         of_p = function if row is None else partial(on_row, function, row)
-        given = _checked_keywords(of_p, declared)
-        start = _start_keywords(given, P0, diffuse, continuous)
-        first = LinearModel(**{**given, **_unused_inputs(given, row), **start})
+        given = checked_keywords(of_p, declared)
+        start = start_keywords(given, P0, diffuse, continuous)
+        first = LinearModel(**{**given, **unused_inputs(given, row), **start})
         layout = Layout(given, first)
-        vars(self)["parameters"] = declared = _with_variances_bounded(of_p, declared, layout)
+        vars(self)["parameters"] = declared = with_variances_bounded(of_p, declared, layout)
         arguments = function, layout.flatten, declared, parameter_points(self)
         entries = entries_of(*arguments) if row is None else varying_entries_of(*arguments, row)
-        varying = _varying(entries, layout)
+        varying = varying_matrices(entries, layout)
         if varying & {"A", "B"} and str(first.P0) == "auto" and first.diffuse is None:
             first = first.replace(P0="diffuse")  # The past may have had any other dynamics.
         vars(self).update(varying=varying, state_names=StateNames.of(states, first.order))
@@ -149,7 +153,7 @@ class GreyBox(PrebuiltModel):
         return all(np.array_equal(value, theirs[name]) for name, value in self.fields().items())
 
     def __getattr__(self, name: str) -> Any:
-        if name in _MATRICES:
+        if name in MATRICES:
             self._check_constant({name} - {"x0", "P0"})
             return self.fields()[name]
         if name in _SIZES or name == "diffuse":
@@ -228,7 +232,7 @@ class GreyBox(PrebuiltModel):
         already caused, which changes B and D. Its x0 then takes the first input from that `Data`,
         or else to be `u_offset`. Dead times become further states.
         """
-        self._check_constant(set(_MATRICES))
+        self._check_constant(set(MATRICES))
         sampled = self._sampled(dt)
         if self.dead_times is None:
             return sampled
@@ -448,100 +452,3 @@ class GreyBox(PrebuiltModel):
 def _dynamics(blocks: Blocks) -> tuple[Array, Array, Array]:
     n = len(blocks.x0)
     return blocks.system[:n, :n], blocks.system[:n, n:-1], blocks.noise_cov[:n, :n]
-
-
-def _typical_row(function: Any, parameters: Parameters, inputs: int | None) -> Array:
-    """Inputs and a time at which the function gives a model. The inputs are as few as will do."""
-    failure = None
-    for row in trial_rows(inputs):
-        try:
-            with np.errstate(all="ignore"):
-                given = _checked_keywords(partial(on_row, function, row), parameters)
-            given = {**given, **_unused_inputs(given, row), "P0": "diffuse", "diffuse": None}
-            if LinearModel(**given).n_inputs == len(row) - 1:
-                return row
-        except ModelError as error:
-            # Too few inputs explain an IndexError, so any other failure says more.
-            if failure is None or isinstance(failure.__cause__, IndexError):
-                failure = error
-    raise failure or ModelError(f"B and D must have a column for each of the {inputs} inputs")
-
-
-def _unused_inputs(given: Mapping[str, Any], row: Array | None) -> dict[str, Any]:
-    """A zero B, where the inputs only shape the matrices."""
-    if row is None or len(row) == 1 or given.get("B") is not None or given.get("D") is not None:
-        return {}
-    return {"B": np.zeros((len(np.atleast_2d(given["A"])), len(row) - 1))}
-
-
-def _varying(entries: Entries | VaryingEntries, layout: Layout) -> frozenset[str]:
-    if not isinstance(entries, VaryingEntries):
-        return frozenset()
-    names = {name for name, part in layout.spread(entries.varying).named().items() if part.any()}
-    if entries.exact and names & {"x0", "P0"}:
-        raise ModelError("x0 and P0 describe the first sample only, so they cannot read u or t")
-    return frozenset(names - {"x0", "P0"})
-
-
-def _start_keywords(
-    given: Mapping[str, Any], P0: str | None, diffuse: Any, continuous: bool
-) -> dict[str, Any]:
-    """`P0` and `diffuse`, from the function or the constructor."""
-    if not isinstance(P0, str | None):
-        raise ModelError("a matrix for P0 belongs in the dict that the function returns")
-    stated = {
-        name: value for name, value in zip(_START, (P0, diffuse), strict=True) if value is not None
-    }
-    if twice := [name for name in stated if name in given]:
-        raise ModelError(f"{twice[0]} is given both to GreyBox and by its function; drop one")
-    if "P0" in stated or "P0" in given:
-        return stated
-    if given.get("x0") is not None:
-        # "auto" would ignore this mean in the states that it takes as diffuse.
-        poles = LinearModel(given["A"], C=given.get("C")).poles
-        if (poles.real.max() < 0) if continuous else (abs(poles[0]) < 1 - 1e-8):
-            return stated | {"P0": "stationary"}
-    return stated | {"P0": "auto"}
-
-
-def _checked_keywords(function: Any, parameters: Parameters) -> Mapping[str, Any]:
-    try:
-        given = function(parameters.namespace())
-    except ModelError:
-        raise
-    except Exception as error:
-        raise ModelError(
-            "the function of this GreyBox failed at the starting values; it takes p, or (p, u, t),"
-            f" and raised {type(error).__name__}: {error}"
-        ) from error
-    if not isinstance(given, Mapping):
-        raise ModelError(
-            f"the function must return dict(A=..., C=..., Q=..., R=...), not {type(given).__name__}"
-        )
-    keywords = [*_MATRICES, "diffuse", *KEYWORDS]
-    if unknown := [name for name in given if name not in keywords]:
-        raise ModelError(f"the function returned {unknown}; the keywords are {keywords}")
-    return {"A": None, **given}
-
-
-def _with_variances_bounded(function: Any, parameters: Parameters, layout: Layout) -> Parameters:
-    """Bound a bare parameter at zero if any negative value of it makes a variance negative.
-
-    A search that does not know of that wall runs into it, and stops there.
-    """
-    values = parameters.named()
-
-    def forbidden(name: str, factor: float) -> bool:
-        try:
-            with ignoring():
-                given = function(Namespace(values | {name: factor * values[name]}))
-                return layout.has_negative_variance(given)
-        except Exception:  # The function need not accept such values at all.
-            return False
-
-    declared = dict(parameters)
-    for name, one in parameters.items():
-        bare = type(one) is Free and (one.value > 0).all()
-        if bare and all(forbidden(name, factor) for factor in (-1e-12, -1.0, -1e12)):
-            declared[name] = Bounded(one.value, 0.0, np.inf)
-    return Parameters(declared)
