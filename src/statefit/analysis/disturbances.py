@@ -83,7 +83,7 @@ def disturbances(model: Source, data: Any = None, level: float = 0.95) -> Any:
     case = Evaluation.of(model, data)
     if not is_linear(case.model):
         raise ModelError("smoothed disturbances need a linear model; use residuals")
-    data, names = case.data, Kalman().filter(case.model, case.data[:2])[0].names
+    data, names = case.data, Kalman().filter(case.model, case.data[:1])[0].names
     matrices = case.for_these_data(case.model).matrices(data)  # type: ignore[union-attr]
     names = (*(names or (f"x{i + 1}" for i in range(len(matrices.x0)))), *data.output_names)
     found = smoothed_noise(matrices, data)
